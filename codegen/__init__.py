@@ -1,0 +1,1 @@
+"""The generator: read headers, build a model, render templates, seal the result."""

@@ -1,0 +1,187 @@
+"""Read contract headers. `include/ck/contract.h` describes the notation."""
+
+import ast
+import keyword
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from clang.cindex import Cursor, CursorKind
+
+from .errors import SourceError
+from .layouts import layout
+from .model import REQUIRED, Array, Op, Scalar
+from .parsing import DEVICE, HOST, error_at, parse
+
+_FLOATS = ("float32", "float16", "bfloat16")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_DTYPES = (*_FLOATS, *_FLOAT8, "float64", *_INTEGERS, "bool")
+_DTYPE_SETS = {
+    "floats": _FLOATS,
+    "quantized": ("int8", *_FLOAT8),
+    "indices": ("int32", "int64"),
+    "any": _DTYPES,
+}
+
+_NUMBER = (int, float)
+_ARRAY_KEYS = {"shape": str, "dtype": str}
+_INPUT_KEYS = {**_ARRAY_KEYS, "broadcast": bool, "optional": bool, "keyword": bool}
+_OP_KEYS = {"name": str, "error": _NUMBER, "of": str}
+# For each C++ type of a scalar: its kind, and the keys it takes with the types of their values.
+_SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
+    "float": ("real", {"default": (*_NUMBER, type(None)), "min": _NUMBER}),
+    "long long": ("integer", {"default": int}),
+    "bool": ("flag", {"default": bool}),
+    "Choice": ("choice", {"default": str, "choices": str}),
+    "DType": ("dtype", {"default": str, "choices": str}),
+    "Size": ("size", {"default": (int, type(None))}),
+}
+_RESERVED = {"out", "stream", "scalars", "cdef", "cpdef", "cimport", "ctypedef", "include", "NULL"}
+
+
+def read(header: Path, include: Path) -> list[Op]:
+    """Read the ops that `header` declares, and check that host and device agree on them."""
+    try:
+        header.read_bytes().decode()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SourceError(header, line, "this is not UTF-8 text") from None
+    flags = ["-xc++", "-std=c++17", "-DCK_CODEGEN", f"-I{include}"]
+    host, device = (
+        list(_op_structs(parse(header, flags, target).cursor, header)) for target in (HOST, DEVICE)
+    )
+    if not host:
+        raise SourceError(header, 1, "no struct here is marked CK_OP(...)")
+    on_device = [layout(struct.type) for struct in device]
+    for struct in host:
+        if layout(struct.type) not in on_device:
+            raise error_at(struct, f"{struct.spelling} is laid out differently on host and device")
+    return [_op(struct, header.parent.name) for struct in host]
+
+
+def _op_structs(scope: Cursor, header: Path) -> Iterator[Cursor]:
+    for cursor in scope.get_children():
+        if cursor.location.file is None or cursor.location.file.name != str(header):
+            continue
+        if cursor.kind == CursorKind.NAMESPACE:
+            yield from _op_structs(cursor, header)
+        elif cursor.kind == CursorKind.STRUCT_DECL and _annotation(cursor) is not None:
+            yield cursor
+
+
+def _annotation(cursor: Cursor) -> str | None:
+    marks = (child for child in cursor.get_children() if child.kind == CursorKind.ANNOTATE_ATTR)
+    return next((str(mark.spelling) for mark in marks), None)
+
+
+def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
+    """Read an annotation, which has the syntax of a Python call with literal keywords."""
+    try:
+        call = ast.parse(_annotation(cursor) or "", mode="eval").body
+        if not isinstance(call, ast.Call) or call.args:
+            raise ValueError
+        keys = {str(item.arg): ast.literal_eval(item.value) for item in call.keywords}
+        if len(keys) != len(call.keywords):
+            raise ValueError
+    except (SyntaxError, ValueError, TypeError):
+        raise error_at(cursor, f"{cursor.spelling}: write key=literal, each key once") from None
+    for key, value in keys.items():
+        if key not in accepted:
+            known = ", ".join(accepted)
+            raise error_at(cursor, f"{cursor.spelling}: unknown key {key!r}; it takes {known}")
+        infinite = isinstance(value, float) and not math.isfinite(value)
+        if not isinstance(value, accepted[key]) or infinite:
+            raise error_at(cursor, f"{cursor.spelling}: {key} cannot be {value!r}")
+    for key in required:
+        if key not in keys:
+            raise error_at(cursor, f"{cursor.spelling}: {key}= is missing")
+    return keys
+
+
+def _name(cursor: Cursor, name: str) -> str:
+    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or name in _RESERVED:
+        raise error_at(cursor, f"{name!r} cannot be the name of an op or an argument")
+    return name
+
+
+def _doc(cursor: Cursor) -> str:
+    lines = (cursor.raw_comment or "").splitlines()
+    text = "\n".join(line.strip().removeprefix("///").removeprefix(" ") for line in lines).strip()
+    if not text:
+        raise error_at(cursor, f"{cursor.spelling} needs a /// comment above it")
+    return text
+
+
+def _dtypes(cursor: Cursor, text: str, fields: list[str]) -> tuple[str, ...]:
+    names = tuple(name for word in text.split() for name in _DTYPE_SETS.get(word, (word,)))
+    for name in names or ("",):
+        if name not in _DTYPES and name not in fields:
+            raise error_at(cursor, f"{name!r} is no dtype, set of dtypes or earlier field")
+    return names
+
+
+def _array(cursor: Cursor, written: bool, earlier: list[Array | Scalar]) -> Array:
+    accepted = {**_ARRAY_KEYS, "may_be": str} if written else _INPUT_KEYS
+    keys = _keys(cursor, accepted, ("shape", "dtype"))
+    inputs = [field for field in earlier if isinstance(field, Array) and not field.written]
+    typed = [field.name for field in inputs if not field.optional]
+    typed += [f.name for f in earlier if isinstance(f, Scalar) and f.kind == "dtype"]
+
+    dtypes = _dtypes(cursor, keys.pop("dtype"), typed)
+    if written and len(dtypes) != 1:
+        raise error_at(cursor, f"{cursor.spelling} is written, so it needs exactly one dtype")
+    shape = tuple(keys.pop("shape").split())
+    known = {axis for field in inputs if not field.optional for axis in field.shape}
+    for index, axis in enumerate(shape):
+        if not (axis.isidentifier() or axis.isdecimal() or (axis == "..." and index == 0)):
+            raise error_at(cursor, f"{axis!r} is no axis: use a name, a number or a first `...`")
+        if (written or keys.get("broadcast")) and not axis.isdecimal() and axis not in known:
+            raise error_at(cursor, f"axis {axis!r} is not set by an earlier, required input")
+    may_be = tuple(keys.pop("may_be", "").split())
+    for name in may_be:
+        if name not in (field.name for field in inputs):
+            raise error_at(cursor, f"may_be names {name!r}, which is not an earlier input")
+    name = _name(cursor, cursor.spelling)
+    return Array(name, _doc(cursor), written, shape, dtypes, may_be=may_be, **keys)
+
+
+def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
+    listed = "choices" in accepted
+    keys = _keys(cursor, {**accepted, "keyword": bool}, ("choices",) if listed else ())
+    if listed:
+        text = keys["choices"]
+        keys["choices"] = _dtypes(cursor, text, []) if kind == "dtype" else tuple(text.split())
+        if not keys["choices"] or keys.get("default", keys["choices"][0]) not in keys["choices"]:
+            raise error_at(cursor, f"{cursor.spelling}: the default must be among the choices")
+    return Scalar(_name(cursor, cursor.spelling), _doc(cursor), kind, **keys)
+
+
+def _op(struct: Cursor, family: str) -> Op:
+    keys = _keys(struct, _OP_KEYS, tuple(_OP_KEYS))
+    if keys["of"] not in ("element", "row"):
+        raise error_at(struct, f"of must be 'element' or 'row', not {keys['of']!r}")
+    fields: list[Array | Scalar] = []
+    for cursor in struct.type.get_fields():
+        type = cursor.type.spelling.removeprefix("ck::")
+        if _annotation(cursor) is None:
+            if type in ("In", "Out"):
+                raise error_at(cursor, f"{cursor.spelling} needs CK(shape=..., dtype=...)")
+            continue  # the plan fills it
+        field: Array | Scalar
+        if type in ("In", "Out"):
+            field = _array(cursor, type == "Out", fields)
+        elif type in _SCALARS:
+            field = _scalar(cursor, *_SCALARS[type])
+        else:
+            raise error_at(cursor, f"an argument is In, Out, {', '.join(_SCALARS)}; not {type}")
+        optional = any(not other.keyword and other.default is not REQUIRED for other in fields)
+        if optional and type != "Out" and not field.keyword and field.default is REQUIRED:
+            raise error_at(cursor, f"{field.name} is required but follows an optional argument")
+        fields.append(field)
+    name, params = _name(struct, keys["name"]), layout(struct.type)
+    op = Op(name, family, _doc(struct), keys["error"], keys["of"], tuple(fields), params)
+    if not op.inputs or op.inputs[0].optional or not op.outputs:
+        raise error_at(struct, f"{op.name} needs a required In first, and an Out")
+    return op

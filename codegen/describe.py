@@ -1,0 +1,90 @@
+"""Turn an op's model into its signature and its documentation."""
+
+import textwrap
+
+from .model import REQUIRED, Array, Op, Scalar
+
+_TYPES = {"real": "float", "integer": "int", "flag": "bool", "dtype": "DTypeLike", "size": "int"}
+
+
+def annotation(field: Array | Scalar) -> str:
+    if isinstance(field, Array):
+        name = "Array"
+    elif field.kind == "choice":
+        name = f"Literal[{', '.join(map(repr, field.choices))}]"
+    else:
+        name = _TYPES[field.kind]
+    return name + (" | None" if field.default is None else "")
+
+
+def signature(op: Op, typed: bool = False) -> str:
+    """Spell the argument list, with annotations if `typed`."""
+
+    def spell(name: str, type: str, default: object) -> str:
+        value = "" if default is REQUIRED else f" = {default!r}" if typed else f"={default!r}"
+        return f"{name}: {type}{value}" if typed else name + value
+
+    parts = [spell(field.name, annotation(field), field.default) for field in op.arguments]
+    parts.insert(sum(not field.keyword for field in op.arguments), "*")
+    out = results(op, "Array" if len(op.outputs) == 1 else "Array | None")
+    parts += [spell("out", f"{out} | None", None), spell("stream", "StreamLike | None", None)]
+    return ", ".join(parts)
+
+
+def results(op: Op, type: str) -> str:
+    return type if len(op.outputs) == 1 else f"tuple[{', '.join([type] * len(op.outputs))}]"
+
+
+def accepts(op: Op, field: Array | Scalar) -> str:
+    """Say in a line what an argument takes, or what a result is."""
+    if isinstance(field, Scalar):
+        least = "" if field.min is None else f", at least {field.min}"
+        return " or ".join(field.choices) or annotation(field).replace("|", "or") + least
+    arrays = {array.name for array in op.inputs}
+    scalars = {scalar.name for scalar in op.scalars}
+    dtypes = [
+        f"`{name}`'s dtype" if name in arrays else f"`{name}`" if name in scalars else name
+        for name in field.dtypes
+    ]
+    shape = f"{'broadcast to ' if field.broadcast else ''}({', '.join(field.shape)})"
+    return f"array {shape} of {' or '.join(dtypes)}" + (", optional" if field.optional else "")
+
+
+def meaning(field: Array | Scalar) -> str:
+    text = " ".join(field.doc.split())
+    if isinstance(field, Array) and field.may_be:
+        text += f" Its `out` may be {' or '.join(f'`{name}`' for name in field.may_be)} itself."
+    return text
+
+
+def error_bound(op: Op) -> str:
+    if not op.error:
+        return "Each result is the exact one, rounded once to its dtype."
+    size = "its size" if op.error_of == "element" else "the largest size in its row"
+    return f"Before its one rounding, a result differs from float64 by at most {op.error} of {size}."
+
+
+def docstring(op: Op) -> str:
+    """Write a NumPy-style docstring, safe to put between triple quotes."""
+
+    def entry(heading: str, text: str) -> str:
+        return heading + "\n" + textwrap.indent(textwrap.fill(text, 88), "    ")
+
+    def entries(fields: list[Array] | list[Array | Scalar]) -> str:
+        return "\n".join(entry(f"{f.name} : {accepts(op, f)}", meaning(f)) for f in fields)
+
+    out = "array" if len(op.outputs) == 1 else "tuple of arrays"
+    text = "\n".join(
+        [
+            op.doc,
+            "\nParameters\n----------",
+            entries(op.arguments),
+            entry(f"out : {out}, optional", "Where to write. By default results are allocated."),
+            entry("stream : stream, optional", "Where to run. By default the current stream."),
+            "\nReturns\n-------",
+            entries(op.outputs),
+            "\nNotes\n-----",
+            textwrap.fill(error_bound(op), 92),
+        ]
+    )
+    return text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')

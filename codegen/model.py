@@ -1,0 +1,64 @@
+"""What a contract header declares: ops, their arrays and their scalars."""
+
+from dataclasses import dataclass
+
+from .layouts import Struct
+
+REQUIRED = ...  # the `default` of an argument that has none
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    doc: str
+    written: bool
+    shape: tuple[str, ...]
+    dtypes: tuple[str, ...]  # dtype names, and names of fields whose dtype is meant
+    broadcast: bool = False
+    optional: bool = False
+    keyword: bool = False
+    may_be: tuple[str, ...] = ()
+
+    @property
+    def default(self) -> object:
+        return None if self.optional else REQUIRED
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    doc: str
+    kind: str  # real, integer, flag, choice, dtype or size
+    default: object = REQUIRED
+    keyword: bool = True
+    min: float | None = None
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    family: str
+    doc: str
+    error: float
+    error_of: str
+    fields: tuple[Array | Scalar, ...]
+    struct: Struct
+
+    @property
+    def arguments(self) -> list[Array | Scalar]:
+        """The caller's arguments, in the order of the signature."""
+        taken = [field for field in self.fields if field not in self.outputs]
+        return sorted(taken, key=lambda field: field.keyword)
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [field for field in self.fields if isinstance(field, Array) and not field.written]
+
+    @property
+    def outputs(self) -> list[Array]:
+        return [field for field in self.fields if isinstance(field, Array) and field.written]
+
+    @property
+    def scalars(self) -> list[Scalar]:
+        return [field for field in self.fields if isinstance(field, Scalar)]

@@ -1,0 +1,50 @@
+// The notation of contract headers. An op is a struct marked CK_OP, which is also the one
+// parameter of its kernels. Fields marked CK are the op's arguments and results, in order; the
+// launch plan fills the others. Marks hold Python literals, and /// comments become the docs.
+//
+// CK_OP(name=, error=, of=)
+//   error, of  before rounding, a result is within `error` times the size of that "element", or
+//              of the largest element of its "row", from the float64 result
+//
+// In, Out: CK(shape=, dtype=, ...)
+//   shape      axes by name or number; a first "..." stands for leading axes, which broadcast
+//   dtype      dtype names, the sets "floats", "quantized", "indices" and "any", or an earlier
+//              field, meaning its dtype
+//   broadcast  (In) the named axes may be missing or have size 1
+//   optional   (In) may be None
+//   keyword    (In) is keyword-only
+//   may_be     (Out) the inputs that it may overwrite in place
+//
+// Scalars: CK(default=, keyword=, ...), keyword-only unless keyword=False
+//   float      finite, and at least `min`; with default=None, None arrives as NaN
+//   long long  any 64-bit integer
+//   bool, Choice (choices=), DType (choices=), Size (positive; None arrives as 0)
+//              options: the plan sees them, so a new value may compile a kernel
+#pragma once
+
+#ifdef CK_CODEGEN
+#define CK(...) __attribute__((annotate("CK(" #__VA_ARGS__ ")")))
+#else
+#define CK(...)
+#endif
+#define CK_OP CK
+
+namespace ck {
+
+constexpr int kMaxAxes = 7;  // leading axes that remain after merging
+
+// An array as a kernel sees it. All distances are in bytes.
+struct Array {
+  char* data;
+  long long step;               // from one column to the next
+  long long strides[kMaxAxes];  // of the leading axes, innermost first
+  long long begin, end;         // the array lies within [data + begin, data + end)
+};
+
+using In = Array;
+using Out = Array;
+using Choice = long long;
+using DType = long long;
+using Size = long long;
+
+}  // namespace ck

@@ -1,0 +1,29 @@
+// How a launch plan describes its work to the row engine.
+#pragma once
+
+#include "ck/contract.h"
+
+namespace ck {
+
+// Division by `value` as a multiplication, exact for dividends below 2^63 and `value` above 1.
+struct Divisor {
+  unsigned long long value;
+  unsigned long long multiplier;
+  int shift;
+};
+
+// Each row is cut into segments, and each segment goes to one team of threads.
+struct Rows {
+  unsigned long long teams;  // that have work
+  long long width;
+  float inverse_width;
+  int span;        // columns in a segment
+  int lanes;       // threads in a team, for kernels that leave it open
+  int phase_mask;  // ragged rows: packs start where an element's address, in elements, has these
+                   // bits clear
+  int axes;        // leading axes
+  Divisor segments;
+  Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
+};
+
+}  // namespace ck
