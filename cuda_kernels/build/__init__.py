@@ -1,0 +1,1 @@
+"""The build helper: find NVRTC, compile, cache, pack."""

@@ -1,0 +1,102 @@
+"""Find the NVRTC of the major in use, and compile with it."""
+
+import ctypes
+import re
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import CompileError, install_hint
+from ..runtime import MAJOR
+from .units import OPTIONS, Binary, Unit
+
+_WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
+_USAGE = re.compile(
+    r"Function properties for (\S+)\D+(\d+) bytes stack frame.*?Used (\d+) registers", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    api: Any
+    path: str
+    version: str  # down to the build, since the cache key holds it
+
+
+def _open_library() -> str:
+    """Load the library before cuda-bindings looks, since it may settle on the other major's."""
+    name = f"libnvrtc.so.{MAJOR}"
+    files = (Path(folder, _WHEEL_FOLDERS[MAJOR], name) for folder in sys.path)
+    file = next((file for file in files if file.is_file()), None)
+    if file is not None:
+        # NVRTC opens this one by name, and not every wheel tells it where.
+        for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+    ctypes.CDLL(str(file or name))
+    return str(file or name)
+
+
+@cache
+def find() -> Compiler:
+    hint = install_hint(f"cu{MAJOR}")
+    try:
+        path = _open_library()
+        from cuda.bindings import nvrtc
+    except (OSError, ImportError) as error:
+        raise CompileError(f"Compiling a kernel needs NVRTC {MAJOR} ({error}). {hint}") from None
+    _, major, minor = nvrtc.nvrtcVersion()
+    if major != MAJOR:
+        raise CompileError(
+            f"NVRTC {major}.{minor} was loaded before this package could load NVRTC {MAJOR}. "
+            f"Uninstall NVRTC {major}, or use the extra cu{major}."
+        )
+    build = Path(path).stat().st_size if Path(path).is_file() else "system"
+    return Compiler(nvrtc, path, f"{major}.{minor} ({build})")
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise CompileError(f"NVRTC failed with {status.name}")
+    return values[0] if values else None
+
+
+def compile_unit(unit: Unit, arch: str) -> Binary:
+    compiler = find()
+    api, headers = compiler.api, unit.headers()
+    if int(re.sub(r"\D", "", arch)) not in _checked(api.nvrtcGetSupportedArchs()):
+        raise CompileError(f"NVRTC {compiler.version} does not know {arch}; install a newer one.")
+    options = [*OPTIONS, *unit.options, f"--gpu-architecture={arch}"]
+    if api.nvrtcVersion()[1:] >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache would initialise the driver
+
+    texts, names = [text.encode() for text in headers.values()], [n.encode() for n in headers]
+    program = _checked(
+        api.nvrtcCreateProgram(unit.text.encode(), unit.name.encode(), len(names), texts, names)
+    )
+    try:
+        for kernel in unit.kernels:
+            _checked(api.nvrtcAddNameExpression(program, kernel.encode()))
+        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        raw = bytearray(_checked(api.nvrtcGetProgramLogSize(program)))
+        _checked(api.nvrtcGetProgramLog(program, raw))
+        log = raw.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CompileError(f"{unit.name} did not compile for {arch} ({status.name}):\n{log}")
+        cubin = bytearray(_checked(api.nvrtcGetCUBINSize(program)))
+        _checked(api.nvrtcGetCUBIN(program, cubin))
+        symbols = {
+            kernel: _checked(api.nvrtcGetLoweredName(program, kernel.encode())).decode()
+            for kernel in unit.kernels
+        }
+    finally:
+        api.nvrtcDestroyProgram(program)
+    usage = {symbol: (int(local), int(used)) for symbol, local, used in _USAGE.findall(log)}
+    return Binary(
+        bytes(cubin),
+        symbols,
+        registers={kernel: usage[symbol][1] for kernel, symbol in symbols.items()},
+        local_bytes={kernel: usage[symbol][0] for kernel, symbol in symbols.items()},
+    )

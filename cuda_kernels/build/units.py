@@ -1,0 +1,77 @@
+"""What is compiled at once, and what comes out."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent.parent
+INCLUDE_FOLDERS = (PACKAGE / "include", PACKAGE / "ops")
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_MAGIC = b"cuda_kernels binary 1\n"  # the number is the version of the format
+
+
+@cache
+def read_source(name: str) -> str | None:
+    """Return the text of a file that `#include "name"` would find."""
+    files = (folder / name for folder in INCLUDE_FOLDERS)
+    return next((file.read_text("utf-8") for file in files if file.is_file()), None)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file and the instances of its kernel templates to make."""
+
+    name: str
+    text: str
+    kernels: tuple[str, ...]
+    options: tuple[str, ...] = ()
+
+    def headers(self) -> dict[str, str]:
+        """Collect all that it includes. NVRTC gets these and no folder, so none escapes the key."""
+        found: dict[str, str] = {}
+        texts = [self.text]
+        while texts:
+            for name in _INCLUDE.findall(texts.pop()):
+                if name not in found and (text := read_source(name)) is not None:
+                    found[name] = text
+                    texts.append(text)
+        return found
+
+    def key(self, arch: str, compiler: str) -> str:
+        parts = [self.name, self.text, self.headers(), self.kernels, OPTIONS + self.options]
+        return hashlib.sha256(json.dumps([*parts, arch, compiler]).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin, with each kernel's symbol, registers and bytes of local memory (spills included)."""
+
+    cubin: bytes
+    symbols: Mapping[str, str]
+    registers: Mapping[str, int]
+    local_bytes: Mapping[str, int]
+
+    def dump(self, key: str) -> bytes:
+        """Lay out a line of format, a line of checksum, a line of JSON, then the cubin."""
+        body = json.dumps([self.symbols, self.registers, self.local_bytes]).encode()
+        body += b"\n" + self.cubin
+        return _MAGIC + _checksum(key, body) + b"\n" + body
+
+    @classmethod
+    def load(cls, key: str, data: bytes) -> "Binary | None":
+        """Return None unless `data` is whole, and was stored under `key`."""
+        checksum, _, body = data.removeprefix(_MAGIC).partition(b"\n")
+        if not data.startswith(_MAGIC) or checksum != _checksum(key, body):
+            return None
+        facts, _, cubin = body.partition(b"\n")
+        return cls(cubin, *json.loads(facts))
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).hexdigest().encode()

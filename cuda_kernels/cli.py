@@ -1,0 +1,83 @@
+"""The `cuda-kernels` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import __version__, runtime
+from .bindings import version_text
+from .build import cache, nvrtc, pack
+from .errors import CompileError, CudaError
+from .runtime import devices
+
+
+def _line(topic: str, text: str) -> None:
+    print(f"{topic:<9}{text}")
+
+
+def _cache_summary() -> str:
+    sizes = [entry.stat().st_size for entry in cache.entries()]
+    text = f"{cache.folder()}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB"
+    if cache.is_writable():
+        return text
+    return f"{text}. Not writable, so each process compiles anew; set CUDA_KERNELS_CACHE."
+
+
+def _report_cards() -> bool:
+    usable = False
+    try:
+        _line("driver", f"supports CUDA {version_text(devices.driver_version())}")
+        for index in range(devices.count()):
+            card = devices.describe(index)
+            facts = f"{card.arch}, {card.multiprocessors} SMs, {card.memory / 2**30:.0f} GiB"
+            too_old = "" if card.is_supported else ". Too old: the kernels need sm_75 or later."
+            _line(f"card {index}", f"{card.name}, {facts}{too_old}")
+            usable |= card.is_supported
+    except CudaError as error:
+        _line("cards", f"none. {error}")
+    return usable
+
+
+def info() -> int:
+    _line("version", __version__)
+    _line("major", f"CUDA {runtime.MAJOR}, generated from the {runtime.TOOLKIT} headers")
+    usable = _report_cards()
+    packed = pack.architectures(pack.BUILT_IN)
+    try:
+        compiler = nvrtc.find()
+        _line("NVRTC", f"{compiler.version.split()[0]}, {compiler.path}")
+    except CompileError as error:
+        _line("NVRTC", f"none. {error}")
+        usable &= bool(packed)
+    _line("packed", ", ".join(packed) or "no kernels; each is compiled at its first use")
+    _line("cache", _cache_summary())
+    print("Device arrays are ready to run." if usable else "Only NumPy arrays will run.")
+    return 0
+
+
+def show_cache(clear: bool) -> int:
+    if clear:
+        entries = cache.entries()
+        try:
+            for entry in entries:
+                entry.unlink(missing_ok=True)
+        except OSError as error:
+            print(f"cuda-kernels: cannot clear the cache: {error}", file=sys.stderr)
+            return 1
+        print(f"Removed {len(entries)} entries.")
+    print(_cache_summary())
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cuda-kernels", description="Fused CUDA kernels.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="report driver, cards, NVRTC and cache, and what to mend")
+    caching = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
+    caching.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    caching.add_argument("--clear", action="store_true", help="the same as the action clear")
+    options = parser.parse_args(argv)
+    if options.command == "info":
+        return info()
+    return show_cache(options.clear or options.action == "clear")

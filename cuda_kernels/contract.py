@@ -1,0 +1,203 @@
+"""An op's contract, and the check of one call's arrays against it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .dtypes import unsupported
+from .layout import Layout, Shape
+from .params import Struct
+
+MAX_BYTES = 1 << 56
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array argument or result. `include/ck/contract.h` explains the fields."""
+
+    name: str
+    shape: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    broadcast: bool = False
+    optional: bool = False
+    may_be: tuple[str, ...] = ()
+
+    @property
+    def has_leading(self) -> bool:
+        return self.shape[:1] == ("...",)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.shape[self.has_leading :]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    kind: str
+    choices: tuple[str, ...] = ()
+
+    @property
+    def is_option(self) -> bool:
+        """Whether plans depend on it. Other scalars reach only the kernel."""
+        return self.kind not in ("real", "integer")
+
+    def decode(self, value: Any) -> Any:
+        """Turn what the kernel takes back into what the caller meant."""
+        if self.choices:
+            return self.choices[value]
+        if self.kind == "real":
+            return None if math.isnan(value) else value
+        return bool(value) if self.kind == "flag" else value or None if self.is_option else value
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    family: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    scalars: tuple[Scalar, ...]
+    error: float
+    error_of: str
+    struct: Struct
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def returns_tuple(self) -> bool:
+        return len(self.outputs) > 1
+
+    @property
+    def names(self) -> list[str]:
+        """What the caller calls each operand."""
+        outs = [f"out[{index}]" for index in range(len(self.outputs))]
+        return [each.name for each in self.inputs] + (outs if self.returns_tuple else ["out"])
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(f"{self.name}: {name}" for name in self.names)
+
+    def wrong_out(self, out: object) -> TypeError:
+        was = f"has {len(out)} items" if isinstance(out, tuple | list) else "is not a tuple"
+        results = ", ".join(output.name for output in self.outputs)
+        return TypeError(f"{self.name}: out {was}; it must be ({results}), each an array or None")
+
+    def wrong_device(self, index: int, device: int, first: int) -> Exception:
+        here, there = (f"on device {d}" if d >= 0 else "on the host" for d in (device, first))
+        message = f"{self.labels[index]} is {here}, but {self.names[0]} is {there}"
+        if min(device, first) < 0:
+            return TypeError(f"{message}; move host arrays with to_device()")
+        return ValueError(f"{message}; copy them to one device")
+
+    def bind(self, given: Sequence[Layout | None], options: Mapping[str, Any]) -> "Call":
+        """Check the layouts of the inputs, then the `out`s, and complete the results'."""
+        binding = Binding(self, given, options)
+        for operand in self.inputs:
+            binding.take(operand)
+        return binding.finish()
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that has passed its checks, without its data."""
+
+    contract: Contract
+    given: Mapping[str, Layout | None]  # by operand, with the results that are to be allocated
+    arrays: Mapping[str, Layout | None]  # the same, broadcast to the full shape
+    leading: Shape
+    sizes: Mapping[str, int]  # of the named axes
+    options: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> Layout:
+        layout = self.arrays[name]
+        assert layout is not None
+        return layout
+
+
+class Binding:
+    """The sizes and dtypes that the operands seen so far have settled."""
+
+    def __init__(
+        self, contract: Contract, given: Sequence[Layout | None], options: Mapping[str, Any]
+    ) -> None:
+        names = [operand.name for operand in contract.operands]
+        self.contract, self.options = contract, options
+        self.given = dict(zip(names, given, strict=True))
+        self.labels = dict(zip(names, contract.labels, strict=True))
+        self.taken: list[Operand] = []
+        self.leading: Shape = ()
+        self.sizes: dict[str, int] = {}
+
+    def wrong_shape(self, name: str, accepted: str) -> ValueError:
+        layout = self.given[name]
+        return ValueError(f"{self.labels[name]} has shape {layout and layout.shape}; {accepted}")
+
+    def dtypes(self, operand: Operand) -> list[str]:
+        known = {name: layout.dtype for name, layout in self.given.items() if layout}
+        return list(dict.fromkeys(known.get(n) or self.options.get(n, n) for n in operand.dtypes))
+
+    def size(self, axis: str) -> int | None:
+        return int(axis) if axis.isdecimal() else self.sizes.get(axis)
+
+    def take(self, operand: Operand) -> None:
+        layout, label = self.given[operand.name], self.labels[operand.name]
+        if layout is None:
+            if not operand.optional:
+                raise TypeError(f"{label} is None; it must be an array")
+            return
+        if layout.dtype not in self.dtypes(operand):
+            advice = unsupported(label, layout.dtype, self.dtypes(operand))
+            raise TypeError(f"{advice}; convert it with astype()")
+
+        spelled = ", ".join(str(self.sizes.get(axis, axis)) for axis in operand.shape)
+        verb = "broadcast to" if operand.broadcast else "be"
+        mismatch = self.wrong_shape(operand.name, f"it must {verb} ({spelled})")
+        missing = len(operand.axes) - len(layout.shape)
+        if (missing > 0 and not operand.broadcast) or (missing < 0 and not operand.has_leading):
+            raise mismatch
+        shape = (1,) * missing + layout.shape
+        split = len(shape) - len(operand.axes)
+        for axis, size in zip(operand.axes, shape[split:], strict=True):
+            if self.size(axis) is None:
+                self.sizes[axis] = size
+            elif size != self.size(axis) and not (operand.broadcast and size == 1):
+                raise mismatch
+
+        count = max(split, len(self.leading))
+        pairs = list(zip(*(((1,) * count + s)[len(s) :] for s in (self.leading, shape[:split]))))  # noqa: B905
+        if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in pairs):
+            accepted = f"its leading axes must broadcast against {self.leading}"
+            raise self.wrong_shape(operand.name, accepted)
+        self.leading = tuple(theirs if ours == 1 else ours for ours, theirs in pairs)
+        self.taken.append(operand)
+
+    def full_shape(self, operand: Operand) -> Shape:
+        sizes = tuple(self.size(axis) or 0 for axis in operand.axes)
+        return self.leading + sizes if operand.has_leading else sizes
+
+    def finish(self) -> Call:
+        for operand in self.contract.outputs:
+            name, label = operand.name, self.labels[operand.name]
+            wanted = Layout.contiguous(self.dtypes(operand)[0], self.full_shape(operand))
+            if wanted.nbytes >= MAX_BYTES:
+                raise ValueError(f"{label} would have shape {wanted.shape}; the limit is 2^56 bytes")
+            layout = self.given[name] = self.given[name] or wanted
+            if layout.dtype != wanted.dtype:
+                raise unsupported(label, layout.dtype, [wanted.dtype])
+            if layout.shape != wanted.shape:
+                raise self.wrong_shape(name, f"it must be {wanted.shape}")
+            if layout.overlaps_itself():
+                raise ValueError(
+                    f"{label} overlaps itself (shape {layout.shape}, strides {layout.strides}); "
+                    "each element needs its own memory"
+                )
+        arrays = dict.fromkeys(self.given, None) | {
+            operand.name: layout.broadcast_to(self.full_shape(operand))
+            for operand in (*self.taken, *self.contract.outputs)
+            if (layout := self.given[operand.name])
+        }
+        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options)

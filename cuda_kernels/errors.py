@@ -1,0 +1,36 @@
+"""The errors that are ours. Bad arguments raise TypeError or ValueError."""
+
+_NEW_PROCESS = "The context is lost; start a new process."
+_ADVICE = {
+    "CUDA_ERROR_NO_DEVICE": "No NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_STUB_LIBRARY": "libcuda is the toolkit's stub; install the NVIDIA driver.",
+    "CUDA_ERROR_NOT_INITIALIZED": (
+        "A process forked after its parent used CUDA cannot use it; start it with 'spawn'."
+    ),
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "Reboot, or reinstall the NVIDIA driver.",
+    "CUDA_ERROR_OUT_OF_MEMORY": "Drop some arrays, or empty other libraries' memory pools.",
+    "CUDA_ERROR_ILLEGAL_ADDRESS": _NEW_PROCESS,
+    "CUDA_ERROR_LAUNCH_FAILED": _NEW_PROCESS,
+    "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "Pass the capturing stream as stream=.",
+}
+
+
+class CudaError(RuntimeError):
+    """The driver refused a call or is missing. `status` is its `CUresult`, if it gave one."""
+
+    status: int | None = None
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile, or there is no NVRTC to compile it."""
+
+
+def driver_error(function: str, status: int, name: str | None, text: str | None) -> CudaError:
+    message = f"{function} failed with {name or 'an unknown error'} ({status})"
+    error = CudaError(f"{message}: {text or 'no details'}. {_ADVICE.get(name or '', '')}".rstrip())
+    error.status = status
+    return error
+
+
+def install_hint(extra: str) -> str:
+    return f'In a checkout of cuda_kernels, run `pip install ".[{extra}]"`.'

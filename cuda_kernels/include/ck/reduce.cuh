@@ -1,0 +1,145 @@
+// Reductions that leave the total in every thread of some lanes, a block or a cluster.
+//
+// A reduction is a type with a `State` of one or two floats, `identity()` and `combine(a, b)`.
+// `combine` must be commutative to the bit, so that all threads get the same total.
+#pragma once
+
+#include "ck/arch.cuh"
+
+namespace ck {
+
+struct Sum {
+  using State = float;
+  static CK_INLINE float identity() { return 0.0f; }
+  static CK_INLINE float combine(float a, float b) { return a + b; }
+};
+
+CK_INLINE float2 as_pair(float state) { return {state, 0.0f}; }
+CK_INLINE float2 as_pair(float2 state) { return state; }
+
+template <class State>
+CK_INLINE State from_pair(float2 pair) {
+  if constexpr (kSame<State, float>) {
+    return pair.x;
+  } else {
+    return pair;
+  }
+}
+
+CK_INLINE float exchange(float state, int distance) {
+  return __shfl_xor_sync(kAllLanes, state, distance);
+}
+CK_INLINE float2 exchange(float2 state, int distance) {
+  return {exchange(state.x, distance), exchange(state.y, distance)};
+}
+
+// Over each run of `lanes` lanes, a power of two. The whole warp must call it.
+template <class Op>
+CK_INLINE typename Op::State reduce_lanes(typename Op::State state, int lanes = 32) {
+  CK_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance < lanes) state = Op::combine(state, exchange(state, distance));
+  }
+  return state;
+}
+
+// Rounds alternate between two buffers, so each needs one barrier.
+class BlockReducer {
+ public:
+  template <class Op>
+  CK_INLINE typename Op::State reduce(typename Op::State state) {
+    using State = typename Op::State;
+    __shared__ State parts[2][32];
+    State* mine = parts[round_++ & 1];
+    const int lane = threadIdx.x % 32;
+    state = reduce_lanes<Op>(state);
+    if (lane == 0) mine[threadIdx.x / 32] = state;
+    __syncthreads();
+    return reduce_lanes<Op>(lane < blockDim.x / 32 ? mine[lane] : Op::identity());
+  }
+
+ private:
+  int round_ = 0;
+};
+
+// Each warp sends its part to every block, whose barrier counts the bytes that arrive. That is
+// quicker than a cluster-wide barrier, and lets a block leave as soon as it has the total.
+// A cluster has at most 16 blocks, and must reduce at least once.
+template <int Threads>
+class ClusterReducer {
+ public:
+  CK_INLINE ClusterReducer() {
+    if (threadIdx.x < 2) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  }
+
+  template <class Op>
+  CK_INLINE typename Op::State reduce(typename Op::State state) {
+    using State = typename Op::State;
+    const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+    const int blocks = __clusterSizeInBlocks(), count = blocks * warps;
+    const u32 arrived = barrier(round_ & 1);
+    float2* parts = storage().parts[round_ & 1];
+    const float2 part = as_pair(reduce_lanes<Op>(state));
+
+    if (round_ == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(arrived),
+                   "r"(count * 8)
+                   : "memory");
+    }
+    if (lane < blocks) {
+      const u32 slot = shared_address(parts + __clusterRelativeBlockRank() * warps + threadIdx.x / 32);
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+          :
+          : "r"(in_block(slot, lane)), "f"(part.x), "f"(part.y), "r"(in_block(arrived, lane))
+          : "memory");
+    }
+    while (!has_passed(arrived, round_ >> 1 & 1)) {
+    }
+    ++round_;
+
+    state = Op::identity();
+    _Pragma("unroll 1") for (int i = lane; i < count; i += 32) {
+      state = Op::combine(state, from_pair<State>(parts[i]));
+    }
+    return reduce_lanes<Op>(state);
+  }
+
+ private:
+  struct Storage {
+    u64 barriers[2];
+    float2 parts[2][16 * Threads / 32];
+  };
+
+  static CK_INLINE Storage& storage() {
+    __shared__ Storage one;
+    return one;
+  }
+
+  static CK_INLINE u32 barrier(int which) { return shared_address(storage().barriers + which); }
+
+  static CK_INLINE u32 in_block(u32 address, int rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  }
+
+  static CK_INLINE bool has_passed(u32 barrier, int parity) {
+    u32 passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+    return passed;
+  }
+
+  int round_ = 0;
+};
+
+}  // namespace ck

@@ -1,0 +1,144 @@
+// The row engine. A kernel hands `for_each_row` a body that loads tiles, passes them through
+// stages, and stores; the Shape decides how threads share a row.
+//
+// A body loads everything before it stores anything, since a result may overwrite an input. It may
+// run several times, and every thread of a team must reach the same reductions.
+#pragma once
+
+#include "ck/reduce.cuh"
+#include "ck/row/segment.cuh"
+
+namespace ck {
+
+template <class S, Team = S::kTeam>
+struct Reducer;
+
+template <class S>
+struct Reducer<S, Team::kBlock> : BlockReducer {};
+
+template <class S>
+struct Reducer<S, Team::kCluster> : ClusterReducer<S::kThreads> {};
+
+template <class S>
+struct Reducer<S, Team::kLanes> {};
+
+// A row too long to stay on chip is swept once for each reduction. In a sweep, the reductions
+// before the open one answer with their totals, and those after it do nothing.
+template <class S>
+struct Reducer<S, Team::kLoop> {
+  static constexpr int kMostReductions = 64;
+
+  BlockReducer block;
+  int finished = 0;   // reductions that have their total
+  int reached = 0;    // by this run of the body
+  u64 segment, last;  // this one, and the row's last
+  float2 near, far;   // the open reduction, in two levels to limit the rounding error
+
+  CK_INLINE bool storing() const { return reached <= finished; }
+
+  template <class Op>
+  CK_INLINE typename Op::State reduce(typename Op::State state) {
+    using State = typename Op::State;
+    __shared__ float2 totals[kMostReductions];
+    const int index = reached++;
+    if (index < finished) return from_pair<State>(totals[index]);
+    if (index > finished) return Op::identity();
+
+    if (segment == 0) far = as_pair(Op::identity());
+    if (segment % 64 != 0) state = Op::combine(from_pair<State>(near), state);
+    near = as_pair(state);
+    if (segment % 64 == 63 || segment == last) {
+      far = as_pair(Op::combine(from_pair<State>(far), state));
+    }
+    if (segment == last) {
+      state = block.reduce<Op>(from_pair<State>(far));
+      if (threadIdx.x == 0) totals[index] = as_pair(state);
+      __syncthreads();
+    }
+    return Op::identity();
+  }
+};
+
+template <class S>
+class Row : public Segment<S> {
+ public:
+  using Segment<S>::Segment;
+  Reducer<S> reducer;
+
+  // Combine each thread's `state` over the row.
+  template <class Op>
+  CK_INLINE typename Op::State reduce(typename Op::State state) {
+    if constexpr (S::kTeam == Team::kLanes) {
+      return reduce_lanes<Op>(state, this->rows.lanes);
+    } else {
+      return reducer.template reduce<Op>(state);
+    }
+  }
+
+  // The sum over the row of `f(element)`.
+  template <class F, class Values>
+  CK_INLINE float sum(F f, const Values& tile) {
+    return reduce<Sum>(this->fold(0.0f, [&](float sum, float x) { return sum + f(x); }, tile));
+  }
+
+  // Whether to take a branch that reduces, given a condition that is the same across the row.
+  // Rows that share a warp have to take it together.
+  CK_INLINE bool any(bool condition) const {
+    if constexpr (S::kTeam == Team::kLanes) return __any_sync(kAllLanes, condition);
+    return condition && storing();
+  }
+
+  template <class To, class Values>
+  CK_INLINE void store(const To& to, const Values& tile) const {
+    if (storing()) Segment<S>::store(to, tile);
+  }
+
+  // False while a sweep only feeds a reduction.
+  CK_INLINE bool storing() const {
+    if constexpr (S::kTeam == Team::kLoop) return reducer.storing();
+    return true;
+  }
+};
+
+template <class S, class Anchor, class Body>
+CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body) {
+  constexpr bool kByLanes = S::kTeam == Team::kLanes;
+  const int lanes = kByLanes ? rows.lanes : 32;
+  u64 team = u64{blockIdx.y} * gridDim.x + blockIdx.x;
+  if (kByLanes) team = (team * blockDim.x + threadIdx.x) >> (31 - __clz(lanes));
+  // Idle lanes stay for the shuffles of the others.
+  const bool idle = team >= rows.teams;
+  if (idle && !kByLanes) return;
+  if (idle) team = 0;
+
+  u64 index = team, segment = 0;
+  if ((kByLanes || S::kTeam == Team::kCluster) && rows.segments.value > 1) {
+    index = quotient(team, rows.segments);
+    segment = team - index * rows.segments.value;
+  }
+  Row<S> row(rows, index, kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes);
+
+  if constexpr (S::kTeam != Team::kLoop) {
+    row.seek(segment, anchor, idle);
+    await_earlier_kernels();
+    body(row);
+  } else {
+    auto& sweep = row.reducer;
+    sweep.last = rows.segments.value - 1;
+    await_earlier_kernels();
+    for (;; ++sweep.finished) {
+      for (sweep.segment = 0; sweep.segment <= sweep.last; ++sweep.segment) {
+        sweep.reached = 0;
+        row.seek(sweep.segment, anchor);
+        body(row);
+      }
+      if (sweep.storing()) break;
+    }
+  }
+}
+
+}  // namespace ck
+
+// Declares a kernel of the row engine, whose first template parameter is its Shape `S`.
+#define CK_ROW_KERNEL(name, Params) \
+  __global__ void __launch_bounds__(S::kThreads) name(const __grid_constant__ Params p)

@@ -1,0 +1,27 @@
+#include "norm/contract.h"
+#include "norm/stages.cuh"
+
+namespace ck::kernels {
+
+template <class S, class X, class Weight, class Y>
+CK_ROW_KERNEL(rms_norm, RmsNorm) {
+  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+    const auto x = row.load(X{p.x});
+    const auto weight = row.load(Weight{p.weight});
+    row.store(Y{p.y}, ck::rms_norm(row, x, weight, p.eps, p.weight_offset));
+  });
+}
+
+template <class S, class X, class Residual, class Weight, class Y, class H>
+CK_ROW_KERNEL(add_rms_norm, AddRmsNorm) {
+  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+    const auto x = row.load(X{p.x});
+    const auto residual = row.load(Residual{p.residual});
+    const auto weight = row.load(Weight{p.weight});
+    const auto h = x + residual;
+    row.store(Y{p.y}, ck::rms_norm(row, h, weight, p.eps, p.weight_offset));
+    row.store(H{p.h}, h);
+  });
+}
+
+}  // namespace ck::kernels

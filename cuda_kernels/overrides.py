@@ -1,0 +1,56 @@
+"""`explain` and `force`: see or override the plan that a call gets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .runtime import call, ops
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+
+class Request(NamedTuple):
+    regime: str | None = None
+    like: str | None = None
+    tuning: tuple[tuple[str, int], ...] = ()
+    explain: bool = False
+
+
+@contextmanager
+def _asking(request: Request) -> Iterator[None]:
+    token = call.push_request(request)
+    try:
+        yield
+    finally:
+        call.pop_request(token)
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Plan":
+    """Return the regime and launch shape that `op(*args, **kwargs)` would get, running nothing.
+
+    NumPy arrays get the regime "host", except inside `force(like=...)`, where they are planned
+    for a typical card of that architecture.
+    """
+    if not any(op is getattr(ops, name) for name in ops.__all__):
+        raise TypeError(f"op is {op!r}; it must be one of this package's ops, such as rms_norm")
+    with _asking((call.current_request() or Request())._replace(explain=True)):
+        plan: Plan = op(*args, **kwargs)
+    return plan
+
+
+@contextmanager
+def force(regime: str | None = None, *, like: str | None = None, **tuning: int) -> Iterator[None]:
+    """Override the plans of the calls inside this block, for testing and tuning.
+
+    Parameters
+    ----------
+    regime : str, optional
+        The regime to use. A call that it cannot take raises ValueError.
+    like : str, optional
+        An older architecture, such as "sm_75", whose plans and instructions to use.
+    **tuning : int
+        Values that the regime would otherwise choose: `packs`, `threads`, `cluster`, `overlap`.
+    """
+    with _asking(Request(regime, like, tuple(sorted(tuning.items())))):
+        yield

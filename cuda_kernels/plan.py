@@ -1,0 +1,46 @@
+"""Plans: which kernel a call gets, and how it is launched."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .build.units import Unit
+from .cards import Card
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a plan may depend on, besides the call."""
+
+    card: Card
+    regime: str | None = None  # forced
+    tuning: Mapping[str, int] = field(default_factory=dict)  # forced
+    largest_cluster: int = 16  # lowered when the card cannot place one
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `explain` returns. The regimes "host" and "empty" launch nothing."""
+
+    op: str
+    regime: str
+    kernel: str = ""  # the instance of its template
+    grid: tuple[int, int, int] = (0, 0, 0)
+    block: int = 0
+    cluster: int = 1
+    shared_memory: int = 0
+    overlap: bool = False  # may start while the kernel ahead is ending
+    unit: Unit | None = field(default=None, repr=False)
+    params: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def source(self) -> str:
+        """The text of the file that holds the kernel."""
+        return self.unit.text if self.unit else ""
+
+    def __str__(self) -> str:
+        if not self.kernel:
+            return f"{self.op}: {self.regime}, no launch"
+        cluster = f", clusters of {self.cluster}" if self.cluster > 1 else ""
+        shape = f"grid {self.grid}, {self.block} threads{cluster}"
+        return f"{self.op}: {self.regime}, {shape}\n{self.kernel}"

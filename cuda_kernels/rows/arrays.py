@@ -1,0 +1,101 @@
+"""How the row engine reaches each array of a call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..dtypes import DEVICE_TYPES
+from ..layout import Layout, Shape
+
+MAX_AXES = 7  # kMaxAxes in contract.h
+
+
+@dataclass(frozen=True)
+class RowArray:
+    """An array as leading axes, the same for all arrays of a call, and then columns."""
+
+    name: str
+    layout: Layout
+    written: bool = False
+    shared: bool = False  # by all rows whatever their number, as weights are
+
+    @property
+    def step(self) -> int:
+        return self.layout.strides[-1]
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether each element is, to its own size."""
+        layout = self.layout
+        return not any(n % layout.itemsize for n in (layout.misalignment, *layout.strides))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_aligned and self.step == self.layout.itemsize
+
+    def period(self, vector: int) -> int:
+        """The alignment that its packs need, in elements."""
+        return min(vector, 16 // self.layout.itemsize)
+
+    def phases(self, period: int) -> list[int]:
+        """The first row's distance from alignment in elements, then what each axis adds to it."""
+        layout = self.layout
+        return [n // layout.itemsize % period for n in (layout.misalignment, *layout.strides[:-1])]
+
+    def params(self) -> dict[str, Any]:
+        begin, end = self.layout.extent
+        strides = self.layout.strides[-2::-1]
+        return {"step": self.step, "strides": strides, "begin": begin, "end": end}
+
+
+def merge_axes(arrays: Sequence[RowArray], columns_too: bool) -> list[RowArray]:
+    """Drop axes of size 1 and join neighbours that every array steps through as one."""
+    layouts = [array.layout for array in arrays]
+    count = len(layouts[0].shape) - (not columns_too)
+    axes: list[tuple[int, Shape]] = []
+    for axis in range(count):
+        size, strides = layouts[0].shape[axis], tuple(each.strides[axis] for each in layouts)
+        if axes and size > 1 and axes[-1][1] == tuple(size * stride for stride in strides):
+            axes[-1] = (axes[-1][0] * size, strides)
+        elif size > 1:
+            axes.append((size, strides))
+    if columns_too and not axes:
+        axes = [(1, tuple(each.itemsize for each in layouts))]
+    if len(axes) == columns_too:
+        axes.insert(0, (1, (0,) * len(arrays)))
+
+    def merged(index: int, layout: Layout) -> Layout:
+        shape = (*(size for size, _ in axes), *layout.shape[count:])
+        strides = (*(strides[index] for _, strides in axes), *layout.strides[count:])
+        if shape[-1] == 1:
+            strides = (*strides[:-1], layout.itemsize)
+        return replace(layout, shape=shape, strides=strides)
+
+    return [replace(array, layout=merged(i, array.layout)) for i, array in enumerate(arrays)]
+
+
+def access(array: RowArray, vector: int, anchor: RowArray | None) -> str:
+    """Name the quickest `Access`. Packs follow `anchor`'s alignment; with none, column 0."""
+    if not array.is_aligned:
+        return "kBytewise"
+    if not array.is_dense:
+        return "kUniform" if array.step == 0 and not array.written else "kStrided"
+    period = array.period(vector)
+    if anchor is None:
+        return "kLoose" if any(array.phases(period)) else "kPacked"
+    # A shared array is loose even beside a single row, so that more rows need no new kernel.
+    follows = not array.shared and period <= anchor.period(vector)
+    return "kPacked" if follows and array.phases(period) == anchor.phases(period) else "kLoose"
+
+
+def operand_type(dtype: str, how: str) -> str:
+    type = DEVICE_TYPES[dtype]
+    return f"ck::Operand<{type if type in ('float', 'double') else f'ck::{type}'}, ck::Access::{how}>"
+
+
+def divisor(value: int) -> dict[str, int]:
+    """Fill a `Divisor`, by Granlund and Montgomery's method."""
+    if value == 1:
+        return {"value": 1}
+    bits = (value - 1).bit_length()
+    return {"value": value, "multiplier": -(-(1 << 63 + bits) // value), "shift": bits - 1}

@@ -1,0 +1,93 @@
+"""Record work once, then replay it with one launch."""
+
+from . cimport devices
+from . cimport driver as cu
+from .devices cimport Device
+from .ordering cimport Capture, Work, capture_of, plan_work, release_captures
+from .streams cimport LEGACY_HANDLE, Event, Stream, device_for, requested
+from .views cimport View
+
+
+cdef class Graph:
+    """Work recorded inside `with graph:`, which `launch` replays on the same arrays.
+
+    Nothing runs while it is recorded. The graph keeps its arrays alive. Pass `stream` to record
+    another library's work on that stream too.
+    """
+
+    cdef readonly Stream stream
+    cdef Device on
+    cdef Capture capture
+    cdef cu.CUgraphExec ready
+    cdef list views
+    cdef Py_ssize_t written
+
+    def __init__(self, stream=None, *, device=None):
+        cdef Stream chosen = requested(stream)
+        self.on = device_for(chosen, device)
+        self.stream = Stream(device=self.on.ordinal) if stream is None else chosen
+        if self.stream.ptr == <cu.CUstream>LEGACY_HANDLE:
+            raise ValueError("stream is the legacy stream, which cannot be captured; make a Stream")
+
+    def __dealloc__(self):
+        if self.ready != NULL and devices.usable():
+            cu.cuGraphExecDestroy(self.ready)
+            release_captures()
+
+    def __enter__(self):
+        if self.capture is not None or self.ready != NULL:
+            raise ValueError("this graph has been recorded; make a new one")
+        cdef Event before = Event.__new__(Event)
+        before.mark(self.on, self.stream.ptr)
+        with self.on.scope():
+            cu.cuStreamBeginCapture(self.stream.ptr, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
+            self.capture = capture_of(self.stream.ptr)
+        self.capture.ours = True
+        self.stream.before_capture = before
+        self.stream.__enter__()
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef cu.CUgraph graph = NULL
+        cdef dict written = self.capture.views
+        self.stream.__exit__(kind, error, traceback)
+        self.stream.before_capture = self.capture = None
+        with self.on.scope():
+            try:
+                cu.cuStreamEndCapture(self.stream.ptr, &graph)
+                if kind is None:
+                    with nogil:
+                        cu.cuGraphInstantiateWithFlags(&self.ready, graph, 0)
+            except RuntimeError:
+                if kind is None:  # otherwise the block's own error says more
+                    raise
+            finally:
+                if graph != NULL:
+                    cu.cuGraphDestroy(graph)
+        self.views = distinct([view for view in written if not written[view]])
+        self.written = len(self.views)
+        self.views += distinct([view for view in written if written[view]])
+
+    def launch(self, stream=None):
+        """Queue the recorded work, ordered like an op on the arrays that our ops recorded."""
+        cdef bint queued = False
+        if self.ready == NULL:
+            raise ValueError("this graph holds nothing; record it with `with graph:` first")
+        cdef Work work = plan_work(self.on, self.views, self.written, stream)
+        cdef cu.CUstream chosen = work.stream.ptr
+        work.begin()
+        try:
+            with nogil:
+                cu.cuGraphLaunch(self.ready, chosen)
+            queued = True
+        finally:
+            work.end(queued)
+
+
+cdef list distinct(list views):
+    """Keep one view for each allocation of ours and each stream of another library."""
+    cdef View view
+    cdef dict kept = {}
+    for view in views:
+        kept[view.memory, <int>view.origin, <size_t>view.stream] = view
+    return list(kept.values())

@@ -1,0 +1,24 @@
+from .devices cimport Device
+from .driver cimport CUdeviceptr
+from .streams cimport Stream
+
+
+cdef class Uses:
+    cdef Stream home
+    cdef list readers
+    cdef bint pinned
+
+    cdef int before(self, Stream stream, bint writes) except -1
+    cdef int after(self, Stream stream, bint writes) except -1
+    cdef int gather(self) except -1
+
+
+cdef class Memory(Uses):
+    cdef Device device
+    cdef CUdeviceptr ptr
+    cdef bint in_foreign_graph
+
+
+cdef Memory allocate(Device device, size_t size, Stream stream)
+cdef int hold(Device device, Stream stream, object value) except -1
+cpdef int sweep() except -1

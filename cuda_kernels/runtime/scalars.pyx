@@ -1,0 +1,68 @@
+"""Check an op's scalar arguments, and turn each into what its kernel takes."""
+
+from numbers import Integral, Real
+
+import numpy
+
+from libc.math cimport NAN
+
+from . import handwritten
+
+dtypes = handwritten("dtypes")
+
+
+cdef wrong_type(str op, str name, object value, str accepted):
+    return TypeError(f"{op}: {name} is of type {type(value).__name__}; it must be {accepted}")
+
+
+cdef float real(str op, str name, object value, double least, bint optional) except? -1:
+    if type(value) is not float:
+        if value is None and optional:
+            return NAN
+        if isinstance(value, bool) or not (isinstance(value, Real) or dtypes.is_number(value)):
+            raise wrong_type(op, name, value, "a number on the host")
+        value = value if isinstance(value, int) else float(value)
+    elif least <= <double>value <= LARGEST:
+        return value
+    if not least <= value <= LARGEST:
+        bound = "" if least == -LARGEST else f" and at least {least}"
+        raise ValueError(f"{op}: {name} is {value}; it must be finite in float32{bound}")
+    return value
+
+
+cdef long long integer(str op, str name, object value) except? -1:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise wrong_type(op, name, value, "an integer")
+    try:
+        return value
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is {value}; it must fit in 64 bits") from None
+
+
+cdef long long flag(str op, str name, object value) except -1:
+    if value is not True and value is not False and not isinstance(value, numpy.bool_):
+        raise wrong_type(op, name, value, "True or False")
+    return 1 if value else 0
+
+
+cdef long long size(str op, str name, object value, bint optional) except -1:
+    if value is None and optional:
+        return 0
+    cdef long long number = integer(op, name, value)
+    if number < 1:
+        raise ValueError(f"{op}: {name} is {value}; it must be at least 1")
+    return number
+
+
+cdef long long choice(str op, str name, object value, tuple choices) except -1:
+    if not isinstance(value, str):
+        raise wrong_type(op, name, value, f"one of {choices}")
+    if value not in choices:
+        raise ValueError(f"{op}: {name} is {value!r}; it must be one of {choices}")
+    return choices.index(value)
+
+
+cdef long long dtype(str op, str name, object value, tuple choices) except -1:
+    if type(value) is not str or value not in choices:
+        value = dtypes.named(value, f"{op}: {name}", choices)
+    return choices.index(value)

@@ -1,0 +1,14 @@
+from typing import Any
+
+from ..layout import Shape
+
+class View:
+    ptr: int
+    device: int
+    readonly: bool
+    owner: Any
+    dtype: str
+    shape: Shape
+    strides: Shape
+    library_name: str
+    def derive(self, offset: int, dtype: str, shape: Shape, strides: Shape) -> View: ...

@@ -1,0 +1,280 @@
+"""Zero-copy views of every kind of array, each by its library's quickest route."""
+
+import sys
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+
+from . import handwritten
+
+from . cimport devices, dlpack
+from . cimport driver as cu
+from .streams cimport LEGACY_HANDLE, capturing
+
+dtypes = handwritten("dtypes")
+
+cdef tuple NAMES = dtypes.NAMES
+cdef tuple ITEMSIZES = tuple([dtypes.ITEMSIZES[name] for name in NAMES])
+cdef dict DLPACK_CODES = {dtypes.DLPACK[name]: code for code, name in enumerate(NAMES)}
+cdef tuple LIBRARY_NAMES = ("", "numpy", "cupy", "numba", "torch", "jax", "", "", "numpy")
+
+cdef dict libraries = {}  # by an array's type
+cdef dict codes = {}  # by NumPy dtype
+cdef object cupy_stream = None
+cdef dlpack.Exchange *torch_exchange = NULL
+
+
+cdef class View:
+    """Where an array's elements are, and what keeps them there."""
+
+    @property
+    def dtype(self):
+        return NAMES[self.code]
+
+    @property
+    def shape(self):
+        return tuple([self.extents[axis] for axis in range(self.ndim)])
+
+    @property
+    def strides(self):
+        return tuple([self.steps[axis] for axis in range(self.ndim)])
+
+    @property
+    def library_name(self):
+        return LIBRARY_NAMES[self.library]
+
+    def derive(self, Py_ssize_t offset, str dtype, tuple shape, tuple strides):
+        """Return another view of the same memory. The caller keeps it within bounds."""
+        cdef View other = self.clone()
+        other.ptr += offset
+        other.code = NAMES.index(dtype)
+        other.place("the view", shape, strides)
+        return other
+
+    cdef View clone(self):
+        cdef View other = View.__new__(View)
+        other.ptr, other.device, other.readonly = self.ptr, self.device, self.readonly
+        other.code, other.ndim = self.code, self.ndim
+        other.extents, other.steps = self.extents, self.steps
+        other.owner, other.memory = self.owner, self.memory
+        other.origin, other.stream = self.origin, self.stream
+        return other
+
+    cdef int place(self, str label, tuple shape, object strides) except -1:
+        """Set the shape and the strides; None means C order."""
+        cdef int64_t step = ITEMSIZES[self.code]
+        cdef int axis
+        self.ndim = checked_ndim(label, len(shape))
+        for axis in range(self.ndim - 1, -1, -1):
+            self.extents[axis] = shape[axis]
+            self.steps[axis] = step if strides is None else <int64_t>strides[axis]
+            step *= self.extents[axis] or 1
+        return 0
+
+    cdef cu.CUstream home(self) except? NULL:
+        """The stream that the owning library works on now, or NULL if it names none."""
+        cdef void *stream = NULL
+        if self.origin == CUPY:
+            stream = <void *><size_t>cupy_stream(self.device).ptr
+        elif self.origin == TORCH and torch_exchange != NULL:
+            torch_exchange.current_stream(dlpack.CUDA, self.device, &stream)
+        elif self.origin == TORCH:
+            stream = <void *><size_t>sys.modules["torch"].cuda.current_stream(
+                self.device
+            ).cuda_stream
+        else:
+            return self.stream
+        return stream if stream != NULL else <void *>LEGACY_HANDLE
+
+    cdef int acquire(self, str label, Stream stream) except -1:
+        """Take a DLPack array, which its producer then orders before `stream`."""
+        cdef devices.Device device
+        if self.device == HOST:
+            return read_capsule(self, label, None)
+        device = devices.get(self.device)
+        with device.scope():
+            if not capturing(stream.ptr):
+                return read_capsule(self, label, <size_t>stream.ptr)
+            # A capture cannot wait for work outside it, so that work must end first.
+            read_capsule(self, label, <size_t>device.spare)
+            with nogil:
+                cu.cuStreamSynchronize(device.spare)
+        return 0
+
+
+cdef int checked_ndim(str label, Py_ssize_t ndim) except -1:
+    if not 0 <= ndim <= MAX_DIMS:
+        raise ValueError(f"{label} has {ndim} axes; at most {<int>MAX_DIMS} are supported")
+    return ndim
+
+
+cdef int code_of(object dtype, str label) except -1:
+    code = codes.get(dtype)
+    if code is None:
+        code = codes[dtype] = NAMES.index(dtypes.of_array(dtype, label))
+    return code
+
+
+cdef Library classify(object array, str label) except *:
+    global cupy_stream, torch_exchange
+    cdef dlpack.Exchange *exchange
+    cdef Library library
+    kind = type(array)
+    known = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    if isinstance(array, handwritten("array").DeviceArray):
+        library = OURS
+    elif ("numpy", "MaskedArray") in known:
+        raise TypeError(f"{label} is a masked array; pass its .filled(...)")
+    elif ("numpy", "ndarray") in known or ("numpy", "generic") in known:
+        library = NUMPY
+    elif ("cupy", "ndarray") in known:
+        library = CUPY
+        cupy_stream = sys.modules["cupy"].cuda.get_current_stream
+    elif ("torch", "Tensor") in known:
+        library = TORCH
+        capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+        if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+            exchange = <dlpack.Exchange *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+            if exchange.major == 1 and exchange.tensor_from_object != NULL:
+                torch_exchange = exchange
+    elif ("jax", "Tracer") in known:
+        raise TypeError(f"{label} is a JAX tracer; call this outside jax.jit, grad and vmap")
+    elif kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        library = JAX
+    elif ("numba", "DeviceNDArrayBase") in known:
+        library = NUMBA
+    # Instances of other types may differ from each other, so the answer is not kept.
+    elif hasattr(array, "__cuda_array_interface__"):
+        return INTERFACE
+    elif hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return DLPACK
+    elif hasattr(array, "__array_interface__"):
+        return HOST_INTERFACE
+    else:
+        raise TypeError(
+            f"{label} is of type {kind.__name__}; it must be an array: NumPy, CuPy, Numba, JAX, "
+            "torch, or anything with __dlpack__ or __cuda_array_interface__"
+        )
+    libraries[kind] = <int>library
+    return library
+
+
+cdef View view(object array, str label):
+    """View `array`, which errors call `label`. A DLPack array still has to be acquired."""
+    known = libraries.get(type(array))
+    cdef Library library = classify(array, label) if known is None else <Library><int>known
+    if library == OURS:
+        return <View?>array._view
+    cdef View result = View.__new__(View)
+    result.library = result.origin = library
+    result.owner = array
+    if library == CUPY:
+        data = array.data
+        result.ptr, result.device = data.ptr, data.device_id
+        result.code = code_of(array.dtype, label)
+        result.place(label, array.shape, None if array._c_contiguous else array.strides)
+    elif library == TORCH:
+        read_torch(result, label)
+    elif library == NUMBA or library == INTERFACE:
+        read_interface(result, label)
+    elif library == NUMPY or library == HOST_INTERFACE:
+        result.owner = array = sys.modules["numpy"].asarray(array)
+        result.device = HOST
+        result.ptr, result.readonly = array.__array_interface__["data"]
+        result.code = code_of(array.dtype, label)
+        result.place(label, array.shape, array.strides)
+    else:
+        kind, ordinal = array.__dlpack_device__()
+        result.device = device_of(label, kind, ordinal)
+        result.readonly = library == JAX
+        result.ndim = -1
+    return result
+
+
+cdef int device_of(str label, int kind, int ordinal) except -2:
+    if kind == dlpack.CUDA or kind == dlpack.CUDA_MANAGED:
+        return ordinal
+    if kind == dlpack.CPU or kind == dlpack.CUDA_HOST:
+        return HOST
+    raise TypeError(f"{label} is on a device of DLPack type {kind}; it must be on CUDA or the host")
+
+
+cdef int read_interface(View result, str label) except -1:
+    cdef int ordinal = 0
+    array = result.owner
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{label} has a mask; only plain arrays are supported")
+    result.ptr, result.readonly = interface["data"]
+    stream, strides = interface.get("stream"), interface.get("strides")
+    if stream == 0:
+        raise ValueError(f"{label} gives stream 0 in __cuda_array_interface__, which forbids it")
+    if result.library == NUMBA:
+        # Its interface can hide the strides of a broadcast array, and the default stream.
+        stream, strides = stream or <int>LEGACY_HANDLE, array.strides
+    result.stream = <cu.CUstream><size_t>(stream or 0)
+    result.code = code_of(dtypes.of_interface(array, interface["typestr"]), label)
+    result.place(label, tuple(interface["shape"]), strides)
+    ordinal = devices.current()
+    if result.ptr and cu.cuPointerGetAttribute(
+        &ordinal, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, result.ptr
+    ):
+        raise ValueError(f"{label} points at {result.ptr:#x}, which is not CUDA memory")
+    result.device = ordinal
+    return 0
+
+
+cdef int read_torch(View result, str label) except -1:
+    cdef dlpack.Tensor tensor
+    array = result.owner
+    if array.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise TypeError(
+            f"{label} requires a gradient, which these ops do not compute; "
+            "pass its .detach() or call under torch.no_grad()"
+        )
+    if array.is_neg():
+        raise TypeError(f"{label} is a lazily negated tensor; pass its .resolve_neg()")
+    try:
+        if torch_exchange != NULL:
+            torch_exchange.tensor_from_object(<void *>array, &tensor)
+        else:
+            result.owner = array.detach()
+            return read_capsule(result, label, -1 if array.is_cuda else None)
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"{label} is not a dense tensor in memory: {error}") from None
+    return read_tensor(result, label, &tensor)
+
+
+cdef int read_capsule(View result, str label, object stream) except -1:
+    """The capsule is kept unconsumed, so its own destructor calls the deleter, once."""
+    cdef dlpack.Versioned *versioned
+    try:
+        capsule = result.owner.__dlpack__(stream=stream, max_version=(1, 1))
+    except TypeError:
+        capsule = result.owner.__dlpack__(stream=stream)
+    result.owner = (result.owner, capsule)
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        return read_tensor(result, label, <dlpack.Tensor *>PyCapsule_GetPointer(capsule, "dltensor"))
+    if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        raise TypeError(f"{label}'s __dlpack__ returned {capsule!r}, not an unused DLPack capsule")
+    versioned = <dlpack.Versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+    if versioned.major != 1:
+        raise TypeError(f"{label} speaks DLPack {versioned.major}; version 1 is supported")
+    result.readonly |= versioned.flags & dlpack.READ_ONLY
+    return read_tensor(result, label, &versioned.tensor)
+
+
+cdef int read_tensor(View result, str label, dlpack.Tensor *tensor) except -1:
+    cdef int axis
+    code = DLPACK_CODES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    if code is None:
+        raise dtypes.unsupported(label, f"DLPack type {tensor.code} of {tensor.bits} bits")
+    result.code = code
+    result.ptr = <size_t>tensor.data + tensor.byte_offset
+    result.device = device_of(label, tensor.device_type, tensor.device_id)
+    result.ndim = checked_ndim(label, tensor.ndim)
+    cdef int64_t itemsize = tensor.bits // 8, step = 1
+    for axis in range(result.ndim - 1, -1, -1):
+        result.extents[axis] = tensor.shape[axis]
+        result.steps[axis] = itemsize * (step if tensor.strides == NULL else tensor.strides[axis])
+        step *= tensor.shape[axis] or 1
+    return 0
