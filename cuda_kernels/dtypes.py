@@ -11,14 +11,14 @@ from .typing import DTypeLike
 # name: size, DLPack's code, and the type in device code
 _TABLE = {
     "float32": (4, 2, "float"),
-    "float16": (2, 2, "f16"),
-    "bfloat16": (2, 4, "bf16"),
-    "float8_e4m3fn": (1, 10, "e4m3"),
-    "float8_e5m2": (1, 12, "e5m2"),
+    "float16": (2, 2, "ck::f16"),
+    "bfloat16": (2, 4, "ck::bf16"),
+    "float8_e4m3fn": (1, 10, "ck::e4m3"),
+    "float8_e5m2": (1, 12, "ck::e5m2"),
     "float64": (8, 2, "double"),
-    **{f"int{8 * size}": (size, 0, f"i{8 * size}") for size in (1, 2, 4, 8)},
-    **{f"uint{8 * size}": (size, 1, f"u{8 * size}") for size in (1, 2, 4, 8)},
-    "bool": (1, 6, "boolean"),
+    **{f"int{8 * size}": (size, 0, f"ck::i{8 * size}") for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": (size, 1, f"ck::u{8 * size}") for size in (1, 2, 4, 8)},
+    "bool": (1, 6, "ck::boolean"),
 }
 NAMES = tuple(_TABLE)
 ITEMSIZES = {name: size for name, (size, _, _) in _TABLE.items()}

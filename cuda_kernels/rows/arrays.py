@@ -88,9 +88,8 @@ def access(array: RowArray, vector: int, anchor: RowArray | None) -> str:
     return "kPacked" if follows and array.phases(period) == anchor.phases(period) else "kLoose"
 
 
-def operand_type(dtype: str, how: str) -> str:
-    type = DEVICE_TYPES[dtype]
-    return f"ck::Operand<{type if type in ('float', 'double') else f'ck::{type}'}, ck::Access::{how}>"
+def operand_type(dtype: str, how: str, shared: bool = False) -> str:
+    return f"ck::Operand<{DEVICE_TYPES[dtype]}, ck::Access::{how}{', true' * shared}>"
 
 
 def divisor(value: int) -> dict[str, int]:

@@ -57,15 +57,19 @@ def plan_rows(
     types = dict.fromkeys((each.name for each in contract.operands), operand_type("float32", "kAbsent"))
     for array in arrays:
         how = access(array, vector, anchor if phase_mask else None)
-        types[array.name] = operand_type(array.layout.dtype, how)
+        types[array.name] = operand_type(array.layout.dtype, how, array.shared)
+
+    length, count = ceil_div(width + phase_mask, vector), math.prod(leading)
+    deep = len(leading) > 3 or (len(leading) > 1 and count >= 1 << 32)
+    flags = str(ragged).lower() + ", true" * deep
 
     def kernel(geometry: Geometry) -> str:
-        shape = (geometry.team, vector, geometry.packs, geometry.thread_bound, str(ragged).lower())
-        arguments = ["ck::Shape<ck::Team::{}, {}, {}, {}, {}>".format(*shape), *types.values()]
+        sizes = f"{vector}, {geometry.packs}, {geometry.thread_bound}"
+        shape = f"ck::Shape<ck::Team::{geometry.team}, {sizes}, {flags}>"
+        arguments = [shape, *types.values()]
         return f"ck::kernels::{contract.name}<{', '.join(arguments)}>"
 
     # The kernels for few and for many rows are compiled together, so no row count compiles anew.
-    length, count = ceil_div(width + phase_mask, vector), math.prod(leading)
     both = [regimes.choose(contract.name, length, few, reduces, target) for few in (False, True)]
     geometry = both[regimes.has_few_rows(count, target)]
     name = f"{contract.family}/kernels.cu"

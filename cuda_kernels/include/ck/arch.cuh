@@ -8,6 +8,7 @@
 
 #define CK_INLINE __device__ __forceinline__
 #define CK_UNROLL _Pragma("unroll")
+#define CK_LOOP _Pragma("unroll 1")
 
 namespace ck {
 

@@ -140,6 +140,34 @@ struct Pack {
     CK_UNROLL
     for (int at = 0; at < kBytes; at += kChunk) store_chunk<kChunk>(to + at, words + at / 4);
   }
+
+  // These move only the elements from `low` up to `high`. They run at the ends of rows, so they
+  // are loops, small in code and in registers.
+  CK_INLINE void load_part(const char* from, int low, int high) {
+    CK_LOOP
+    for (int i = 0; i < N; ++i) {
+      drop_first();
+      if (i >= low && i < high) insert(N - 1, load_element<T, true>(from + i * kSize));
+    }
+  }
+
+  CK_INLINE void store_part(char* to, int low, int high) const {
+    Pack rest = *this;
+    CK_LOOP
+    for (int i = 0; i < min(N, high); ++i) {
+      if (i >= low) store_element<T, true>(to + i * kSize, rest.element(0));
+      rest.drop_first();
+    }
+  }
+
+  CK_INLINE void drop_first() {
+    CK_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      const int next = i + (kSize + 3) / 4;
+      const u32 above = next < kWords ? words[next] : 0;
+      words[i] = kSize < 4 ? __funnelshift_r(words[i], above, 8 * kSize) : above;
+    }
+  }
 };
 
 // The aligned chunks around a pack that starts `shift` bytes into the first of them.

@@ -105,7 +105,8 @@ class ClusterReducer {
     ++round_;
 
     state = Op::identity();
-    _Pragma("unroll 1") for (int i = lane; i < count; i += 32) {
+    CK_LOOP
+    for (int i = lane; i < count; i += 32) {
       state = Op::combine(state, from_pair<State>(parts[i]));
     }
     return reduce_lanes<Op>(state);

@@ -16,10 +16,12 @@ enum class Access {
   kBytewise,  // the same, at any address
 };
 
-template <class T, Access How>
+// A `Shared` array has one row, which serves all rows of the others.
+template <class T, Access How, bool Shared = false>
 struct Operand {
   using Element = T;
   static constexpr Access kAccess = How;
+  static constexpr bool kShared = Shared;
   const Array& array;
 };
 
@@ -38,12 +40,14 @@ class Segment {
   // `thread` counts within the team, whose warps have `lanes` members each.
   CK_INLINE Segment(const Rows& rows, u64 row, int thread, int lanes)
       : rows(rows),
-        inner_(row),
         pitch_(lanes * V),
         first_(((thread & -lanes) * P + (thread & (lanes - 1))) * V) {
-    if (rows.axes > 1) {
-      outer_ = quotient(row, rows.sizes[0]);
-      inner_ = row - outer_ * rows.sizes[0].value;
+    inner_ = row;
+    if (!S::kDeep && rows.axes > 1) {
+      const u64 above = quotient(row, rows.sizes[0]);
+      inner_ = row - above * rows.sizes[0].value;
+      outer_ = rows.axes > 2 ? quotient(above, rows.sizes[1]) : 0;
+      middle_ = above - outer_ * rows.sizes[1].value;
     }
   }
 
@@ -52,7 +56,7 @@ class Segment {
   CK_INLINE void seek(u64 segment, const Anchor& anchor, bool idle = false) {
     origin_ = segment * rows.span;
     if constexpr (S::kRagged) {
-      const u64 address = reinterpret_cast<u64>(start(anchor.array));
+      const u64 address = reinterpret_cast<u64>(start(anchor));
       origin_ -= address / sizeof(typename Anchor::Element) & rows.phase_mask;
       low_ = origin_ < 0 ? -origin_ : 0;
     }
@@ -70,32 +74,38 @@ class Segment {
   }
 
   // The address of the row's column 0.
-  CK_INLINE char* start(const Array& array) const {
-    i64 bytes = inner_ * array.strides[0];
-    if (rows.axes > 1) {
-      u64 rest = outer_;
-      int axis = 1;
-      _Pragma("unroll 1") for (; axis < rows.axes - 1; ++axis) {
+  template <class Which>
+  CK_INLINE char* start(const Which& operand) const {
+    const Array& array = operand.array;
+    if constexpr (Which::kShared) {
+      return array.data;
+    } else if constexpr (!S::kDeep) {
+      return array.data + inner_ * array.strides[0] + middle_ * array.strides[1] +
+             outer_ * array.strides[2];
+    } else {
+      char* place = array.data;
+      u64 rest = inner_;
+      CK_LOOP
+      for (int axis = 0; axis < rows.axes - 1; ++axis) {
         const u64 above = quotient(rest, rows.sizes[axis]);
-        bytes += (rest - above * rows.sizes[axis].value) * array.strides[axis];
+        place += (rest - above * rows.sizes[axis].value) * array.strides[axis];
         rest = above;
       }
-      bytes += rest * array.strides[axis];
+      return place + rest * array.strides[rows.axes - 1];
     }
-    return array.data + bytes;
   }
 
   // Elements outside the row load as anything; reductions and stores leave them out.
-  template <class T, Access How>
-  CK_INLINE auto load(const Operand<T, How>& from) const {
+  template <class T, Access How, bool Shared>
+  CK_INLINE auto load(const Operand<T, How, Shared>& from) const {
     if constexpr (How == Access::kAbsent) {
       return Nothing{};
     } else if constexpr (How == Access::kUniform) {
-      const auto value = widen(load_element<T, true>(start(from.array)));
+      const auto value = widen(load_element<T, true>(start(from)));
       return generate<S>([&](int, int) { return value; });
     } else {
       Loaded<S, T> tile{};
-      const char* row = start(from.array);
+      const char* row = start(from);
       if constexpr (How == Access::kPacked || How == Access::kLoose) {
         load_packs<How == Access::kLoose>(tile, from.array, row);
       } else {
@@ -104,6 +114,7 @@ class Segment {
           tile.packs[slot] = gather<T, How != Access::kBytewise>(row, from.array.step, slot);
         }
       }
+      __syncwarp();  // or the scheduler delays a load until the reduction ahead of its use is done
       return tile;
     }
   }
@@ -112,13 +123,15 @@ class Segment {
   CK_INLINE void store(const Operand<T, How>& to, const Values& tile) const {
     constexpr bool kContiguous = How == Access::kPacked || How == Access::kLoose;
     const i64 step = kContiguous ? sizeof(T) : to.array.step;
-    char* mine = start(to.array) + column(0) * step;
+    char* mine = start(to) + column(0) * step;
     CK_UNROLL
     for (int slot = 0; slot < P; ++slot) {
       const auto pack = Pack<T, V>::of([&](int i) { return tile(slot, i); });
       char* place = mine + slot * pitch_ * step;
       if (How == Access::kPacked && has_all(slot)) {
         pack.store(place);
+      } else if (How == Access::kPacked) {
+        if (S::kRagged && has_any(slot)) pack.store_part(place, low_ - offset(slot), high_ - offset(slot));
       } else if (has_any(slot)) {
         CK_UNROLL
         for (int i = 0; i < V; ++i) {
@@ -189,12 +202,16 @@ class Segment {
       CK_UNROLL
       for (int slot = 0; slot < P; ++slot) {
         if (Loose) tile.packs[slot] = windows[slot].pack(shift);
-        if (has_any(slot) && !inside(slot)) tile.packs[slot] = gather<T, true>(row, kSize, slot);
+        if (has_any(slot) && !inside(slot)) {
+          const char* place = mine + slot * pitch_ * kSize;
+          tile.packs[slot].load_part(place, low_ - offset(slot), high_ - offset(slot));
+        }
       }
     }
   }
 
-  u64 inner_, outer_ = 0;  // the row's index along the innermost leading axis, and above it
+  u64 inner_;  // the row's index along each leading axis, or in deep layouts along all at once
+  u32 middle_ = 0, outer_ = 0;
   int pitch_;              // columns from one of the thread's packs to its next
   int first_;              // these three count from `origin_`
   int low_ = 0, high_;

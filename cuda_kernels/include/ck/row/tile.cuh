@@ -14,14 +14,16 @@ enum class Team {
   kLoop,     // a block goes through all segments, once for each reduction and once to store
 };
 
-// In `Ragged` rows the first and the last pack may be partly outside the row.
-template <Team Sharing, int Vector, int Packs, int Threads, bool Ragged>
+// In `Ragged` rows the first and the last pack may be partly outside the row. A `Deep` layout has
+// more than three leading axes, or 2^32 rows or more.
+template <Team Sharing, int Vector, int Packs, int Threads, bool Ragged, bool Deep = false>
 struct Shape {
   static constexpr Team kTeam = Sharing;
   static constexpr int kVector = Vector;
   static constexpr int kPacks = Packs;
   static constexpr int kThreads = Threads;  // at most
   static constexpr bool kRagged = Ragged;
+  static constexpr bool kDeep = Deep;
 };
 
 template <class S, class T = float>

@@ -1,0 +1,92 @@
+"""What a call costs on the host: when warm, at import, and the first time."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import torch
+
+import cuda_kernels as ck
+from cuda_kernels import dispatch
+from cuda_kernels.runtime import buffers
+
+CALLS = 500  # fewer than the driver queues, so the card never holds the host back
+ROUNDS = 41
+
+RAW_KERNEL = """
+extern "C" __global__ void scale(const float* x, const float* w, float* y, int n) {
+  if (threadIdx.x < n) y[threadIdx.x] = x[threadIdx.x] * w[threadIdx.x];
+}
+"""
+
+FIRST_CALL = """
+import time, numpy
+start = time.perf_counter()
+import cuda_kernels as ck
+imported = time.perf_counter()
+x, w = ck.zeros((32, 4096), "bfloat16"), ck.zeros(4096, "bfloat16")
+ck.synchronize()
+ready = time.perf_counter()
+ck.rms_norm(x, w)
+ck.synchronize()
+print(imported - start, time.perf_counter() - ready)
+"""
+
+
+def _time(call: Callable[[], Any]) -> float:
+    ck.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+def warm_calls() -> dict[str, float]:
+    """Microseconds to queue `rms_norm(x, w, out=y)` on one short row."""
+    x, w, y = (cupy.ones(shape, "float32") for shape in ((1, 256), 256, (1, 256)))
+    ox, ow, oy = (ck.to_device(array) for array in (x, w, y))
+    tx, tw, ty = (torch.as_tensor(array, device="cuda") for array in (x, w, y))
+    raw, size = cupy.RawKernel(RAW_KERNEL, "scale"), cupy.int32(256)
+
+    # The same kernel, with its addresses filled in once and nothing checked.
+    views = [buffers.adopt(array, "array") for array in (ox, ow, oy)]
+    prepared = dispatch.named("rms_norm").prepare(views, [1e-6, 0.0], None)
+    bare = prepared.launch
+    assert bare is not None
+    params = bytearray(bare.params)
+    for (slot, *_), view in zip(prepared.operands, views, strict=True):
+        params[slot : slot + 8] = view.ptr.to_bytes(8, "little")
+    bare.params = bytes(params)
+
+    calls: dict[str, Callable[[], Any]] = {
+        "bare launch": lambda: bare(),
+        "ours, DeviceArray": lambda: ck.rms_norm(ox, ow, out=oy),
+        "CuPy RawKernel": lambda: raw((1,), (256,), (x, w, y, size)),
+        "ours, CuPy": lambda: ck.rms_norm(x, w, out=y),
+        "ours, torch": lambda: ck.rms_norm(tx, tw, out=ty),
+        "torch eager": lambda: torch.nn.functional.rms_norm(tx, (256,), tw, 1e-6),
+    }
+    rounds = [{name: _time(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in calls}
+
+
+def start_up() -> dict[str, float]:
+    """Milliseconds in a new process with an empty cache; the median of three."""
+    runs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"CUDA_KERNELS_CACHE": cache}
+            output = subprocess.check_output([sys.executable, "-P", "-c", FIRST_CALL], env=environment)
+        runs.append([1000 * float(word) for word in output.split()])
+    imported, first_call = (statistics.median(times) for times in zip(*runs, strict=True))
+    return {"import, after NumPy": imported, "first call, compiling": first_call}
+
+
+if __name__ == "__main__":
+    print(warm_calls(), start_up())

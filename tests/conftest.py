@@ -1,0 +1,56 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).resolve().parent.parent
+# Last, so that an installed cuda_kernels is the one under test.
+sys.path.append(str(ROOT))
+
+import cuda_kernels as ck  # noqa: E402
+from support import isolation  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"cuda_kernels: {Path(ck.__file__).parent}, CUDA {ck.runtime.MAJOR}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the user's cache out of the tests; workers of one run share theirs."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("CUDA_KERNELS_CACHE", str(shared / "kernels"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ck.is_available():
+        reason = "no usable GPU; `cuda-kernels info` says why"
+        if os.environ.get("CUDA_KERNELS_REQUIRE_GPU") == "1":
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def recording_driver(tmp_path_factory):
+    return isolation.build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(recording_driver):
+    """The recording driver. A test that takes it runs in a process of its own."""
+    return recording_driver
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "driver" not in pyfuncitem.funcargs:
+        return None
+    names = pyfuncitem._fixtureinfo.argnames
+    isolation.run(pyfuncitem.obj, {name: pyfuncitem.funcargs[name] for name in names})
+    return True

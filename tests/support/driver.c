@@ -1,0 +1,136 @@
+// A stand-in for libcuda with two cards, which runs nothing and writes down what it is asked.
+// Device memory is host memory. It is compiled against the real cuda.h, so it reads the real structs.
+#include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int PyGILState_Check(void);
+
+// Set and read by the tests.
+char rec_log[1 << 22], rec_failing[64], rec_params[512];
+int rec_length, rec_status, rec_busy, rec_version = 13000, rec_pools = 1, rec_cluster = 16;
+
+static __thread size_t contexts[16], depth;
+static size_t handles = 0x100, capture_of[1 << 16], captures;
+static CUhostFn destructors[64];
+static void* destructor_data[64];
+static int references[64];
+
+#define CONTEXT (depth ? contexts[depth - 1] : 0)
+#define N(handle) ((size_t)(handle))
+#define CAPTURE(handle) capture_of[N(handle) & 0xffff]
+#define FRESH ((void*)++handles)
+#define LOG(format, ...) \
+  rec_length += sprintf(rec_log + rec_length % (sizeof rec_log - 256), format "\n", ##__VA_ARGS__)
+#define NEEDS_CONTEXT \
+  if (!CONTEXT) return CUDA_ERROR_INVALID_CONTEXT
+
+static struct {
+  const char* name;
+  void* address;
+} table[128];
+static int entries;
+
+#define DEFINE(function, parameters, ...)                              \
+  static CUresult my_##function parameters {                           \
+    if (!strcmp(rec_failing, #function)) return (CUresult)rec_status;  \
+    __VA_ARGS__;                                                       \
+    return CUDA_SUCCESS;                                               \
+  }                                                                    \
+  __attribute__((constructor)) static void add_##function(void) {      \
+    table[entries].name = #function;                                   \
+    table[entries++].address = my_##function;                          \
+  }
+
+static int attribute(CUdevice_attribute which) {
+  return which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? 9
+         : which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT              ? 132
+         : which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? 227 << 10
+         : which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED            ? rec_pools
+                                                                          : 0;
+}
+
+static unsigned launch_attribute(const CUlaunchConfig* config, CUlaunchAttributeID id) {
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    if (config->attrs[i].id == id) return config->attrs[i].value.clusterDim.x;
+  }
+  return 0;
+}
+
+static void release(size_t graph) {
+  if (!--references[graph] && destructors[graph]) destructors[graph](destructor_data[graph]);
+}
+
+// clang-format off
+DEFINE(cuGetErrorName, (CUresult e, const char** s), *s = e == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : e == 100 ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_OTHER")
+DEFINE(cuGetErrorString, (CUresult e, const char** s), *s = "planted")
+DEFINE(cuInit, (unsigned flags), LOG("init"))
+DEFINE(cuDriverGetVersion, (int* version), *version = rec_version)
+DEFINE(cuDeviceGetCount, (int* count), *count = 2)
+DEFINE(cuDeviceGet, (CUdevice* d, int ordinal), *d = ordinal)
+DEFINE(cuDeviceGetName, (char* name, int size, CUdevice d), strcpy(name, "Recorder"))
+DEFINE(cuDeviceGetAttribute, (int* value, CUdevice_attribute a, CUdevice d), *value = attribute(a))
+DEFINE(cuDeviceTotalMem, (size_t* bytes, CUdevice d), *bytes = 80ull << 30)
+DEFINE(cuDevicePrimaryCtxRetain, (size_t* context, CUdevice d), *context = d + 1)
+DEFINE(cuCtxGetCurrent, (size_t* context), *context = CONTEXT)
+DEFINE(cuCtxGetDevice, (CUdevice* d), *d = CONTEXT - 1)
+DEFINE(cuCtxPushCurrent, (size_t context), contexts[depth++] = context)
+DEFINE(cuCtxPopCurrent, (size_t* context), *context = contexts[--depth])
+DEFINE(cuCtxSynchronize, (void), NEEDS_CONTEXT; LOG("synchronize 0"))
+DEFINE(cuStreamCreateWithPriority, (void** s, unsigned flags, int priority), NEEDS_CONTEXT; *s = FRESH)
+DEFINE(cuStreamDestroy, (void* s), LOG("destroy %zu", N(s)))
+DEFINE(cuStreamQuery, (void* s), if (rec_busy) return CUDA_ERROR_NOT_READY)
+DEFINE(cuStreamSynchronize, (void* s), LOG("synchronize %zu", N(s)))
+DEFINE(cuStreamWaitEvent, (void* s, void* e, unsigned flags),
+       if (CAPTURE(s) && !CAPTURE(e)) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+       CAPTURE(s) = CAPTURE(e); LOG("wait %zu %zu", N(s), N(e)))
+DEFINE(cuEventCreate, (void** e, unsigned flags), NEEDS_CONTEXT; *e = FRESH)
+DEFINE(cuEventDestroy, (void* e), )
+DEFINE(cuEventRecord, (void* e, void* s), CAPTURE(e) = CAPTURE(s); LOG("record %zu %zu", N(s), N(e)))
+DEFINE(cuEventQuery, (void* e), if (rec_busy) return CUDA_ERROR_NOT_READY)
+DEFINE(cuEventSynchronize, (void* e), LOG("synchronize %zu", N(e)))
+DEFINE(cuEventElapsedTime, (float* milliseconds, void* a, void* b), *milliseconds = 2)
+DEFINE(cuStreamBeginCapture, (void* s, int mode), CAPTURE(s) = ++captures; references[captures] = 1)
+DEFINE(cuStreamEndCapture, (void* s, size_t* graph), *graph = CAPTURE(s);
+       for (size_t i = 0; i < 1 << 16; ++i) if (capture_of[i] == *graph) capture_of[i] = 0)
+DEFINE(cuStreamIsCapturing, (void* s, int* status), *status = CAPTURE(s) != 0)
+DEFINE(cuStreamGetCaptureInfo, (void* s, int* status, size_t* id, size_t* graph), *status = CAPTURE(s) != 0; *id = *graph = CAPTURE(s))
+DEFINE(cuThreadExchangeStreamCaptureMode, (int* mode), )
+DEFINE(cuGraphInstantiateWithFlags, (size_t* ready, size_t graph, size_t flags), ++references[*ready = graph])
+DEFINE(cuGraphLaunch, (size_t ready, void* s), LOG("replay %zu", N(s)))
+DEFINE(cuGraphDestroy, (size_t graph), release(graph))
+DEFINE(cuGraphExecDestroy, (size_t ready), release(ready))
+DEFINE(cuUserObjectCreate, (void** object, void* data, CUhostFn destroy), destructors[captures] = destroy; destructor_data[captures] = data)
+DEFINE(cuGraphRetainUserObject, (void), )
+DEFINE(cuMemPoolCreate, (void** pool, const CUmemPoolProps* p), if (p->location.id + 1 != CONTEXT) return CUDA_ERROR_INVALID_VALUE; *pool = FRESH)
+DEFINE(cuMemPoolSetAttribute, (void), )
+DEFINE(cuMemPoolTrimTo, (void), LOG("trim"))
+DEFINE(cuMemAllocFromPoolAsync, (void** p, size_t n, void* pool, void* s), posix_memalign(p, 256, n); LOG("allocate %zu %zu", N(s), N(*p)))
+DEFINE(cuMemFreeAsync, (void* p, void* s), if (CAPTURE(s)) return CUDA_ERROR_INVALID_VALUE; free(p); LOG("free %zu %zu", N(s), N(p)))
+DEFINE(cuMemAlloc, (void** p, size_t n), posix_memalign(p, 256, n); LOG("allocate 0 %zu", N(*p)))
+DEFINE(cuMemFree, (void* p), free(p); LOG("free 0 %zu", N(p)))
+DEFINE(cuMemcpyHtoDAsync, (void* to, void* from, size_t n, void* s), memcpy(to, from, n); LOG("upload %zu", N(s)))
+DEFINE(cuMemcpyDtoHAsync, (void* to, void* from, size_t n, void* s), memcpy(to, from, n); LOG("download %zu", N(s)))
+DEFINE(cuMemsetD8Async, (void* to, unsigned char value, size_t n, void* s), memset(to, value, n); LOG("clear %zu", N(s)))
+DEFINE(cuPointerGetAttribute, (int* ordinal, int which, size_t p), if (p < 4096) return CUDA_ERROR_INVALID_VALUE; *ordinal = 0)
+DEFINE(cuModuleLoadData, (void** module, const char* image), NEEDS_CONTEXT; if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE; *module = FRESH; LOG("load"))
+DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = FRESH; LOG("plan"))
+DEFINE(cuFuncSetAttribute, (void), )
+DEFINE(cuOccupancyMaxActiveClusters, (int* count, void* f, const CUlaunchConfig* c), *count = launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) <= rec_cluster)
+DEFINE(cuLaunchKernelEx, (const CUlaunchConfig* c, void* f, void** params), NEEDS_CONTEXT;
+       memcpy(rec_params, params[0], sizeof rec_params);
+       LOG("launch %zu %zu %u %u %u %u %d", N(c->hStream), CONTEXT - 1, c->gridDimX, c->blockDimX,
+           launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION),
+           launch_attribute(c, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), PyGILState_Check()))
+// clang-format on
+
+CUresult cuGetProcAddress_v2(const char* name, void** address, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult* found) {
+  *address = strcmp(name, "cuGetProcAddress") ? NULL : cuGetProcAddress_v2;
+  for (int i = 0; i < entries; ++i) {
+    if (!strcmp(table[i].name, name)) *address = table[i].address;
+  }
+  if (found) *found = *address ? 0 : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,59 @@
+"""Random data, and the comparison that holds a result to its op's documented bound."""
+
+import inspect
+
+import numpy as np
+
+from cuda_kernels import dispatch, dtypes
+
+FLOATS = ("float32", "float16", "bfloat16")
+SMALLEST = 2.0**-147  # a few of float32's last places, where it has run out of exponent
+
+
+def rounded(values, dtype):
+    return dtypes.convert(np.asarray(values, np.float64), dtype)
+
+
+def normal(shape, dtype="float32", seed=0, scale=1.0):
+    return rounded(np.random.default_rng(seed).standard_normal(shape) * scale, dtype)
+
+
+def as_tuple(value):
+    return value if isinstance(value, tuple) else (value,)
+
+
+def exact_results(op, *args, **kwargs):
+    """Run an op's reference on NumPy arrays, without the final rounding."""
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = {
+        name: float(np.float32(value)) if isinstance(value, float) else value
+        for name, value in bound.arguments.items()
+        if name not in ("out", "stream")
+    }
+    with np.errstate(all="ignore"):
+        return as_tuple(dispatch.named(op.__name__).reference(arguments))
+
+
+def assert_rounds_from(got, exact, slack):
+    """Each element must be the rounding of some number within `slack` of the exact one."""
+    exact, slack = (np.broadcast_to(np.asarray(a, np.float64), got.shape) for a in (exact, slack))
+    slack = np.where(np.isfinite(exact), slack + SMALLEST, 0)
+    low, high = (rounded(exact + s, got.dtype.name).astype(np.float64) for s in (-slack, slack))
+    value = got.astype(np.float64)
+    wrong = ~np.where(np.isnan(exact), np.isnan(value), (low <= value) & (value <= high))
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.size} elements are wrong; at {at} got {value[at]!r}, "
+            f"expected {exact[at]!r} within {slack[at]:.3g}"
+        )
+
+
+def assert_within_bound(op, got, *args, **kwargs):
+    contract = dispatch.named(op.__name__).contract
+    for result, exact in zip(as_tuple(got), exact_results(op, *args, **kwargs), strict=True):
+        size = np.abs(np.asarray(exact, np.float64))
+        if contract.error_of == "row" and size.ndim:
+            size = np.where(np.isfinite(size), size, 0).max(axis=-1, keepdims=True, initial=0)
+        assert_rounds_from(result, exact, contract.error * size)

@@ -1,0 +1,138 @@
+"""The kernel cache and kernel packs, and the command that shows them."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from cuda_kernels import cli
+from cuda_kernels.build import cache, helper, nvrtc, pack, units
+from cuda_kernels.build.units import Unit
+
+UNIT = Unit("one.cu", '#include "ck/pack.cuh"\n__global__ void k(int* p) { *p = 1; }', ("k",))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_KERNELS_CACHE", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The architectures that NVRTC has been asked for."""
+    asked, real = [], nvrtc.compile_unit
+    monkeypatch.setattr(nvrtc, "compile_unit", lambda u, arch: asked.append(arch) or real(u, arch))
+    return asked
+
+
+def test_a_second_build_is_read_back(compiled):
+    assert helper.build(UNIT, "sm_80") == helper.build(UNIT, "sm_80")
+    assert compiled == ["sm_80"] and len(cache.entries()) == 1
+
+
+def test_the_key_covers_all_that_shapes_a_cubin(monkeypatch):
+    changes = [{}, {"text": UNIT.text + " "}, {"kernels": ()}, {"options": ("-DX",)}]
+    keys = [replace(UNIT, **change).key("sm_80", "13.0") for change in changes]
+    keys += [UNIT.key("sm_86", "13.0"), UNIT.key("sm_80", "13.1")]
+    read = units.read_source
+    monkeypatch.setattr(units, "read_source", lambda n: read(n) + " " * (n == "ck/arch.cuh"))
+    assert len({*keys, UNIT.key("sm_80", "13.0")}) == 7
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut short": lambda data: data[:-1],
+    "one bit": lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:],
+    "a later format": lambda data: data.replace(b"binary 1", b"binary 2"),
+    "another entry": lambda data: helper.build(UNIT, "sm_75").dump("another key"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(damage, compiled):
+    good = helper.build(UNIT, "sm_80")
+    (entry,) = cache.entries()
+    whole = entry.read_bytes()
+    entry.write_bytes(DAMAGE[damage](whole))
+    assert helper.build(UNIT, "sm_80") == good
+    assert compiled.count("sm_80") == 2 and entry.read_bytes() == whole
+
+
+BUILD = f"""
+import hashlib, os, sys
+from cuda_kernels.build import cache, helper, nvrtc
+from cuda_kernels.build.units import Unit
+unit = {UNIT!r}
+nvrtc.compile_unit(unit, "sm_75")
+if sys.argv[1:] and os.geteuid() == 0:
+    os.setuid(65534)  # root writes anywhere
+sys.stdin.read()
+print(hashlib.sha256(helper.build(unit, "sm_80").cubin).hexdigest(), cache.is_writable())
+"""
+
+
+def start(*arguments):
+    command = [sys.executable, "-P", "-c", BUILD, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def test_eight_processes_on_a_cold_cache(folder, compiled):
+    processes = [start() for _ in range(8)]
+    for process in processes:
+        process.stdin.close()
+    outputs = {process.stdout.read() for process in processes}
+    assert [process.wait() for process in processes] == [0] * 8 and len(outputs) == 1
+    helper.build(UNIT, "sm_80")
+    assert len(os.listdir(folder)) == 1 and not compiled
+
+
+def test_a_read_only_folder_still_works(folder):
+    folder.mkdir(0o555)
+    process = start("unprivileged")
+    assert process.communicate("")[0].endswith(" False\n") and process.returncode == 0
+    assert not os.listdir(folder)
+
+
+def test_a_file_in_place_of_the_folder(folder, capsys):
+    folder.write_text("mine")
+    assert helper.build(UNIT, "sm_80").cubin
+    assert cli.main(["cache"]) == 0 and "set CUDA_KERNELS_CACHE" in capsys.readouterr().out
+
+
+def test_a_pack_serves_without_nvrtc(tmp_path, monkeypatch):
+    binary, path = nvrtc.compile_unit(UNIT, "sm_80"), tmp_path / "kernels.pack"
+    pack.write(path, [(UNIT, "sm_80", binary)], ["sm_80"])
+    monkeypatch.setattr(pack, "BUILT_IN", path)
+    monkeypatch.setattr(nvrtc, "find", None)
+    assert helper.build(UNIT, "sm_80") == helper.build(UNIT, "sm_89") == binary
+    assert pack.read(path, UNIT, "sm_90a") is None
+    assert pack.read(path, replace(UNIT, text=""), "sm_80") is None
+
+
+def test_a_damaged_or_later_pack_is_passed_over(tmp_path):
+    path = tmp_path / "kernels.pack"
+    path.write_bytes(b"not a zip")
+    assert pack.read(path, UNIT, "sm_80") is None
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("pack.json", '{"version": 2, "archs": ["sm_80"]}')
+    assert pack.architectures(path) == []
+
+
+@pytest.mark.parametrize("clear", ["clear", "--clear"])
+def test_the_cache_command(folder, capsys, clear):
+    helper.build(UNIT, "sm_80")
+    (folder / "notes.txt").write_text("not ours")
+    assert cli.main(["cache"]) == 0 and f"{folder}: 1 entries" in capsys.readouterr().out
+    assert cli.main(["cache", clear]) == 0 and "Removed 1" in capsys.readouterr().out
+    assert os.listdir(folder) == ["notes.txt"]
+
+
+def test_info_says_how_to_mend_what_is_missing():
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    text = subprocess.check_output([sys.executable, "-P", "-m", "cuda_kernels", "info"], env=hidden)
+    assert b"Install driver" in text or b"CUDA_VISIBLE_DEVICES" in text
+    assert all(word in text for word in (b"major    CUDA 1", b"NVRTC    1", b"a cache", b"Only NumPy"))

@@ -1,0 +1,56 @@
+"""DeviceArray's views, against NumPy's. The recording driver's memory is real."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import cuda_kernels as ck
+from cuda_kernels import dtypes
+
+
+def test_views_have_numpys_geometry(driver):
+    @given(st.data())
+    def attempt(data):
+        shape = data.draw(arrays.array_shapes(min_dims=0, max_dims=4, min_side=0))
+        host, ours = np.empty(shape, "float16"), ck.empty(shape, "float16")
+        key = data.draw(arrays.basic_indices(shape, allow_newaxis=True))
+        expected, got = host[key], ours[key]
+        assert got.shape == expected.shape and got.T.shape == expected.T.shape
+        if expected.ndim and expected.size:
+            assert got.strides == expected.strides
+            assert got.ptr - ours.ptr == expected.ctypes.data - host.ctypes.data
+
+    attempt()
+
+
+def test_round_trips(driver):
+    for name in dtypes.NAMES:
+        host = dtypes.convert(np.arange(24).reshape(2, 3, 4), name)
+        array = ck.to_device(host[:, ::-1])
+        assert array.dtype == host.dtype and (len(array), array.size, array.ndim) == (2, 24, 3)
+        assert array.numpy().tobytes() == host[:, ::-1].tobytes()
+        assert array[1].reshape(-1).view("uint8").numpy().tobytes() == host[1, ::-1].tobytes()
+    assert ck.to_device(np.float32(3)).numpy() == 3
+
+
+def test_what_is_not_a_view_is_refused(driver):
+    array = ck.empty((4, 6))
+    for attempt, error, message in [
+        (lambda: array[[0, 1]], TypeError, "index is of type list"),
+        (lambda: array[True], TypeError, "index is of type bool"),
+        (lambda: array[4], IndexError, "out of bounds"),
+        (lambda: array.T.reshape(-1), ValueError, r"\.copy\(\)"),
+        (lambda: array.reshape(5), ValueError, "no view of shape 5"),
+        (lambda: array.T.view("int8"), ValueError, "contiguous"),
+        (lambda: np.asarray(array), TypeError, r"\.numpy\(\)"),
+        (lambda: ck.asarray(np.ones(3)), TypeError, "to_device"),
+        (lambda: ck.empty((-1, 2)), ValueError, "negative"),
+        (lambda: ck.empty((1 << 40, 1 << 40)), ValueError, r"2\^56"),
+        (lambda: ck.empty(2.5), TypeError, "shape is 2.5"),
+        (lambda: ck.empty(2, "complex64"), TypeError, "dtype is 'complex64'"),
+        (lambda: ck.empty((1,) * 17), ValueError, "at most 16"),
+    ]:
+        with pytest.raises(error, match=message):
+            attempt()

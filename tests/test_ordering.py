@@ -1,0 +1,211 @@
+"""Streams, lifetimes and graphs, read from the recording driver's log."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import cuda_kernels as ck
+from support.isolation import LEGACY
+
+
+class Interface:
+    """Another library's array, with work pending on `stream`."""
+
+    def __init__(self, stream, **changes):
+        self.memory = np.zeros((2, 8), "float32")
+        self.__cuda_array_interface__ = self.memory.__array_interface__ | {"stream": stream} | changes
+
+
+class Producer:
+    """Another library's array that speaks only DLPack, in its old or its new form."""
+
+    def __init__(self, old):
+        self.array, self.old, self.asked = ck.empty((2, 8)), old, []
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream, **newer):
+        if self.old and newer:
+            raise TypeError("unexpected keyword")
+        self.asked.append(stream)
+        return self.array.__dlpack__(stream=stream, **newer)
+
+
+def work_on(driver, stream):
+    """Queue something unrelated, to stand for a library's own kernel."""
+    ck.zeros(1, stream=stream)
+    return driver.last("clear")
+
+
+def test_the_choice_of_stream(driver):
+    from cuda.bindings.driver import CUstream
+
+    class Foreign:
+        def __cuda_stream__(self):
+            return 0, 0x7003
+
+    def chosen(array, **stream):
+        ck.rms_norm(array, **stream)
+        return driver.last("launch").stream
+
+    x, ours = ck.empty((2, 8)), ck.Stream()
+    assert chosen(x) == chosen(x, stream=0) == chosen(Interface(None)) == LEGACY
+    assert chosen(Interface(0x7000)) == 0x7000
+    with ck.Stream() as outer:
+        with ck.Stream() as inner:
+            assert chosen(Interface(0x7000)) == inner.handle
+        assert chosen(x) == outer.handle
+        given = [ours, 0x7001, CUstream(0x7002), Foreign(), 2]
+        assert [chosen(x, stream=s) for s in given] == [ours.handle, 0x7001, 0x7002, 0x7003, 2]
+    assert chosen(x) == LEGACY
+
+
+def test_work_is_ordered_after_producers_and_before_their_later_work(driver):
+    earlier = [work_on(driver, stream) for stream in (0x7000, 0x7001)]
+    ck.swiglu(Interface(0x7000), Interface(0x7001), stream=0x7002)
+    launch = driver.last("launch")
+    later = [work_on(driver, stream) for stream in (0x7000, 0x7001)]
+    assert all(driver.ordered(each, launch) for each in earlier)
+    assert all(driver.ordered(launch, each) for each in later)
+    assert not driver.log("synchronize")
+
+
+def test_readers_run_together_and_a_writer_waits_for_all(driver):
+    streams = [ck.Stream() for _ in range(12)]
+    x = ck.zeros((2, 8))
+    made = driver.last("clear")
+    results = [ck.rms_norm(x, stream=stream) for stream in streams]
+    reads = driver.log("launch")
+    assert all(driver.ordered(made, read) for read in reads)
+    assert not driver.ordered(reads[0], reads[1])
+    ck.rms_norm(results[0], out=x, stream=ck.Stream())
+    write = driver.last("launch")
+    assert all(driver.ordered(read, write) for read in reads)
+    x.numpy()
+    assert driver.ordered(write, driver.last("download"))
+
+
+def test_one_stream_needs_no_events(driver):
+    with ck.Stream():
+        ck.rms_norm(ck.rms_norm(ck.zeros((2, 8))))
+    assert not driver.log("wait")
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_memory_is_freed_after_its_last_use(driver, bare):
+    x = ck.zeros((2, 8))
+    address, view = x.ptr, x[1]
+    y = ck.rms_norm(x, stream=0x7000 if bare else ck.Stream())
+    del x
+    assert not driver.log("free")
+    del view
+    assert driver.last("free").values[1] == address != y.ptr
+    assert driver.ordered(driver.last("launch"), driver.last("free"))
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_dlpack_input_is_asked_on_our_stream_and_held_until_done(driver, old):
+    producer, stream = Producer(old), ck.Stream()
+    address, asked = producer.array.ptr, producer.asked
+    driver.set(busy=1)
+    y = ck.rms_norm(producer, stream=stream)
+    del producer
+    ck.empty(1)
+    assert asked == [stream.handle] and isinstance(y, ck.DeviceArray)
+    assert address not in [entry.values[1] for entry in driver.log("free")]
+    driver.set(busy=0)
+    del y
+    ck.synchronize()
+    assert [entry.values[1] for entry in driver.log("free")].count(address) == 1
+
+
+def test_exports_order_their_consumer(driver):
+    stream = ck.Stream()
+    x = ck.zeros((2, 8), stream=stream)
+    made = driver.last("clear")
+    assert x.__cuda_array_interface__["stream"] == stream.handle
+    ck.rms_norm(x, out=x, stream=ck.Stream())
+    assert x.__cuda_array_interface__["stream"] == stream.handle
+    assert driver.ordered(driver.last("launch"), work_on(driver, stream))
+    x.__dlpack__(stream=0x7000)
+    assert driver.ordered(made, work_on(driver, 0x7000))
+    with pytest.raises(BufferError):
+        x.__dlpack__(dl_device=(1, 0))
+
+
+def test_bad_interfaces_are_refused(driver):
+    for array, message in [
+        (Interface(0), "stream 0"),
+        (Interface(None, mask=1), "mask"),
+        (Interface(None, data=(64, False)), "not CUDA memory"),
+        (Interface(None, typestr="<c8"), "complex64"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ck.rms_norm(array)
+    frozen = Interface(None)
+    frozen.__cuda_array_interface__["data"] = (frozen.memory.ctypes.data, True)
+    for out in (frozen, ck.asarray(frozen)):
+        with pytest.raises(ValueError, match="out is read-only"):
+            ck.rms_norm(Interface(None), out=out)
+    assert not driver.log("launch")
+
+
+def test_a_graph_keeps_its_arrays_and_orders_its_replays(driver):
+    x, foreign, side = ck.zeros((2, 8), stream=ck.Stream()), Interface(0x7000), ck.Stream()
+    made, watcher = driver.last("clear"), weakref.ref(foreign)
+    with ck.Graph() as graph:
+        y = ck.rms_norm(ck.swiglu(x, foreign))
+    assert driver.last("launch").stream == graph.stream.handle
+    assert graph.stream.handle not in [entry.stream for entry in driver.log("allocate")]
+    del x, foreign
+    assert not driver.log("free") and watcher()
+
+    pending = work_on(driver, 0x7000)
+    graph.launch(side)
+    y.numpy()
+    replay = driver.last("replay")
+    assert replay.stream == side.handle
+    assert driver.ordered(made, replay) and driver.ordered(pending, replay)
+    assert driver.ordered(replay, driver.last("download"))
+    del graph, y
+    gc.collect()
+    ck.synchronize()
+    assert len(driver.log("free")) == len(driver.log("allocate")) and not watcher()
+
+
+def test_memory_dropped_during_a_capture_is_freed_after_it(driver):
+    stream = ck.Stream()
+    unrelated = ck.zeros(4, stream=stream)
+    with ck.Graph(stream):
+        del unrelated
+        assert not driver.log("free")
+    ck.synchronize()
+    assert len(driver.log("free")) == 1
+
+
+def test_misuse_of_graphs_and_events(driver):
+    with pytest.raises(ValueError, match="holds nothing"):
+        ck.Graph().launch()
+    with pytest.raises(ValueError, match="legacy"):
+        ck.Graph(0)
+    with pytest.raises(KeyError), ck.Graph() as failed:
+        raise KeyError
+    with pytest.raises(ValueError, match="holds nothing"):
+        failed.launch()
+    with pytest.raises(ValueError, match="not been recorded"):
+        ck.Event().synchronize()
+    with pytest.raises(ValueError, match="timing=True"):
+        ck.Event().record().seconds_since(ck.Event().record())
+
+
+def test_streams_wait_for_events_and_streams(driver):
+    one, other, third = ck.Stream(), ck.Stream(), ck.Stream()
+    first = work_on(driver, one)
+    start = one.record(timing=True)
+    other.wait(start)
+    third.wait(other)
+    assert driver.ordered(first, work_on(driver, third))
+    assert third.record(timing=True).seconds_since(start) == 0.002

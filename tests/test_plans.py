@@ -1,0 +1,102 @@
+"""Plans are pure functions, so NumPy arrays and a card's name are enough to test them."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cuda_kernels as ck
+from cuda_kernels import cards, dtypes
+from cuda_kernels.layout import Exposed, Layout
+from cuda_kernels.rows.arrays import divisor
+from support.numerics import FLOATS
+
+
+def phantom(*shape, dtype="bfloat16"):
+    """An array that only has a layout."""
+    exposed = Exposed(1 << 20, Layout.contiguous(dtype, shape), False, None)
+    return np.asarray(exposed).view(dtypes.numpy_dtype(dtype))
+
+
+def plan(op, *args, like="sm_90a", regime=None, **kwargs):
+    with ck.force(regime, like=like):
+        return ck.explain(op, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "like", "regime"),
+    [
+        ((524288, 128), "sm_90a", "narrow"),
+        ((16384, 4096), "sm_90a", "ordinary"),
+        ((16384, 4099), "sm_90a", "ordinary_ragged"),
+        ((32, 4096), "sm_90a", "few_rows"),
+        ((2048, 65536), "sm_90a", "wide"),
+        ((2048, 65536), "sm_80", "general"),
+        ((2, 1 << 24), "sm_90a", "general"),
+    ],
+)
+def test_regimes(shape, like, regime):
+    found = plan(ck.rms_norm, phantom(*shape), phantom(shape[-1]), like=like)
+    assert found.regime == regime and regime in str(found)
+    assert found.overlap == (like == "sm_90a") and "rms_norm" in found.source
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([(ck.rms_norm, 1), (ck.swiglu, 2)]),
+    st.integers(1, 300) | st.integers(1, 1 << 33),
+    st.integers(1, 5000) | st.integers(1, 1 << 19),
+    st.sampled_from(FLOATS),
+    st.sampled_from(list(cards.TYPICAL)),
+)
+def test_a_plan_covers_every_element_and_fits_the_card(call, rows, width, dtype, like):
+    op, count = call
+    found = plan(op, *[phantom(rows, width, dtype=dtype)] * count, like=like)
+    work = found.params["rows"]
+    assert work["span"] * work["segments"]["value"] >= work["width"] + work["phase_mask"]
+    team = work["lanes"] if "kLanes" in found.kernel else found.block
+    assert math.prod(found.grid) * found.block >= work["teams"] * team
+    assert work["teams"] * work["width"] >= rows * width
+    assert found.grid[0] < 1 << 31 and found.grid[1] < 1 << 16 and found.block <= 1024
+    assert found.grid[0] % found.cluster == 0
+    assert found.cluster <= cards.typical(like).largest_cluster
+    one_row = plan(op, *[phantom(1, width, dtype=dtype)] * count, like=like)
+    assert one_row.unit == found.unit or width == 1, "a new row count would compile"
+
+
+def test_the_quickest_access_is_chosen():
+    def accesses(*args):
+        parts = plan(ck.add_rms_norm, *args).kernel.split("Access::k")[1:]
+        return [part.split(">")[0].split(",")[0] for part in parts]
+
+    x, odd = phantom(4, 64), phantom(4, 67)
+    assert accesses(x, x) == ["Packed", "Packed", "Absent", "Packed", "Packed"]
+    assert accesses(odd, odd, odd[0]) == ["Packed", "Packed", "Loose", "Packed", "Packed"]
+    assert accesses(odd[:, 3:], x[:, ::-1], x[:, :1])[:3] == ["Loose", "Strided", "Uniform"]
+
+
+def test_limits_and_bad_overrides_are_refused():
+    x = phantom(4, 8192)
+    tangled = phantom(*[3] * 8, 8)[(slice(None, None, 2),) * 8]
+    with pytest.raises(ValueError, match=r"8 leading axes.*7 is the limit"):
+        plan(ck.rms_norm, tangled)
+    with pytest.raises(ValueError, match="narrow cannot take this width"):
+        plan(ck.rms_norm, x, regime="narrow")
+    with pytest.raises(ValueError, match="wide cannot take this width on sm_80"):
+        plan(ck.rms_norm, x, regime="wide", like="sm_80")
+    with pytest.raises(ValueError, match="no regime 'quick'"):
+        plan(ck.rms_norm, x, regime="quick")
+    with pytest.raises(ValueError, match="not a known architecture"):
+        plan(ck.rms_norm, x, like="sm_61")
+    with pytest.raises(ValueError, match="packs=0"), ck.force(like="sm_80", packs=0):
+        ck.explain(ck.rms_norm, x)
+
+
+@given(st.integers(2, 1 << 56) | st.integers(2, 100), st.integers(0, (1 << 63) - 1))
+def test_division_by_multiplication_is_exact(value, dividend):
+    magic = divisor(value)
+    assert magic["multiplier"] < 1 << 64
+    for each in (dividend, dividend // value * value, max(0, dividend // value * value - 1)):
+        assert each * magic["multiplier"] >> 64 >> magic["shift"] == each // value
