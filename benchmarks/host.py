@@ -14,7 +14,8 @@ import torch
 
 import cuda_kernels as ck
 from cuda_kernels import dispatch
-from cuda_kernels.runtime import buffers
+from cuda_kernels.build import helper
+from cuda_kernels.runtime import devices, launch
 
 CALLS = 500  # fewer than the driver queues, so the card never holds the host back
 ROUNDS = 41
@@ -55,14 +56,14 @@ def warm_calls() -> dict[str, float]:
     raw, size = cupy.RawKernel(RAW_KERNEL, "scale"), cupy.int32(256)
 
     # The same kernel, with its addresses filled in once and nothing checked.
-    views = [buffers.adopt(array, "array") for array in (ox, ow, oy)]
-    prepared = dispatch.named("rms_norm").prepare(views, [1e-6, 0.0], None)
-    bare = prepared.launch
-    assert bare is not None
-    params = bytearray(bare.params)
-    for (slot, *_), view in zip(prepared.operands, views, strict=True):
-        params[slot : slot + 8] = view.ptr.to_bytes(8, "little")
-    bare.params = bytes(params)
+    plan, device = ck.explain(ck.rms_norm, ox, ow, out=oy), devices.get(0)
+    assert plan.unit is not None
+    binary = helper.build(plan.unit, device.card.arch)
+    arrays = {"x": ox, "weight": ow, "y": oy}
+    values = {name: plan.params[name] | {"data": array.ptr} for name, array in arrays.items()}
+    params = dispatch.named("rms_norm").contract.struct.pack({**plan.params, **values, "eps": 1e-6})
+    module, symbol = launch.Module(device, binary.cubin), binary.symbols[plan.kernel]
+    bare = launch.Launch(module, symbol, params, plan.grid, plan.block, overlap=plan.overlap)
 
     calls: dict[str, Callable[[], Any]] = {
         "bare launch": lambda: bare(),
@@ -82,7 +83,9 @@ def start_up() -> dict[str, float]:
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"CUDA_KERNELS_CACHE": cache}
-            output = subprocess.check_output([sys.executable, "-P", "-c", FIRST_CALL], env=environment)
+            output = subprocess.check_output(
+                [sys.executable, "-P", "-c", FIRST_CALL], env=environment
+            )
         runs.append([1000 * float(word) for word in output.split()])
     imported, first_call = (statistics.median(times) for times in zip(*runs, strict=True))
     return {"import, after NumPy": imported, "first call, compiling": first_call}

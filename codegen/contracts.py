@@ -38,7 +38,8 @@ _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
     "DType": ("dtype", {"default": str, "choices": str}),
     "Size": ("size", {"default": (int, type(None))}),
 }
-_RESERVED = {"out", "stream", "scalars", "cdef", "cpdef", "cimport", "ctypedef", "include", "NULL"}
+_RESERVED = {"out", "stream", "arrays", "scalars", "check"}  # the wrappers' own names
+_RESERVED |= {"cdef", "cpdef", "cimport", "ctypedef", "include", "NULL"}
 
 
 def read(header: Path, include: Path) -> list[Op]:

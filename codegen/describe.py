@@ -59,9 +59,11 @@ def meaning(field: Array | Scalar) -> str:
 
 def error_bound(op: Op) -> str:
     if not op.error:
-        return "Each result is the exact one, rounded once to its dtype."
+        return "The only error is that of rounding to the result's dtype."
     size = "its size" if op.error_of == "element" else "the largest size in its row"
-    return f"Before its one rounding, a result differs from float64 by at most {op.error} of {size}."
+    return (
+        f"Before its one rounding, a result differs from float64 by at most {op.error} of {size}."
+    )
 
 
 def docstring(op: Op) -> str:

@@ -70,7 +70,9 @@ def apply(path: Path, body: str, toolkit: str, inputs: Mapping[str, str]) -> byt
     head = [_NOTICE, f"seal generator {generator_revision()}", f"seal toolkit {toolkit}"]
     before = "".join([_line(path, text) for text in head] + _input_lines(path, inputs))
     after = "\n" + body
-    return (before + _line(path, f"{_CONTENT} {digest((before + after).encode())}") + after).encode()
+    return (
+        before + _line(path, f"{_CONTENT} {digest((before + after).encode())}") + after
+    ).encode()
 
 
 def fault(root: Path, path: Path) -> str | None:

@@ -10,25 +10,20 @@ import numpy as np
 from . import dtypes
 from .layout import Exposed, Layout, Shape
 from .runtime import buffers, ops
-from .runtime.views import View
+from .runtime.views import Holder, View
 from .typing import Array, DTypeLike, StreamLike
 
 _DLPACK_CUDA = 2
 
 
-class DeviceArray:
+class DeviceArray(Holder):
     """An array in a card's memory. `to_device`, `empty`, `zeros` and `asarray` make one.
 
     Indexing, `reshape`, `transpose` and `view` give views, as in NumPy. The memory is freed in
     stream order when the last view goes.
     """
 
-    __slots__ = ("__weakref__", "_view")
-
-    def __init__(self, view: View) -> None:
-        if not isinstance(view, View):
-            raise TypeError("make a DeviceArray with to_device(), empty(), zeros() or asarray()")
-        self._view = view
+    __slots__ = ("__weakref__",)
 
     @property
     def shape(self) -> Shape:

@@ -21,7 +21,7 @@ def _driver(major: int) -> Any:
             f"Device arrays need cuda-bindings ({error}). {install_hint('cu13')} With a driver "
             f"older than {OLDEST_DRIVER[13]}, use the extra cu12."
         ) from None
-    if driver.CUDA_VERSION // 1000 != major:
+    if major != driver.CUDA_VERSION // 1000:
         raise CudaError(
             f"cuda-bindings is for CUDA {version_text(driver.CUDA_VERSION)}, but CUDA {major} was "
             f"chosen at import. {install_hint(f'cu{major}')} Then restart Python."

@@ -81,10 +81,15 @@ class Contract:
     def labels(self) -> tuple[str, ...]:
         return tuple(f"{self.name}: {name}" for name in self.names)
 
-    def wrong_out(self, out: object) -> TypeError:
+    def outs(self, out: object) -> tuple[object, ...]:
+        """Read the `out` of an op with several results."""
+        if out is None:
+            return (None,) * len(self.outputs)
+        if isinstance(out, tuple | list) and len(out) == len(self.outputs):
+            return tuple(out)
         was = f"has {len(out)} items" if isinstance(out, tuple | list) else "is not a tuple"
         results = ", ".join(output.name for output in self.outputs)
-        return TypeError(f"{self.name}: out {was}; it must be ({results}), each an array or None")
+        raise TypeError(f"{self.name}: out {was}; it must be ({results}), each an array or None")
 
     def wrong_device(self, index: int, device: int, first: int) -> Exception:
         here, there = (f"on device {d}" if d >= 0 else "on the host" for d in (device, first))
@@ -184,8 +189,11 @@ class Binding:
             name, label = operand.name, self.labels[operand.name]
             wanted = Layout.contiguous(self.dtypes(operand)[0], self.full_shape(operand))
             if wanted.nbytes >= MAX_BYTES:
-                raise ValueError(f"{label} would have shape {wanted.shape}; the limit is 2^56 bytes")
-            layout = self.given[name] = self.given[name] or wanted
+                raise ValueError(
+                    f"{label} would have shape {wanted.shape}; the limit is 2^56 bytes"
+                )
+            layout = self.given[name] or wanted
+            self.given[name] = layout
             if layout.dtype != wanted.dtype:
                 raise unsupported(label, layout.dtype, [wanted.dtype])
             if layout.shape != wanted.shape:
@@ -196,8 +204,8 @@ class Binding:
                     "each element needs its own memory"
                 )
         arrays = dict.fromkeys(self.given, None) | {
-            operand.name: layout.broadcast_to(self.full_shape(operand))
+            operand.name: given.broadcast_to(self.full_shape(operand))
             for operand in (*self.taken, *self.contract.outputs)
-            if (layout := self.given[operand.name])
+            if (given := self.given[operand.name])
         }
         return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options)

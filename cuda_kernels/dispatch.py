@@ -13,8 +13,8 @@ from .cards import Card, typical
 from .contract import Call, Contract
 from .dtypes import NAMES
 from .layout import Layout
-from .plan import Plan, Target
 from .overrides import Request
+from .plan import Plan, Target
 from .runtime import devices, launch
 from .runtime.views import View
 
@@ -44,8 +44,10 @@ class Operation:
 
     def check(self, views: Sequence[View | None], values: Sequence[Any]) -> Call:
         scalars = zip(self.contract.scalars, values, strict=True)
-        options = {scalar.name: scalar.decode(value) for scalar, value in scalars if scalar.is_option}
-        return self.bind([view and Layout.of(view) for view in views], options)
+        options = {
+            scalar.name: scalar.decode(value) for scalar, value in scalars if scalar.is_option
+        }
+        return self.bind([Layout.of(view) if view else None for view in views], options)
 
     def explain(self, views: Sequence[Any], values: Sequence[Any], request: Request) -> Plan:
         call = self.check(views, values)

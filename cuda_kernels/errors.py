@@ -2,7 +2,7 @@
 
 _NEW_PROCESS = "The context is lost; start a new process."
 _ADVICE = {
-    "CUDA_ERROR_NO_DEVICE": "No NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_NO_DEVICE": "No GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
     "CUDA_ERROR_STUB_LIBRARY": "libcuda is the toolkit's stub; install the NVIDIA driver.",
     "CUDA_ERROR_NOT_INITIALIZED": (
         "A process forked after its parent used CUDA cannot use it; start it with 'spawn'."

@@ -12,7 +12,7 @@ from .dtypes import ITEMSIZES
 Shape = tuple[int, ...]
 
 _GHOST_ADDRESS = 1 << 56
-_OVERLAP_EFFORT = 100_000
+_OVERLAP_EFFORT: Any = 100_000  # NumPy's stub leaves out budgets
 
 
 class _Ghost(np.ndarray):

@@ -60,9 +60,9 @@ def check_stream(stream: StreamLike) -> None:
 
 
 def run_on_host(
-    prepared: "Prepared", arrays: list[Array], views: Sequence[Any], values: Sequence[Any]
-) -> list[Array]:
-    """Run an op's reference. `arrays` holds the inputs and `out`s; absent results are filled in."""
+    prepared: "Prepared", views: Sequence[Any], values: Sequence[Any], outs: list[Array]
+) -> None:
+    """Run an op's reference, writing to `outs` or filling in those that are None."""
     call = prepared.call
     contract = call.contract
     arguments = {s.name: s.decode(value) for s, value in zip(contract.scalars, values, strict=True)}
@@ -77,12 +77,11 @@ def run_on_host(
         for result, each in zip(rounded, exact if contract.returns_tuple else [exact], strict=True):
             result[...] = dtypes.convert(np.asarray(each), result.dtype.name)
 
-    for index, result in enumerate(rounded, len(contract.inputs)):
-        if views[index] is None:
-            arrays[index] = _from_numpy(result, views[0].library_name)
+    for index, view in enumerate(views[len(contract.inputs) :]):
+        if view is None:
+            outs[index] = _from_numpy(rounded[index], views[0].library_name)
         else:
-            host_array(views[index])[...] = result
-    return arrays
+            host_array(view)[...] = rounded[index]
 
 
 def _from_numpy(array: np.ndarray, library: str) -> Array:

@@ -9,8 +9,9 @@ ROOT = Path(__file__).resolve().parent.parent
 # Last, so that an installed cuda_kernels is the one under test.
 sys.path.append(str(ROOT))
 
-import cuda_kernels as ck  # noqa: E402
 from support import isolation  # noqa: E402
+
+import cuda_kernels as ck  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.numerics import normal
 
 import cuda_kernels as ck
 from cuda_kernels.layout import Layout
-from support.numerics import normal
 
 X, W = normal((3, 8)), normal(8, seed=1)
 
@@ -21,15 +21,27 @@ X, W = normal((3, 8)), normal(8, seed=1)
     [
         ({"x": None}, TypeError, "x is of type NoneType; it must be an array"),
         ({"x": [1.0]}, TypeError, "x is of type list"),
-        ({"x": X.astype("float64")}, TypeError, "x has dtype float64; it must be float32 or.*astype"),
+        (
+            {"x": X.astype("float64")},
+            TypeError,
+            "x has dtype float64; it must be float32 or.*astype",
+        ),
         ({"x": X.astype("complex64")}, TypeError, "x has dtype complex64"),
         ({"x": X.astype(">f4")}, TypeError, "x has swapped bytes"),
         ({"x": np.ma.array(X)}, TypeError, "x is a masked array"),
         ({"x": np.float32(1)}, ValueError, r"x has shape \(\); it must be \(\.\.\., n\)"),
         ({"x": np.ones((1,) * 17, "float32")}, ValueError, "x has 17 axes; at most 16"),
-        ({"weight": W[:7]}, ValueError, r"weight has shape \(7,\); it must broadcast to \(\.\.\., 8"),
+        (
+            {"weight": W[:7]},
+            ValueError,
+            r"weight has shape \(7,\); it must broadcast to \(\.\.\., 8",
+        ),
         ({"weight": X[:2]}, ValueError, r"weight has shape \(2, 8\).*against \(3,\)"),
-        ({"weight": W.astype("float16")}, TypeError, "weight has dtype float16; it must be float32;"),
+        (
+            {"weight": W.astype("float16")},
+            TypeError,
+            "weight has dtype float16; it must be float32;",
+        ),
         ({"eps": -1e-6}, ValueError, "eps is -1e-06; it must be finite in float32 and at least 0"),
         ({"eps": float("nan")}, ValueError, "eps is nan"),
         ({"eps": 10**400}, ValueError, "eps is 1000"),

@@ -105,7 +105,7 @@ def test_a_file_in_place_of_the_folder(folder, capsys):
 
 def test_a_pack_serves_without_nvrtc(tmp_path, monkeypatch):
     binary, path = nvrtc.compile_unit(UNIT, "sm_80"), tmp_path / "kernels.pack"
-    pack.write(path, [(UNIT, "sm_80", binary)], ["sm_80"])
+    pack.write(path, [((UNIT, "sm_80"), binary)], ["sm_80"])
     monkeypatch.setattr(pack, "BUILT_IN", path)
     monkeypatch.setattr(nvrtc, "find", None)
     assert helper.build(UNIT, "sm_80") == helper.build(UNIT, "sm_89") == binary
@@ -135,4 +135,6 @@ def test_info_says_how_to_mend_what_is_missing():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     text = subprocess.check_output([sys.executable, "-P", "-m", "cuda_kernels", "info"], env=hidden)
     assert b"Install driver" in text or b"CUDA_VISIBLE_DEVICES" in text
-    assert all(word in text for word in (b"major    CUDA 1", b"NVRTC    1", b"a cache", b"Only NumPy"))
+    assert all(
+        word in text for word in (b"major    CUDA 1", b"NVRTC    1", b"a cache", b"Only NumPy")
+    )

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import pytest
+from support import cases
 
 import cuda_kernels as ck
 from cuda_kernels import cards, dispatch
 from cuda_kernels.build import nvrtc
 from cuda_kernels.build.units import Unit
-from support import cases
 
 
 def assert_no_spills(plans, arch):
@@ -46,7 +46,9 @@ def test_a_layout_that_the_device_disagrees_with_does_not_compile():
     struct = dispatch.named("rms_norm").contract.struct
     moved = replace(struct, fields=(replace(struct.field("eps"), offset=4),))
     with pytest.raises(ck.CompileError, match="static assertion failed"):
-        nvrtc.compile_unit(Unit("a.cu", '#include "norm/contract.h"\n' + moved.proof(), ()), "sm_80")
+        nvrtc.compile_unit(
+            Unit("a.cu", '#include "norm/contract.h"\n' + moved.proof(), ()), "sm_80"
+        )
 
 
 def test_errors_name_the_file_and_line():

@@ -5,9 +5,9 @@ import weakref
 
 import numpy as np
 import pytest
+from support.isolation import LEGACY
 
 import cuda_kernels as ck
-from support.isolation import LEGACY
 
 
 class Interface:
@@ -15,7 +15,9 @@ class Interface:
 
     def __init__(self, stream, **changes):
         self.memory = np.zeros((2, 8), "float32")
-        self.__cuda_array_interface__ = self.memory.__array_interface__ | {"stream": stream} | changes
+        self.__cuda_array_interface__ = (
+            self.memory.__array_interface__ | {"stream": stream} | changes
+        )
 
 
 class Producer:

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.numerics import FLOATS
 
 import cuda_kernels as ck
 from cuda_kernels import cards, dtypes
 from cuda_kernels.layout import Exposed, Layout
 from cuda_kernels.rows.arrays import divisor
-from support.numerics import FLOATS
 
 
 def phantom(*shape, dtype="bfloat16"):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import cuda_kernels as ck
 from support import cases
 from support.numerics import FLOATS, as_tuple, assert_rounds_from, normal
 
+import cuda_kernels as ck
+
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+pytestmark = pytest.mark.one_major
 
 
 def rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):

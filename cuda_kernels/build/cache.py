@@ -40,5 +40,7 @@ def entries() -> list[Path]:
 
 
 def is_writable() -> bool:
-    nearest = next(path for path in (folder(), *folder().absolute().parents) if os.path.exists(path))
+    nearest = next(
+        path for path in (folder(), *folder().absolute().parents) if os.path.exists(path)
+    )
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

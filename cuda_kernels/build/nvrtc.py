@@ -3,7 +3,7 @@
 import ctypes
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,14 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_unit(unit: Unit, arch: str) -> Binary:
+    """Compile. A unit that spills is tried again with CK_SPILLED, which lifts register budgets."""
+    binary = _compile(unit, arch)
+    if any(binary.local_bytes.values()):
+        binary = _compile(replace(unit, options=(*unit.options, "-DCK_SPILLED")), arch)
+    return binary
+
+
+def _compile(unit: Unit, arch: str) -> Binary:
     compiler = find()
     api, headers = compiler.api, unit.headers()
     if int(re.sub(r"\D", "", arch)) not in _checked(api.nvrtcGetSupportedArchs()):

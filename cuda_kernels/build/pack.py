@@ -19,14 +19,16 @@ _UNREADABLE = (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib
 _ALSO_RUNS = {"sm_86": ("sm_80",), "sm_87": ("sm_80",), "sm_89": ("sm_86", "sm_80")}
 
 
-def write(path: Path, binaries: Iterable[tuple[Unit, str, Binary]], archs: Sequence[str]) -> None:
+def write(
+    path: Path, built: Iterable[tuple[tuple[Unit, str], Binary]], archs: Sequence[str]
+) -> None:
     with zipfile.ZipFile(path, "w") as archive:
 
         def add(name: str, data: bytes) -> None:
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
 
         add("pack.json", json.dumps({"version": VERSION, "archs": list(archs)}).encode())
-        for unit, arch, binary in binaries:
+        for (unit, arch), binary in built:
             add(unit.key(arch, "any"), binary.dump(unit.key(arch, "any")))
 
 

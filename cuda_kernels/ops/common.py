@@ -21,7 +21,7 @@ from ..runtime import ops
 
 DTYPES = ("bfloat16", "float16", "float32")
 # One from each range that shares a kernel, so all multiples of 8 up to the last are covered.
-WIDTHS = (128, 256, 512, 1024, 2048, 4096, 8192)
+WIDTHS = (128, 256, 512, 1024, 2048, 4096, 6144, 8192)
 
 
 def _plans(dtype: str, width: int) -> Iterator[Plan]:
@@ -42,7 +42,8 @@ def write_pack(names: str, path: Path) -> None:
     archs = list(dict.fromkeys(typical(name).arch for name in names.replace(",", " ").split()))
     jobs = [(unit, arch) for arch in archs for unit in units(arch)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        pack.write(path, pool.map(lambda job: (*job, nvrtc.compile_unit(*job)), jobs), archs)
+        binaries = pool.map(lambda job: nvrtc.compile_unit(*job), jobs)
+        pack.write(path, zip(jobs, binaries, strict=True), archs)
 
 
 if __name__ == "__main__":

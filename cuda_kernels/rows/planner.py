@@ -54,10 +54,15 @@ def plan_rows(
         or (target.regime or "").endswith("_ragged")
     )
     phase_mask = period - 1 if ragged else 0
-    types = dict.fromkeys((each.name for each in contract.operands), operand_type("float32", "kAbsent"))
+    types = dict.fromkeys(
+        (each.name for each in contract.operands), operand_type("float32", "kAbsent")
+    )
+    words = 0
     for array in arrays:
         how = access(array, vector, anchor if phase_mask else None)
         types[array.name] = operand_type(array.layout.dtype, how, array.shared)
+        if not array.written:
+            words += vector * array.layout.itemsize // 4 * (1 if how == "kPacked" else 2)
 
     length, count = ceil_div(width + phase_mask, vector), math.prod(leading)
     deep = len(leading) > 3 or (len(leading) > 1 and count >= 1 << 32)
@@ -65,6 +70,7 @@ def plan_rows(
 
     def kernel(geometry: Geometry) -> str:
         sizes = f"{vector}, {geometry.packs}, {geometry.thread_bound}"
+        sizes += f", {geometry.registers(words, target)}"
         shape = f"ck::Shape<ck::Team::{geometry.team}, {sizes}, {flags}>"
         arguments = [shape, *types.values()]
         return f"ck::kernels::{contract.name}<{', '.join(arguments)}>"

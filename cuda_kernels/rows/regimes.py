@@ -10,10 +10,11 @@ from ..plan import Target
 
 WARP = 32
 MAX_THREADS = 1024
+WORKING_REGISTERS = 28  # that a thread needs beside its inputs
 
 # (longest row, packs for each thread), by regime. The last length is where the regime ends.
 NARROW = ((64, 2), (128, 4))
-ORDINARY = ((512, 2), (2048, 4))
+ORDINARY = ((512, 2), (768, 3), (2048, 4))
 FEW_ROWS = ((512, 1), (2048, 2))
 WIDE = ((32768, 4), (1 << 17, 8))
 WIDE_FEW_ROWS = ((16384, 2), (32768, 4), (1 << 17, 8))
@@ -39,8 +40,16 @@ class Geometry:
 
     @property
     def thread_bound(self) -> int:
-        """What the kernel is compiled for; few values, so that widths share kernels."""
-        return 512 if self.threads <= 512 else MAX_THREADS
+        """The block size to compile for; few values, so that widths share kernels."""
+        return max(256, _power_of_two(self.threads))
+
+    def registers(self, words: int, target: Target) -> int:
+        """A thread's budget, given the registers that one pack of each input takes.
+
+        Left alone, the compiler spends twice as many, and fewer rows are in flight at once.
+        """
+        wanted = max(64, 8 * ceil_div(WORKING_REGISTERS + self.packs * words, 8))
+        return min(target.tuning.get("registers", wanted), 255, 65536 // self.thread_bound)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -117,6 +126,7 @@ def _check_tuning(op: str, target: Target) -> None:
         "packs": range(1, 17),
         "threads": range(WARP, MAX_THREADS + 1, WARP),
         "cluster": (2, 4, 8, 16),
+        "registers": range(32, 256),
         "overlap": (0, 1),
     }
     for name, value in target.tuning.items():

@@ -10,7 +10,7 @@ from . import handwritten
 from . cimport devices, dlpack
 from . cimport driver as cu
 from .memory cimport allocate, sweep
-from .ordering cimport Work, plan_work, release_captures
+from .ordering cimport Ordered, release_captures
 from .streams cimport LEGACY_HANDLE, capturing, device_for, legacy, order, requested
 from .views cimport HOST, MAX_DIMS, view
 
@@ -46,7 +46,7 @@ def empty(tuple shape, str dtype, size_t size, device, stream):
 
 def adopt(array, str label):
     """View any array. The legacy stream becomes the home of a DLPack one."""
-    cdef View result = view(array, label)
+    cdef View result = view(array, (label,), 0)
     if result.ndim < 0:
         result.acquire(label, legacy())
         result.stream = legacy().ptr
@@ -55,39 +55,26 @@ def adopt(array, str label):
 
 def zero(View target not None, size_t size, stream):
     """Clear a contiguous view."""
-    cdef Work work = plan_work(devices.get(target.device), [target], 0, stream)
-    cdef cu.CUstream chosen = work.stream.ptr
-    cdef bint queued = False
-    work.begin()
-    try:
-        with nogil:
-            cu.cuMemsetD8Async(target.ptr, 0, size, chosen)
-        queued = True
-    finally:
-        work.end(queued)
+    cdef Ordered queue = Ordered(devices.get(target.device), (target,), 0, stream)
+    with queue, nogil:
+        cu.cuMemsetD8Async(target.ptr, 0, size, queue.ptr)
 
 
 def transfer(View array not None, size_t host, size_t size, bint upload, stream):
     """Copy a contiguous view from or to host memory, and wait for the copy."""
-    cdef Work work = plan_work(devices.get(array.device), [array], 0 if upload else 1, stream)
-    cdef cu.CUstream chosen = work.stream.ptr
+    cdef Ordered queue = Ordered(devices.get(array.device), (array,), not upload, stream)
     cdef bint unseen_work = array.memory is not None and array.memory.in_foreign_graph
-    cdef bint queued = False
-    work.begin()
-    try:
-        if work.capture is not None:
+    with queue:
+        if queue.work.capture != NULL:
             raise ValueError("a graph cannot record a copy to or from the host; copy outside it")
         with nogil:
             if unseen_work:
                 cu.cuCtxSynchronize()
             if upload:
-                cu.cuMemcpyHtoDAsync(array.ptr, <void *>host, size, chosen)
+                cu.cuMemcpyHtoDAsync(array.ptr, <void *>host, size, queue.ptr)
             else:
-                cu.cuMemcpyDtoHAsync(<void *>host, array.ptr, size, chosen)
-            queued = True
-            cu.cuStreamSynchronize(chosen)
-    finally:
-        work.end(queued)
+                cu.cuMemcpyDtoHAsync(<void *>host, array.ptr, size, queue.ptr)
+            cu.cuStreamSynchronize(queue.ptr)
     sweep()
     release_captures()
 

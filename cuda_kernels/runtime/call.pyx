@@ -1,21 +1,26 @@
 """One call of an op: view the arrays, find the plan, check overlaps, launch.
 
 Everything that follows from dtypes, shapes, strides and options is checked by Python when a plan
-is made. What differs between two calls with one plan is checked here.
+is made. What differs between two calls with one plan is checked here, through borrowed
+pointers: under the stable ABI each list access and reference count is a function call, and
+together they would cost half as much again as the launch.
 """
 
 from contextvars import ContextVar
 
-from cpython.bytes cimport PyBytes_AsString, PyBytes_FromStringAndSize, PyBytes_Size
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
 from . import handwritten
 
 from . cimport devices
 from .buffers cimport new_view
+from .devices cimport Device
 from .launch cimport MAX_PARAMS, Launch
-from .ordering cimport Work, plan_work
+from .ordering cimport begin, choose_stream, end, listed
+from .streams cimport Stream
 from .views cimport HOST, MAX_DIMS, OURS, View, view
 
 cdef enum:
@@ -50,41 +55,28 @@ cdef class Prepared:
     """A `dispatch.Prepared`, unpacked for speed."""
 
     cdef object source
+    cdef bytes key
+    cdef const char *key_data
+    cdef size_t key_size
     cdef Launch launch
+    cdef const char *params
+    cdef size_t params_size
     cdef tuple results
     cdef int slots[MAX_OPERANDS]  # where each array's address goes in the parameter
     cdef int scalar_slots[MAX_SCALARS]
-    cdef int64_t begin[MAX_OPERANDS]
-    cdef int64_t end[MAX_OPERANDS]
+    cdef int64_t low[MAX_OPERANDS]  # the range of each array's bytes
+    cdef int64_t high[MAX_OPERANDS]
     cdef unsigned in_place[MAX_OPERANDS]  # for a result, a bit for each input that it may be
 
-    def __init__(self, source):
+    def __init__(self, source, bytes key):
         self.source, self.launch, self.results = source, source.launch, source.results
+        self.key, self.key_data, self.key_size = key, key, len(key)
+        if self.launch is not None:
+            self.params, self.params_size = self.launch.params, len(self.launch.params)
         for index, operand in enumerate(source.operands):
-            self.slots[index], self.begin[index], self.end[index], self.in_place[index] = operand
+            self.slots[index], self.low[index], self.high[index], self.in_place[index] = operand
         for index, slot in enumerate(source.scalar_slots):
             self.scalar_slots[index] = slot
-
-    cdef int check_results(self, list views, Py_ssize_t first, tuple labels) except -1:
-        cdef View out, other
-        cdef Py_ssize_t i, j
-        cdef int64_t distance
-        for i in range(first, len(views)):
-            out = views[i]
-            if out is None:
-                continue
-            if out.readonly:
-                raise ValueError(f"{labels[i]} is read-only; pass a writable array, or none")
-            for j in range(i):
-                other = views[j]
-                if other is None:
-                    continue
-                distance = <int64_t>(other.ptr - out.ptr)
-                if distance == 0 and self.in_place[i] >> j & 1:
-                    continue
-                if distance + self.begin[j] < self.end[i] and self.begin[i] < distance + self.end[j]:
-                    self.source.check_overlap(i, j, distance)
-        return 0
 
 
 cdef class Op:
@@ -108,142 +100,196 @@ cdef class Op:
                 f"{contract.name} has too many arguments; a kernel takes {<int>MAX_OPERANDS} "
                 f"arrays, results included, and {<int>MAX_SCALARS} numbers"
             )
-        # r: real, i: integer, o: an option, which is part of a plan's key
-        self.kinds = b"".join(
-            [{"real": b"r", "integer": b"i"}.get(s.kind, b"o") for s in contract.scalars]
-        )
+        for index, scalar in enumerate(contract.scalars):
+            self.kinds[index] = ord("o" if scalar.is_option else scalar.kind[0])
         self.many = contract.returns_tuple
         self.operation = operation
         self.labels = contract.labels
         return 0
 
-    cdef list view_all(self, list arrays, object out):
-        """Append the `out` arrays to `arrays`, and view them all. Absent ones stay None."""
-        cdef View first = None, each
-        cdef Py_ssize_t index
-        if not self.many:
-            arrays.append(out)
-        elif out is None:
-            arrays += [None] * self.outputs
-        elif isinstance(out, (tuple, list)) and len(out) == self.outputs:
-            arrays.extend(out)
-        else:
-            raise self.operation.contract.wrong_out(out)
-        cdef list views = list(arrays)
-        for index in range(len(arrays)):
-            if index and arrays[index] is None:
-                continue
-            views[index] = each = view(arrays[index], self.labels[index])
-            if first is None:
-                first = each
-            elif each.device != first.device:
-                raise self.operation.contract.wrong_device(index, each.device, first.device)
-        return views
-
-    cdef bytes key(self, list views, Scalar *scalars):
-        cdef int64_t words[KEY_WORDS]
-        cdef const char *kinds = PyBytes_AsString(self.kinds)
-        cdef View each
-        cdef Py_ssize_t index, used = 1
-        words[0] = (<View>views[0]).device
-        for each in views:
-            words[used] = -1
-            used += 1
-            if each is not None:
-                words[used - 1] = each.code | each.ndim << 8 | (each.ptr & 15) << 16
-                memcpy(words + used, each.extents, 8 * each.ndim)
-                memcpy(words + used + each.ndim, each.steps, 8 * each.ndim)
-                used += 2 * each.ndim
-        for index in range(self.scalars):
-            if kinds[index] == b"o":
-                words[used] = scalars[index].integer
-                used += 1
-        return PyBytes_FromStringAndSize(<char *>words, 8 * used)
-
     cdef list values(self, Scalar *scalars):
         return [
-            <object>scalars[index].real if kind == ord("r") else <object>scalars[index].integer
-            for index, kind in enumerate(self.kinds)
+            <object>scalars[index].real if self.kinds[index] == b"r" else
+            <object>scalars[index].integer
+            for index in range(self.scalars)
         ]
 
-    cdef object run(self, list arrays, Scalar *scalars, object out, object stream):
-        cdef Work work = None
-        cdef View each
+    cdef object find(self, Work *work, Scalar *scalars, object asked):
+        cdef uint64_t words[KEY_WORDS]
+        cdef uint64_t mixed = 0
+        cdef Py_ssize_t index, count = write_key(self, work, scalars, words)
+        for index in range(count):
+            mixed = (mixed + words[index]) * 0x9E3779B97F4A7C15ULL
+        cdef PyObject **recent = self.recent + (mixed >> 32) % RECENT_PLANS
+        if asked is None and recent[0] != NULL and (<Prepared>recent[0]).key_size == 8 * count:
+            if memcmp((<Prepared>recent[0]).key_data, words, 8 * count) == 0:
+                return <object>recent[0]
+
+        key = PyBytes_FromStringAndSize(<char *>words, 8 * count)
+        plan = self.plans.get((key, asked))
+        if plan is None:
+            plan = Prepared(self.operation.prepare(listed(work), self.values(scalars), asked), key)
+            if len(self.plans) >= MAX_PLANS:
+                memset(self.recent, 0, sizeof(self.recent))
+                self.plans.pop(next(iter(self.plans)), None)
+            self.plans.setdefault((key, asked), plan)
+        elif asked is None:
+            recent[0] = <PyObject *>plan
+        return plan
+
+    cdef object run(self, PyObject **inputs, Scalar *scalars, object out, object stream):
+        cdef PyObject *views[MAX_OPERANDS]
+        cdef Work work
         cdef Py_ssize_t index
         if self.labels is None:
             self.setup()
-        cdef list views = self.view_all(arrays, out)
-        cdef View first = views[0]
-        if first.device != HOST:
-            work = plan_work(devices.get(first.device), views, self.inputs, stream)
-        elif stream is not None:
-            results.check_stream(stream)
-        for index in range(len(views)):
-            each = views[index]
-            if each is not None and each.ndim < 0:
-                each.acquire(self.labels[index], None if work is None else work.stream)
-
-        key = self.key(views, scalars)
-        asked = request.get() if requests else None
-        if asked is not None:
-            if asked.explain:
-                return self.operation.explain(views, self.values(scalars), asked)
-            key = (key, asked)
-        cdef Prepared plan = self.plans.get(key)
-        if plan is None:
-            plan = Prepared(self.operation.prepare(views, self.values(scalars), asked))
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.pop(next(iter(self.plans)), None)
-            self.plans[key] = plan
-        plan.check_results(views, self.inputs, self.labels)
-
-        if work is None:
-            arrays = results.run_on_host(plan.source, arrays, views, self.values(scalars))
-        else:
-            for index in range(self.inputs, len(views)):
-                if views[index] is None:
-                    make_result(work, arrays, index, plan.results[index - self.inputs])
-            if plan.launch is not None:
-                launch(self, plan, work, scalars)
-            for index in range(self.inputs, len(views)):
-                if arrays[index] is None:
-                    arrays[index] = results.hand_over(views[index], first)
-        return tuple(arrays[self.inputs:]) if self.many else arrays[self.inputs]
+        work.views, work.count, work.written = views, 0, self.inputs
+        try:
+            for index in range(self.inputs):
+                add_view(self, &work, <object>inputs[index])
+            if self.many:
+                if type(out) is not tuple or len(<tuple>out) != self.outputs:
+                    out = self.operation.contract.outs(out)
+                for each in <tuple>out:
+                    add_view(self, &work, each)
+            else:
+                add_view(self, &work, out)
+            return execute(self, &work, scalars, out, stream)
+        finally:
+            for index in range(work.count):
+                Py_XDECREF(views[index])
 
 
-cdef int make_result(Work work, list arrays, Py_ssize_t index, tuple result) except -1:
-    """Allocate a result in the first array's library, or else in our own memory."""
-    cdef View first = work.views[0], made
-    shape, dtype, code, size = result
-    array = None if first.library == OURS else results.allocate(first, shape, dtype)
-    if array is None:
-        made = new_view(work.device, shape, code, size, work.stream)
-    else:
-        made = view(array, "the result")
-        if made.ptr & 15:
-            raise ValueError(f"{first.library_name}'s allocator must align arrays to 16 bytes")
-    arrays[index], work.views[index] = array, made
+cdef inline int add_view(Op op, Work *work, object array) except -1:
+    cdef Py_ssize_t index = work.count
+    work.views[index] = NULL
+    work.count += 1
+    if index and array is None:
+        return 0
+    cdef View made = view(array, op.labels, index)
+    Py_INCREF(made)
+    work.views[index] = <PyObject *>made
+    if made.device != (<View>work.views[0]).device:
+        raise op.operation.contract.wrong_device(index, made.device, (<View>work.views[0]).device)
     return 0
 
 
-cdef int launch(Op op, Prepared plan, Work work, Scalar *scalars) except -1:
+cdef Py_ssize_t write_key(Op op, Work *work, Scalar *scalars, uint64_t *words) noexcept:
+    """Write all that a plan depends on, and return the number of words."""
+    cdef PyObject *each
+    cdef Py_ssize_t index, axis, used = 1
+    words[0] = (<View>work.views[0]).device
+    for index in range(work.count):
+        each = work.views[index]
+        words[used] = <uint64_t>-1
+        used += 1
+        if each != NULL:
+            words[used - 1] = (<View>each).code | (<View>each).ndim << 8
+            words[used - 1] |= ((<View>each).ptr & 15) << 16
+            for axis in range((<View>each).ndim):
+                words[used] = (<View>each).extents[axis]
+                words[used + 1] = (<View>each).steps[axis]
+                used += 2
+    for index in range(op.scalars):
+        if op.kinds[index] == b"o":
+            words[used] = scalars[index].integer
+            used += 1
+    return used
+
+
+cdef object execute(Op op, Work *work, Scalar *scalars, object out, object stream):
+    cdef Stream chosen = None
+    cdef Py_ssize_t index
+    cdef bint allocates = False
+    if (<View>work.views[0]).device != HOST:
+        chosen = choose_stream(work, devices.get((<View>work.views[0]).device), stream)
+    elif stream is not None:
+        results.check_stream(stream)
+    for index in range(work.count):
+        if work.views[index] == NULL:
+            allocates |= index >= work.written
+        elif (<View>work.views[index]).ndim < 0:
+            (<View>work.views[index]).acquire(op.labels[index], chosen)
+
+    asked = request.get() if requests else None
+    if asked is not None and asked.explain:
+        return op.operation.explain(listed(work), op.values(scalars), asked)
+    cdef Prepared plan = <Prepared>op.find(work, scalars, asked)
+    check_results(op, plan, work)
+    if chosen is not None and not allocates:
+        launch(op, plan, work, scalars)
+        return out
+
+    cdef list outs = list(out) if op.many else [out]
+    if chosen is None:
+        results.run_on_host(plan.source, listed(work), op.values(scalars), outs)
+    else:
+        for index in range(op.outputs):
+            if outs[index] is None:
+                outs[index] = make_result(work, op.inputs + index, plan.results[index])
+        launch(op, plan, work, scalars)
+        for index in range(op.outputs):
+            if outs[index] is None:
+                outs[index] = results.hand_over(
+                    <View>work.views[op.inputs + index], <View>work.views[0]
+                )
+    return tuple(outs) if op.many else outs[0]
+
+
+cdef int check_results(Op op, Prepared plan, Work *work) except -1:
+    cdef Py_ssize_t i, j
+    cdef int64_t distance
+    for i in range(work.written, work.count):
+        if work.views[i] == NULL:
+            continue
+        if (<View>work.views[i]).readonly:
+            raise ValueError(f"{op.labels[i]} is read-only; pass a writable array, or none")
+        for j in range(i):
+            if work.views[j] == NULL:
+                continue
+            distance = <int64_t>((<View>work.views[j]).ptr - (<View>work.views[i]).ptr)
+            if distance == 0 and plan.in_place[i] >> j & 1:
+                continue
+            if distance + plan.low[j] < plan.high[i] and plan.low[i] < distance + plan.high[j]:
+                plan.source.check_overlap(i, j, distance)
+    return 0
+
+
+cdef object make_result(Work *work, Py_ssize_t index, tuple result):
+    """Allocate a result in the first array's library, or else in our memory and return None."""
+    cdef View first = <View>work.views[0], made
+    shape, dtype, code, size = result
+    array = None if first.library == OURS else results.allocate(first, shape, dtype)
+    if array is None:
+        made = new_view(<Device>work.device, shape, code, size, <Stream>work.stream)
+    else:
+        made = view(array, ("the result",), 0)
+        if made.ptr & 15:
+            raise ValueError(f"{first.library_name}'s allocator must align arrays to 16 bytes")
+    Py_INCREF(made)
+    work.views[index] = <PyObject *>made
+    return array
+
+
+cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
     cdef char params[MAX_PARAMS]
-    cdef const char *kinds = PyBytes_AsString(op.kinds)
-    cdef View each
     cdef Py_ssize_t index
     cdef bint queued = False
-    memcpy(params, PyBytes_AsString(plan.launch.params), PyBytes_Size(plan.launch.params))
-    for index in range(len(work.views)):
-        each = work.views[index]
-        if each is not None:
-            memcpy(params + plan.slots[index], &each.ptr, 8)
+    if plan.launch is None:
+        return 0
+    memcpy(params, plan.params, plan.params_size)
+    for index in range(work.count):
+        if work.views[index] != NULL:
+            memcpy(params + plan.slots[index], &(<View>work.views[index]).ptr, 8)
     for index in range(op.scalars):
-        if kinds[index] != b"o":
-            memcpy(params + plan.scalar_slots[index], scalars + index, 4 if kinds[index] == b"r" else 8)
-    work.begin()
+        if op.kinds[index] == b"r":
+            memcpy(params + plan.scalar_slots[index], scalars + index, 4)
+        elif op.kinds[index] == b"i":
+            memcpy(params + plan.scalar_slots[index], scalars + index, 8)
+    begin(work)
     try:
-        plan.launch.queue(params, work.stream.ptr)
+        plan.launch.queue(params, (<Stream>work.stream).ptr)
         queued = True
     finally:
-        work.end(queued)
+        end(work, queued)
     return 0

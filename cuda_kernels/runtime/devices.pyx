@@ -11,6 +11,7 @@ from . import handwritten
 from . cimport driver as cu
 
 cdef dict opened = {}
+cdef Device latest = None
 cdef int cards = -1
 cdef bint closed = False
 
@@ -122,6 +123,13 @@ cdef cu.CUmemoryPool create_pool(int ordinal) except? NULL:
 
 cpdef Device get(int ordinal):
     """Open a card, once."""
+    global latest
+    if latest is None or latest.ordinal != ordinal:
+        latest = open_device(ordinal)
+    return latest
+
+
+cdef Device open_device(int ordinal):
     cdef Device device = opened.get(ordinal)
     if device is not None:
         return device

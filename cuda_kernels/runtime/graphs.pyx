@@ -3,7 +3,7 @@
 from . cimport devices
 from . cimport driver as cu
 from .devices cimport Device
-from .ordering cimport Capture, Work, capture_of, plan_work, release_captures
+from .ordering cimport Capture, Ordered, capture_of, release_captures
 from .streams cimport LEGACY_HANDLE, Event, Stream, device_for, requested
 from .views cimport View
 
@@ -19,7 +19,7 @@ cdef class Graph:
     cdef Device on
     cdef Capture capture
     cdef cu.CUgraphExec ready
-    cdef list views
+    cdef tuple views
     cdef Py_ssize_t written
 
     def __init__(self, stream=None, *, device=None):
@@ -70,24 +70,17 @@ cdef class Graph:
 
     def launch(self, stream=None):
         """Queue the recorded work, ordered like an op on the arrays that our ops recorded."""
-        cdef bint queued = False
         if self.ready == NULL:
             raise ValueError("this graph holds nothing; record it with `with graph:` first")
-        cdef Work work = plan_work(self.on, self.views, self.written, stream)
-        cdef cu.CUstream chosen = work.stream.ptr
-        work.begin()
-        try:
-            with nogil:
-                cu.cuGraphLaunch(self.ready, chosen)
-            queued = True
-        finally:
-            work.end(queued)
+        cdef Ordered queue = Ordered(self.on, self.views, self.written, stream)
+        with queue, nogil:
+            cu.cuGraphLaunch(self.ready, queue.ptr)
 
 
-cdef list distinct(list views):
+cdef tuple distinct(list views):
     """Keep one view for each allocation of ours and each stream of another library."""
     cdef View view
     cdef dict kept = {}
     for view in views:
         kept[view.memory, <int>view.origin, <size_t>view.stream] = view
-    return list(kept.values())
+    return tuple(kept.values())

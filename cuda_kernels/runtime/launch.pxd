@@ -10,6 +10,6 @@ cdef class Launch:
     cdef CUfunction function
     cdef CUlaunchConfig config
     cdef CUlaunchAttribute attributes[2]
-    cdef public bytes params
+    cdef readonly bytes params
 
     cdef int queue(self, void *params, CUstream stream) except -1

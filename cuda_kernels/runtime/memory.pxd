@@ -1,5 +1,5 @@
 from .devices cimport Device
-from .driver cimport CUdeviceptr
+from .driver cimport CUdeviceptr, CUstream
 from .streams cimport Stream
 
 
@@ -7,6 +7,7 @@ cdef class Uses:
     cdef Stream home
     cdef list readers
     cdef bint pinned
+    cdef CUstream only  # the home, while no other stream is reading; it spares calls the checks
 
     cdef int before(self, Stream stream, bint writes) except -1
     cdef int after(self, Stream stream, bint writes) except -1

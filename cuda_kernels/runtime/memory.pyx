@@ -41,7 +41,6 @@ cdef class Uses:
 
     cdef int after(self, Stream stream, bint writes) except -1:
         """Note work that has just been queued on `stream`."""
-        cdef Stream reader
         if writes and self.readers:
             self.readers = []
         if self.home is None:  # within a capture, which all of its streams outlive
@@ -53,13 +52,11 @@ cdef class Uses:
                 order(stream.ptr, self.home.ptr)
         elif writes:
             self.home = stream
-        else:
-            for reader in self.readers:
-                if reader.ptr == stream.ptr:
-                    return 0
+        elif all([(<Stream>reader).ptr != stream.ptr for reader in self.readers]):
             self.readers.append(stream)
             if len(self.readers) > MAX_READERS and not capturing(self.home.ptr):
                 follow(self.readers.pop(0), self.home)
+        self.only = NULL if self.readers else self.home.ptr
         return 0
 
     cdef int gather(self) except -1:

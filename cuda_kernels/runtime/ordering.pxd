@@ -1,3 +1,5 @@
+from cpython.ref cimport PyObject
+
 from .devices cimport Device
 from .driver cimport CUstream
 from .streams cimport Stream
@@ -13,21 +15,29 @@ cdef class Capture:
     cdef int released
 
 
-cdef class Work:
-    cdef Device device
+# Every op call fills one, so it is a struct of borrowed references.
+ctypedef struct Work:
+    PyObject **views  # NULL where an array is absent
+    Py_ssize_t count
+    Py_ssize_t written  # views from this index on are written
+    PyObject *device
+    PyObject *stream
+    PyObject *capture  # or NULL
+    CUstream homes[MAX_HOMES]
+    int home_count
+    bint pushed
+
+
+cdef class Ordered:
+    cdef Work work
+    cdef tuple views
     cdef Stream stream
-    cdef list views
-    cdef Py_ssize_t written  # views from this index on are written
-    cdef CUstream homes[MAX_HOMES]
-    cdef int home_count
-    cdef bint pushed
-    cdef Capture capture
-
-    cdef int find_homes(self) except -1
-    cdef int begin(self) except -1
-    cdef int end(self, bint queued) except -1
+    cdef CUstream ptr
 
 
-cdef Work plan_work(Device device, list views, Py_ssize_t written, object stream)
+cdef Stream choose_stream(Work *work, Device device, object stream)
+cdef int begin(Work *work) except -1
+cdef int end(Work *work, bint queued) except -1
+cdef list listed(Work *work)
 cdef Capture capture_of(CUstream stream)
 cpdef int release_captures() except -1

@@ -1,7 +1,13 @@
-"""Order one piece of device work among the other work on its arrays, and keep them alive."""
+"""Order one piece of device work among the other work on its arrays, and keep them alive.
+
+Another library's stream, a home, is ordered both before and after the work. Our own memory knows
+which streams it needs.
+"""
+
+from libc.stdlib cimport free, malloc
 
 from . cimport driver as cu
-from .memory cimport Uses, hold
+from .memory cimport Memory, Uses, hold
 from .streams cimport LEGACY_HANDLE, borrow, capturing, check_device, legacy, order, requested
 from .views cimport CUPY, DLPACK, INTERFACE, JAX, View
 
@@ -51,111 +57,154 @@ cpdef int release_captures() except -1:
     return 0
 
 
-cdef class Work:
-    """Whatever is queued on `stream` between `begin` and `end`.
+cdef Stream choose_stream(Work *work, Device device, object stream):
+    """Take the argument, else the enclosing block's stream, the arrays' or the legacy one.
 
-    Another library's stream, a home, is ordered both before and after it. Our own memory knows
-    which streams it needs.
+    The caller has set the views, and keeps the result alive until `end`.
     """
+    cdef PyObject *view
+    cdef bint asked_cupy = False
+    cdef Py_ssize_t index
+    work.device, work.capture, work.home_count = <PyObject *>device, NULL, 0
+    for index in range(work.count):
+        view = work.views[index]
+        if view == NULL or (<View>view).memory is not None:
+            continue
+        if (<View>view).origin != CUPY or not asked_cupy:
+            asked_cupy |= (<View>view).origin == CUPY
+            add_home(work, (<View>view).home())
 
-    cdef int find_homes(self) except -1:
-        cdef View view
-        cdef cu.CUstream home
-        cdef bint asked_cupy = False
-        cdef int known
-        for view in self.views:
-            if view is None or view.memory is not None or (view.origin == CUPY and asked_cupy):
-                continue
-            asked_cupy |= view.origin == CUPY
-            home = view.home()
-            for known in range(self.home_count):
-                if self.homes[known] == home:
-                    home = NULL
-            if home != NULL:
-                if self.home_count == MAX_HOMES:
-                    raise ValueError(f"the arrays are on more than {<int>MAX_HOMES} streams")
-                self.homes[self.home_count] = home
-                self.home_count += 1
-        return 0
+    cdef Stream chosen = requested(stream)
+    if chosen is not None:
+        check_device(chosen, device)
+    else:
+        chosen = borrow(<size_t>work.homes[0], None) if work.home_count else legacy()
+    work.stream = <PyObject *>chosen
+    return chosen
 
-    cdef int begin(self) except -1:
-        cdef View view
-        cdef Py_ssize_t index
-        cdef cu.CUstream stream = self.stream.ptr
-        cdef int home, kept = 0
-        self.pushed = self.device.enter()
-        try:
-            # A graph cannot wait for a stream outside it. A capturing home draws `stream` in.
-            for home in range(self.home_count):
-                if self.homes[home] != stream and (
-                    recording(self.homes[home]) or not recording(stream)
-                ):
-                    order(self.homes[home], stream)
-                    self.homes[kept] = self.homes[home]
-                    kept += 1
-            self.home_count = kept
-            if recording(stream):
-                self.capture = capture_of(stream)
-            for index in range(len(self.views)):
-                view = self.views[index]
-                if view is not None and view.memory is not None:
-                    uses_of(view, self.capture).before(self.stream, index >= self.written)
-        except BaseException:
-            self.device.leave(self.pushed)
-            raise
-        return 0
 
-    cdef int end(self, bint queued) except -1:
-        cdef View view
-        cdef Py_ssize_t index
-        cdef int home
-        cdef bint writes, unordered = False
-        try:
-            if not queued:
-                return 0
-            for home in range(self.home_count):
-                order(self.stream.ptr, self.homes[home])
-            for index in range(len(self.views)):
-                view = self.views[index]
-                if view is None:
-                    continue
-                writes = index >= self.written
-                if view.memory is not None:
-                    uses_of(view, self.capture).after(self.stream, writes)
-                if self.capture is not None:
-                    self.capture.views[view] = writes or self.capture.views.get(view, False)
-                # These producers may reuse dropped memory without waiting for any stream.
-                unordered |= view.origin in (JAX, DLPACK, INTERFACE)
-            if unordered and self.capture is None:
-                hold(self.device, self.stream, self.views)
-        finally:
-            self.device.leave(self.pushed)
-        return 0
+cdef int add_home(Work *work, cu.CUstream home) except -1:
+    cdef int known
+    for known in range(work.home_count):
+        if work.homes[known] == home:
+            return 0
+    if work.home_count == MAX_HOMES:
+        raise ValueError(f"the arrays are on more than {<int>MAX_HOMES} streams")
+    work.homes[work.home_count] = home
+    work.home_count += home != NULL
+    return 0
+
+
+cdef int begin(Work *work) except -1:
+    """Enter the device, and make the stream wait for earlier work on the arrays."""
+    work.pushed = (<Device>work.device).enter()
+    try:
+        wait_for_arrays(work)
+    except BaseException:
+        (<Device>work.device).leave(work.pushed)
+        raise
+    return 0
+
+
+cdef int wait_for_arrays(Work *work) except -1:
+    cdef cu.CUstream home, stream = (<Stream>work.stream).ptr
+    cdef Py_ssize_t index
+    cdef int kept = 0
+    for index in range(work.home_count):
+        home = work.homes[index]
+        # A graph cannot wait for a stream outside it. A capturing home draws `stream` in.
+        if home != stream and (recording(home) or not recording(stream)):
+            order(home, stream)
+            work.homes[kept] = home
+            kept += 1
+    work.home_count = kept
+    if recording(stream):
+        capture = capture_of(stream)
+        work.capture = NULL if capture is None else <PyObject *>capture
+    for index in range(work.count):
+        if needs_tracking(work, index):
+            uses_of(work, index).before(<Stream>work.stream, index >= work.written)
+    return 0
+
+
+cdef int end(Work *work, bint queued) except -1:
+    """Make later work on the arrays wait for the stream, and leave the device."""
+    try:
+        if queued:
+            note_arrays(work)
+    finally:
+        (<Device>work.device).leave(work.pushed)
+    return 0
+
+
+cdef int note_arrays(Work *work) except -1:
+    cdef PyObject *view
+    cdef Py_ssize_t index
+    cdef bint unordered = False
+    for index in range(work.home_count):
+        order((<Stream>work.stream).ptr, work.homes[index])
+    for index in range(work.count):
+        view = work.views[index]
+        if view == NULL:
+            continue
+        if needs_tracking(work, index):
+            uses_of(work, index).after(<Stream>work.stream, index >= work.written)
+        if work.capture != NULL:
+            written = (<Capture>work.capture).views
+            written[<View>view] = index >= work.written or written.get(<View>view, False)
+        # These producers may reuse dropped memory without waiting for any stream.
+        unordered |= (<View>view).origin in (JAX, DLPACK, INTERFACE)
+    if unordered and work.capture == NULL:
+        hold(<Device>work.device, <Stream>work.stream, listed(work))
+    return 0
+
+
+cdef list listed(Work *work):
+    return [None if work.views[i] == NULL else <View>work.views[i] for i in range(work.count)]
 
 
 cdef inline bint recording(cu.CUstream stream) except -1:
     return stream != <cu.CUstream>LEGACY_HANDLE and capturing(stream)
 
 
-cdef inline Uses uses_of(View view, Capture capture):
-    if capture is None:
-        return view.memory
-    if view.memory not in capture.uses:
-        capture.uses[view.memory] = Uses()
-        view.memory.in_foreign_graph |= not capture.ours
-    return capture.uses[view.memory]
+cdef inline bint needs_tracking(Work *work, Py_ssize_t index) noexcept:
+    """Whether a view is of our memory, and the work may not be alone with it on one stream."""
+    cdef PyObject *view = work.views[index]
+    return view != NULL and (<View>view).memory is not None and (
+        work.capture != NULL or (<View>view).memory.only != (<Stream>work.stream).ptr
+    )
 
 
-cdef Work plan_work(Device device, list views, Py_ssize_t written, object stream):
-    """Choose the stream: the argument, the enclosing block's, the arrays', or the legacy one."""
-    cdef Work work = Work.__new__(Work)
-    work.device, work.views, work.written = device, views, written
-    work.find_homes()
-    work.stream = requested(stream)
-    if work.stream is not None:
-        check_device(work.stream, device)
-    elif work.home_count:
-        work.stream = borrow(<size_t>work.homes[0], None)
-    else:
-        work.stream = legacy()
-    return work
+cdef Uses uses_of(Work *work, Py_ssize_t index):
+    cdef Memory memory = (<View>work.views[index]).memory
+    if work.capture == NULL:
+        return memory
+    cdef Capture capture = <Capture>work.capture
+    if memory not in capture.uses:
+        capture.uses[memory] = Uses()
+        memory.in_foreign_graph |= not capture.ours
+    return capture.uses[memory]
+
+
+cdef class Ordered:
+    """A block whose driver calls on the stream `ptr` are ordered like an op on `views`."""
+
+    def __cinit__(self, Device device, tuple views, Py_ssize_t written, stream):
+        self.views = views
+        self.work.views = <PyObject **>malloc(sizeof(PyObject *) * (len(views) + 1))
+        if self.work.views == NULL:
+            raise MemoryError
+        for index, view in enumerate(views):
+            self.work.views[index] = <PyObject *>view
+        self.work.count, self.work.written = len(views), written
+        self.stream = choose_stream(&self.work, device, stream)
+        self.ptr = self.stream.ptr
+
+    def __dealloc__(self):
+        free(self.work.views)
+
+    def __enter__(self):
+        begin(&self.work)
+
+    def __exit__(self, kind, error, traceback):
+        end(&self.work, kind is None)

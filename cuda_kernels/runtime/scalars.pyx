@@ -16,14 +16,17 @@ cdef wrong_type(str op, str name, object value, str accepted):
 
 
 cdef float real(str op, str name, object value, double least, bint optional) except? -1:
-    if type(value) is not float:
-        if value is None and optional:
-            return NAN
-        if isinstance(value, bool) or not (isinstance(value, Real) or dtypes.is_number(value)):
-            raise wrong_type(op, name, value, "a number on the host")
-        value = value if isinstance(value, int) else float(value)
-    elif least <= <double>value <= LARGEST:
-        return value
+    cdef double number
+    if type(value) is float:
+        number = value
+        if least <= number <= LARGEST:
+            return number
+    elif value is None and optional:
+        return NAN
+    elif isinstance(value, bool) or not (isinstance(value, Real) or dtypes.is_number(value)):
+        raise wrong_type(op, name, value, "a number on the host")
+    elif not isinstance(value, int):
+        value = float(value)
     if not least <= value <= LARGEST:
         bound = "" if least == -LARGEST else f" and at least {least}"
         raise ValueError(f"{op}: {name} is {value}; it must be finite in float32{bound}")

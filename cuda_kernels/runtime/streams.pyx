@@ -158,7 +158,9 @@ cdef Stream borrow(size_t handle, object owner):
 cpdef Stream requested(object stream):
     """Read a `stream` argument. None means the enclosing block's stream, or None again."""
     if stream is None:
-        blocks = enclosing.get() if open_blocks else None
+        if not open_blocks:
+            return None
+        blocks = enclosing.get()
         return None if blocks is None else blocks[0]
     if isinstance(stream, Stream):
         return stream

@@ -40,4 +40,8 @@ cdef class View:
     cdef View clone(self)
 
 
-cdef View view(object array, str label)
+cdef class Holder:
+    cdef readonly View _view
+
+
+cdef View view(object array, tuple labels, Py_ssize_t index)

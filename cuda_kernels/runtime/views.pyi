@@ -12,3 +12,7 @@ class View:
     strides: Shape
     library_name: str
     def derive(self, offset: int, dtype: str, shape: Shape, strides: Shape) -> View: ...
+
+class Holder:
+    _view: View
+    def __init__(self, view: View) -> None: ...

@@ -101,6 +101,15 @@ cdef class View:
         return 0
 
 
+cdef class Holder:
+    """The base of `DeviceArray`, whose view a call reads without looking an attribute up."""
+
+    def __init__(self, view):
+        if not isinstance(view, View) or self._view is not None:
+            raise TypeError("make a DeviceArray with to_device(), empty(), zeros() or asarray()")
+        self._view = view
+
+
 cdef int checked_ndim(str label, Py_ssize_t ndim) except -1:
     if not 0 <= ndim <= MAX_DIMS:
         raise ValueError(f"{label} has {ndim} axes; at most {<int>MAX_DIMS} are supported")
@@ -120,9 +129,7 @@ cdef Library classify(object array, str label) except *:
     cdef Library library
     kind = type(array)
     known = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
-    if isinstance(array, handwritten("array").DeviceArray):
-        library = OURS
-    elif ("numpy", "MaskedArray") in known:
+    if ("numpy", "MaskedArray") in known:
         raise TypeError(f"{label} is a masked array; pass its .filled(...)")
     elif ("numpy", "ndarray") in known or ("numpy", "generic") in known:
         library = NUMPY
@@ -158,12 +165,16 @@ cdef Library classify(object array, str label) except *:
     return library
 
 
-cdef View view(object array, str label):
-    """View `array`, which errors call `label`. A DLPack array still has to be acquired."""
+cdef View view(object array, tuple labels, Py_ssize_t index):
+    """View `array`, which errors call `labels[index]`. A DLPack one still has to be acquired."""
+    if isinstance(array, Holder) and (<Holder>array)._view is not None:
+        return (<Holder>array)._view
+    return view_foreign(array, labels[index])
+
+
+cdef View view_foreign(object array, str label):
     known = libraries.get(type(array))
     cdef Library library = classify(array, label) if known is None else <Library><int>known
-    if library == OURS:
-        return <View?>array._view
     cdef View result = View.__new__(View)
     result.library = result.origin = library
     result.owner = array
@@ -246,6 +257,7 @@ cdef int read_torch(View result, str label) except -1:
 
 cdef int read_capsule(View result, str label, object stream) except -1:
     """The capsule is kept unconsumed, so its own destructor calls the deleter, once."""
+    cdef dlpack.Tensor *tensor
     cdef dlpack.Versioned *versioned
     try:
         capsule = result.owner.__dlpack__(stream=stream, max_version=(1, 1))
@@ -253,7 +265,8 @@ cdef int read_capsule(View result, str label, object stream) except -1:
         capsule = result.owner.__dlpack__(stream=stream)
     result.owner = (result.owner, capsule)
     if PyCapsule_IsValid(capsule, "dltensor"):
-        return read_tensor(result, label, <dlpack.Tensor *>PyCapsule_GetPointer(capsule, "dltensor"))
+        tensor = <dlpack.Tensor *>PyCapsule_GetPointer(capsule, "dltensor")
+        return read_tensor(result, label, tensor)
     if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
         raise TypeError(f"{label}'s __dlpack__ returned {capsule!r}, not an unused DLPack capsule")
     versioned = <dlpack.Versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")

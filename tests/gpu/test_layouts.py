@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import cuda_kernels as ck
-from cuda_kernels.rows import planner
 from support import cases
 from support.guarded import Guarded, check
 from support.numerics import FLOATS, assert_within_bound, normal
+
+import cuda_kernels as ck
+from cuda_kernels.rows import planner
 
 pytestmark = pytest.mark.gpu
 
@@ -49,6 +49,7 @@ def test_views_of_inputs_and_results(op, view):
     check(op, *args, out_like=VIEWS[view], **kwargs)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [5, 1040])
 def test_every_misalignment(width, dtype):
@@ -121,7 +122,9 @@ def test_a_grid_folded_into_two_dimensions(width, monkeypatch):
     check(ck.rms_norm, normal((1003 if width == 24 else 157, width), "float16"))
 
 
-@pytest.mark.parametrize("shape", [(1 << 24, 136), (1 << 19, 4099), (32771, 65536), (1, 2**31 + 72)])
+@pytest.mark.parametrize(
+    "shape", [(1 << 24, 136), (1 << 19, 4099), (32771, 65536), (1, 2**31 + 72)]
+)
 def test_more_than_2_to_the_31_elements(shape):
     """The array repeats a short pattern, so its far end has a result that is cheap to know."""
     rows, width = shape

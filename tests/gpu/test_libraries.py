@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 import pytest
-
-import cuda_kernels as ck
 from support.numerics import FLOATS, assert_within_bound, normal
 from support.stalls import stall
+
+import cuda_kernels as ck
 
 pytestmark = pytest.mark.gpu
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

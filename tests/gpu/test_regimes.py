@@ -1,14 +1,14 @@
-"""Every regime of every op against float64. compute-sanitizer runs this file too."""
+"""Every regime of every op against float64."""
 
 import numpy as np
 import pytest
-
-import cuda_kernels as ck
 from support import cases
 from support.guarded import check, run
 from support.numerics import FLOATS, as_tuple, assert_within_bound
 
-pytestmark = pytest.mark.gpu
+import cuda_kernels as ck
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitized]
 every_regime = pytest.mark.parametrize(("op", "regime", "width"), cases.regimes(), ids=cases.name)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import cuda_kernels as ck
 from support.numerics import assert_within_bound, normal
 from support.stalls import stall
+
+import cuda_kernels as ck
 
 pytestmark = pytest.mark.gpu
 

@@ -2,16 +2,22 @@
 
 import numpy as np
 import pytest
-
-import cuda_kernels as ck
-from cuda_kernels import dtypes
 from support import cases
 from support.guarded import check, run
 from support.numerics import normal, rounded
 
+import cuda_kernels as ck
+from cuda_kernels import dtypes
+
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.parametrize("width", [4096, 262144, 3 << 22])
+def test_rounding_errors_do_not_pile_up_in_a_constant_row(width):
+    check(ck.rms_norm, np.repeat(normal((3, 1)), width, axis=1))
+
+
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("regime", "width"), cases.REDUCING.items())
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("eps", [1e-6, 0.0])
@@ -25,7 +31,9 @@ def test_zero_tiny_huge_and_nan_rows(regime, width, dtype, eps):
 
 
 def test_swiglu_over_its_whole_range():
-    gate = np.concatenate([np.linspace(-87, 90, 100001), [-1e4, -3e38, 3e38, np.inf, np.nan, 1e-30]])
+    gate = np.concatenate(
+        [np.linspace(-87, 90, 100001), [-1e4, -3e38, 3e38, np.inf, np.nan, 1e-30]]
+    )
     check(ck.swiglu, rounded(gate, "float32"), np.float32([0.75]))
 
 

@@ -93,7 +93,8 @@ class ClusterReducer {
                    : "memory");
     }
     if (lane < blocks) {
-      const u32 slot = shared_address(parts + __clusterRelativeBlockRank() * warps + threadIdx.x / 32);
+      const u32 slot =
+          shared_address(parts + __clusterRelativeBlockRank() * warps + threadIdx.x / 32);
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
           :

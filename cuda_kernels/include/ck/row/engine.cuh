@@ -26,13 +26,13 @@ struct Reducer<S, Team::kLanes> {};
 // before the open one answer with their totals, and those after it do nothing.
 template <class S>
 struct Reducer<S, Team::kLoop> {
-  static constexpr int kMostReductions = 64;
+  static constexpr int kMostReductions = 64, kRun = 8;
 
   BlockReducer block;
   int finished = 0;   // reductions that have their total
   int reached = 0;    // by this run of the body
   u64 segment, last;  // this one, and the row's last
-  float2 near, far;   // the open reduction, in two levels to limit the rounding error
+  float2 recent;      // the open reduction over this thread's latest few segments
 
   CK_INLINE bool storing() const { return reached <= finished; }
 
@@ -44,17 +44,21 @@ struct Reducer<S, Team::kLoop> {
     if (index < finished) return from_pair<State>(totals[index]);
     if (index > finished) return Op::identity();
 
-    if (segment == 0) far = as_pair(Op::identity());
-    if (segment % 64 != 0) state = Op::combine(from_pair<State>(near), state);
-    near = as_pair(state);
-    if (segment % 64 == 63 || segment == last) {
-      far = as_pair(Op::combine(from_pair<State>(far), state));
+    if (segment % kRun != 0) state = Op::combine(from_pair<State>(recent), state);
+    recent = as_pair(state);
+    if (segment % kRun != kRun - 1 && segment != last) return Op::identity();
+
+    // Runs are combined pairwise, as a binary counter carries, so rounding errors do not pile up.
+    __shared__ float2 levels[64];
+    state = block.reduce<Op>(state);
+    if (threadIdx.x == 0) {
+      int level = 0;
+      for (u64 run = segment / kRun; segment == last ? run : run & 1; run >>= 1, ++level) {
+        if (run & 1) state = Op::combine(from_pair<State>(levels[level]), state);
+      }
+      (segment == last ? totals[index] : levels[level]) = as_pair(state);
     }
-    if (segment == last) {
-      state = block.reduce<Op>(from_pair<State>(far));
-      if (threadIdx.x == 0) totals[index] = as_pair(state);
-      __syncthreads();
-    }
+    if (segment == last) __syncthreads();
     return Op::identity();
   }
 };
@@ -141,4 +145,4 @@ CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body) {
 
 // Declares a kernel of the row engine, whose first template parameter is its Shape `S`.
 #define CK_ROW_KERNEL(name, Params) \
-  __global__ void __launch_bounds__(S::kThreads) name(const __grid_constant__ Params p)
+  __global__ void __maxnreg__(S::kRegisters) name(const __grid_constant__ Params p)

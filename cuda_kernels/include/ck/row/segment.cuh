@@ -131,7 +131,8 @@ class Segment {
       if (How == Access::kPacked && has_all(slot)) {
         pack.store(place);
       } else if (How == Access::kPacked) {
-        if (S::kRagged && has_any(slot)) pack.store_part(place, low_ - offset(slot), high_ - offset(slot));
+        if (S::kRagged && has_any(slot))
+          pack.store_part(place, low_ - offset(slot), high_ - offset(slot));
       } else if (has_any(slot)) {
         CK_UNROLL
         for (int i = 0; i < V; ++i) {
@@ -212,8 +213,8 @@ class Segment {
 
   u64 inner_;  // the row's index along each leading axis, or in deep layouts along all at once
   u32 middle_ = 0, outer_ = 0;
-  int pitch_;              // columns from one of the thread's packs to its next
-  int first_;              // these three count from `origin_`
+  int pitch_;  // columns from one of the thread's packs to its next
+  int first_;  // these three count from `origin_`
   int low_ = 0, high_;
   i64 origin_;  // the segment's first column
 };

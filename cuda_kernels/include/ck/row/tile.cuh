@@ -16,12 +16,18 @@ enum class Team {
 
 // In `Ragged` rows the first and the last pack may be partly outside the row. A `Deep` layout has
 // more than three leading axes, or 2^32 rows or more.
-template <Team Sharing, int Vector, int Packs, int Threads, bool Ragged, bool Deep = false>
+template <Team Sharing, int Vector, int Packs, int Threads, int Registers, bool Ragged,
+          bool Deep = false>
 struct Shape {
   static constexpr Team kTeam = Sharing;
   static constexpr int kVector = Vector;
   static constexpr int kPacks = Packs;
   static constexpr int kThreads = Threads;  // at most
+#ifdef CK_SPILLED                           // the build helper's second attempt
+  static constexpr int kRegisters = Threads > 256 ? 65536 / Threads : 255;
+#else
+  static constexpr int kRegisters = Registers;
+#endif
   static constexpr bool kRagged = Ragged;
   static constexpr bool kDeep = Deep;
 };

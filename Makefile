@@ -1,0 +1,69 @@
+# `make demo` and `make test` set up all that they need, in .venv-* folders.
+PYTHON ?= python3
+PYTEST_FLAGS ?= -n auto
+
+# CUDA 12 only where the driver is too old for 13.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1 | grep -o '^[0-9]*')
+EXTRA ?= $(shell [ "$(or $(DRIVER),580)" -lt 580 ] && echo cu12 || echo cu13)
+
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find cuda_kernels cuda_kernels_12 cuda_kernels_13 -type f -not -name '*.pyc')
+WHEEL = $$(echo build/dist/*.whl)
+DEVICE_CODE = $(shell find cuda_kernels -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+
+.PHONY: demo test lint wheel clean
+.SECONDARY:
+
+demo: .venv-demo/installed-$(EXTRA)
+	.venv-demo/bin/python examples/demo.py
+
+test: lint .venv-cu12/installed .venv-cu13/installed
+	.venv-cu13/bin/pytest $(PYTEST_FLAGS)
+	.venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
+
+lint: .venv-cu13/tools
+	.venv-cu13/bin/python -m codegen --check
+	.venv-cu13/bin/ruff check .
+	.venv-cu13/bin/ruff format --check .
+	.venv-cu13/bin/mypy
+	.venv-cu13/bin/cython-lint cuda_kernels/runtime/*.pyx cuda_kernels/runtime/*.pxd
+	.venv-cu13/bin/clang-format --dry-run --Werror $(DEVICE_CODE)
+
+wheel: build/dist/built
+
+clean:
+	rm -rf build .venv-*
+
+.venv-%/created:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q --upgrade 'pip>=25.1'
+	touch $@
+
+# The wheel is built from the sdist, so a file missing there shows.
+build/dist/built: .venv-build/created $(SOURCES)
+	rm -rf build/dist
+	.venv-build/bin/pip install -q build
+	.venv-build/bin/python -m build --outdir build/dist . >build.log 2>&1 || { cat build.log; exit 1; }
+	mv build.log build/
+	touch $@
+
+.venv-cu13/tools: .venv-cu13/created pyproject.toml
+	.venv-cu13/bin/pip install -q --group test --group lint --group oracles
+	touch $@
+
+.venv-cu12/tools: .venv-cu12/created pyproject.toml
+	.venv-cu12/bin/pip install -q --group test
+	touch $@
+
+.venv-cu%/installed: .venv-cu%/tools build/dist/built
+	$(@D)/bin/pip install -q --force-reinstall --no-deps $(WHEEL)
+	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]"
+	touch $@
+
+# CuPy and Numba are fetched only where there is a GPU to use them.
+.venv-demo/installed-cu%: .venv-demo/created build/dist/built
+	$(@D)/bin/pip install -q --force-reinstall --no-deps $(WHEEL)
+	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]" --group demo \
+		$(if $(DRIVER),cupy-cuda$*x 'numba-cuda[cu$*]')
+	rm -f $(@D)/installed-*
+	touch $@

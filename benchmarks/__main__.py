@@ -1,0 +1,44 @@
+"""Time the ops beside a copy, torch eager and torch.compile, for the docs."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import cuda_kernels as ck
+
+from . import host, record, report
+from .timing import Recording, plain_copies, race
+from .workloads import KINDS, WORKLOADS, Workload, launches
+
+
+def measure(workload: Workload) -> dict[str, object]:
+    kind, inputs = KINDS[workload.op], workload.inputs()
+    torch.compiler.reset()
+    contenders = plain_copies(workload.moved) | {
+        "ours": launches(kind.ours, inputs),
+        "torch eager": launches(kind.theirs, inputs),
+        "torch.compile": launches(torch.compile(kind.theirs, dynamic=False), inputs),
+    }
+    recordings = {name: Recording(each) for name, each in contenders.items()}
+    with ck.force(overlap=0):
+        recordings["ours, no overlap"] = Recording(contenders["ours"])
+    times = {name: round(time, 2) for name, time in race(recordings).items()}
+    regime = ck.explain(kind.ours, *inputs[0]).regime
+    print(f"{workload.name}: {times['ours'] / times['copy']:.3f} of {workload.target}", times)
+    return {"name": workload.name, "regime": regime, "target": workload.target, "times": times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--results", type=Path, default=record.RESULTS)
+    results = parser.parse_args().results
+    costs = {"warm": host.warm_calls(), "start": host.start_up()}
+    print(costs)
+    kernels = [measure(workload) for workload in WORKLOADS]
+    record.write(results / "speed.json", {"kernels": kernels, **costs})
+    report.write(results / "speed.json")
+
+
+if __name__ == "__main__":
+    main()

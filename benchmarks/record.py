@@ -1,0 +1,60 @@
+"""What a record in `results/` says about where it was made, and of which sources."""
+
+import datetime
+import hashlib
+import json
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import cuda_kernels as ck
+from cuda_kernels.build import nvrtc
+from cuda_kernels.runtime import devices
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks/results"
+_SUFFIXES = (".py", ".pyx", ".pxd", ".cu", ".cuh", ".h")
+_PACKAGES = ("cuda-bindings", "numpy", "cupy-cuda13x", "cupy-cuda12x", "numba-cuda", "jax", "torch")
+
+
+def source_hash() -> str:
+    """Hash all code of the three packages."""
+    digest = hashlib.sha256()
+    for file in sorted(ROOT.glob("cuda_kernels*/**/*")):
+        if file.suffix in _SUFFIXES:
+            digest.update(f"{file.relative_to(ROOT)}\n".encode() + file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def describe() -> dict[str, Any]:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    installed = {
+        each.name.replace("_", "-"): each.version for each in [*metadata.distributions()][::-1]
+    }
+    return {
+        "date": datetime.date.today().isoformat(),
+        "sources": source_hash(),
+        "card": devices.describe(0).name,
+        "driver": subprocess.check_output(query, text=True).split()[0],
+        "major": ck.runtime.MAJOR,
+        "nvrtc": nvrtc.find().version.split()[0],
+        "python": sys.version.split()[0],
+        "packages": {name: installed[name] for name in _PACKAGES if name in installed},
+    }
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(describe() | content, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    current = source_hash()
+    records = {
+        file.name: json.loads(file.read_text())["sources"] for file in RESULTS.glob("*.json")
+    }
+    for name, sources in sorted(records.items()):
+        print(name, "is current" if sources == current else f"is of {sources}, not of {current}")
+    sys.exit(set(records.values()) != {current})

@@ -1,0 +1,69 @@
+"""Turn the speed record into the tables and the plot of docs/speed.md. It needs no GPU."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .record import RESULTS, ROOT
+
+PAGE = ROOT / "docs/speed.md"
+MARK = "<!-- `python -m benchmarks` writes all below this line. -->\n"
+COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(header)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def kernel_table(kernels: list[dict[str, Any]]) -> str:
+    columns = ("copy", "ours", "ours, no overlap", "torch.compile", "torch eager")
+    rows = (
+        (
+            each["name"],
+            *(f"{each['times'][column]:.2f}" for column in columns),
+            f"**{each['times']['ours'] / each['times']['copy']:.3f}**",
+            f"{each['target']:.2f}",
+        )
+        for each in kernels
+    )
+    return table(("Microseconds, bfloat16", *columns, "ours / copy", "goal"), rows)
+
+
+def plot_kernels(kernels: list[dict[str, Any]], path: Path) -> None:
+    figure = Figure((8, 1 + 0.42 * len(kernels)), layout="constrained")
+    axes, limit = figure.subplots(), 4.0
+    for shift, (name, colour) in enumerate(COLOURS.items()):
+        ratios = [each["times"][name] / each["times"]["copy"] for each in kernels]
+        places = [index + 0.28 * (shift - 1) for index in range(len(kernels))]
+        bars = axes.barh(places, [min(r, limit) for r in ratios], 0.27, color=colour, label=name)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(kernels)), [each["name"] for each in kernels], fontsize=8)
+    axes.set(xlim=(0, limit + 0.35), ylim=(len(kernels) - 0.5, -0.5))
+    axes.set_xlabel("time over a copy of the same bytes (bars stop at 4)")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def write(source: Path) -> None:
+    data = json.loads(source.read_text())
+    plot_kernels(data["kernels"], PAGE.with_name("speed.png"))
+    parts = [
+        f"{data['card']}, driver {data['driver']}, NVRTC {data['nvrtc']}, "
+        f"torch {data['packages']['torch']}, sources `{data['sources']}`.\n",
+        "![Time over a copy, for each op](speed.png)\n",
+        kernel_table(data["kernels"]),
+        table(
+            ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
+        ),
+        table(("Start-up", "Milliseconds"), ((k, f"{v:.0f}") for k, v in data["start"].items())),
+    ]
+    PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *parts]))
+
+
+if __name__ == "__main__":
+    write(RESULTS / "speed.json")
