@@ -1,4 +1,4 @@
-"""Installs outside the checkout. `make test` runs the other tests on a wheel made from the sdist."""
+"""Installs outside the checkout. `make test` itself covers the sdist and its wheel."""
 
 import os
 import shutil
