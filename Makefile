@@ -26,7 +26,7 @@ lint: .venv-cu13/tools
 	.venv-cu13/bin/ruff check .
 	.venv-cu13/bin/ruff format --check .
 	.venv-cu13/bin/mypy
-	.venv-cu13/bin/cython-lint cuda_kernels/runtime/*.pyx cuda_kernels/runtime/*.pxd
+	PATH="$(CURDIR)/.venv-cu13/bin:$$PATH" cython-lint cuda_kernels/runtime/*.pyx cuda_kernels/runtime/*.pxd
 	.venv-cu13/bin/clang-format --dry-run --Werror $(DEVICE_CODE)
 
 wheel: build/dist/built
