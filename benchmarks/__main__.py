@@ -9,7 +9,7 @@ import cuda_kernels as ck
 
 from . import host, record, report
 from .timing import Recording, plain_copies, race
-from .workloads import KINDS, WORKLOADS, Workload, launches
+from .workloads import KINDS, SWEPT, WORKLOADS, Workload, launches
 
 
 def measure(workload: Workload) -> dict[str, object]:
@@ -24,19 +24,34 @@ def measure(workload: Workload) -> dict[str, object]:
     with ck.force(overlap=0):
         recordings["ours, no overlap"] = Recording(contenders["ours"])
     times = {name: round(time, 2) for name, time in race(recordings).items()}
-    regime = ck.explain(kind.ours, *inputs[0]).regime
+    regime = workload.plan(inputs).regime
     print(f"{workload.name}: {times['ours'] / times['copy']:.3f} of {workload.target}", times)
     return {"name": workload.name, "regime": regime, "target": workload.target, "times": times}
+
+
+def sweep_widths() -> dict[str, dict[int, float]]:
+    """For each op and width, our time over the copy's."""
+    moved = 1 << 28
+    copies = {name: Recording(each) for name, each in plain_copies(moved).items()}
+    ratios: dict[str, dict[int, float]] = {}
+    for workload in SWEPT:
+        ours = Recording(launches(KINDS[workload.op].ours, workload.inputs()))
+        times = race(copies | {"ours": ours}, replays=7)
+        ratio = times["ours"] / times["copy"] * moved / workload.moved
+        ratios.setdefault(workload.op, {})[workload.width] = round(ratio, 3)
+    print(ratios)
+    return ratios
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     results = parser.parse_args().results
+    kernels = [measure(workload) for workload in WORKLOADS]
+    widths = sweep_widths()
     costs = {"warm": host.warm_calls(), "start": host.start_up()}
     print(costs)
-    kernels = [measure(workload) for workload in WORKLOADS]
-    record.write(results / "speed.json", {"kernels": kernels, **costs})
+    record.write(results / "speed.json", {"kernels": kernels, "widths": widths, **costs})
     report.write(results / "speed.json")
 
 

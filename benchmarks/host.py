@@ -65,9 +65,11 @@ def warm_calls() -> dict[str, float]:
     module, symbol = launch.Module(device, binary.cubin), binary.symbols[plan.kernel]
     bare = launch.Launch(module, symbol, params, plan.grid, plan.block, overlap=plan.overlap)
 
+    fused = ck.fuse(lambda x, weight: ck.rms_norm(x, weight))
     calls: dict[str, Callable[[], Any]] = {
         "bare launch": lambda: bare(),
         "ours, DeviceArray": lambda: ck.rms_norm(ox, ow, out=oy),
+        "ours, DeviceArray, fused": lambda: fused(ox, ow, out=oy),
         "CuPy RawKernel": lambda: raw((1,), (256,), (x, w, y, size)),
         "ours, CuPy": lambda: ck.rms_norm(x, w, out=y),
         "ours, torch": lambda: ck.rms_norm(tx, tw, out=ty),

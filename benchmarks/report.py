@@ -1,6 +1,7 @@
 """Turn the speed record into the tables and the plot of docs/speed.md. It needs no GPU."""
 
 import json
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def kernel_table(kernels: list[dict[str, Any]]) -> str:
             each["name"],
             *(f"{each['times'][column]:.2f}" for column in columns),
             f"**{each['times']['ours'] / each['times']['copy']:.3f}**",
-            f"{each['target']:.2f}",
+            f"{each['target']:.2f}" if each["target"] else "",
         )
         for each in kernels
     )
@@ -49,14 +50,47 @@ def plot_kernels(kernels: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def plot_widths(widths: dict[str, dict[str, float]], path: Path) -> None:
+    figure = Figure((8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for (op, ratios), colour in zip(widths.items(), ("#0b7a4b", "#3b5bb5"), strict=True):
+        for odd, marker in ((0, "o"), (1, "x")):
+            points = [
+                (int(width), ratio) for width, ratio in ratios.items() if int(width) % 2 == odd
+            ]
+            label = f"{op}, {'odd' if odd else 'even'} widths"
+            axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=4, label=label)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.axhline(1.15, color="grey", linewidth=0.8, linestyle="--")
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="width of a row", ylabel="time over a copy (goal dashed)")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
+def width_table(widths: dict[str, dict[str, float]]) -> str:
+    def worst(ratios: dict[str, float], odd: int) -> str:
+        width = max((each for each in ratios if int(each) % 2 == odd), key=ratios.__getitem__)
+        return f"{ratios[width]:.3f} at {width}"
+
+    rows = (
+        (op, f"{statistics.median(ratios.values()):.3f}", worst(ratios, 0), worst(ratios, 1))
+        for op, ratios in widths.items()
+    )
+    return table(("Time over a copy", "median", "worst even width", "worst odd width"), rows)
+
+
 def write(source: Path) -> None:
     data = json.loads(source.read_text())
     plot_kernels(data["kernels"], PAGE.with_name("speed.png"))
+    plot_widths(data["widths"], PAGE.with_name("widths.png"))
     parts = [
         f"{data['card']}, driver {data['driver']}, NVRTC {data['nvrtc']}, "
         f"torch {data['packages']['torch']}, sources `{data['sources']}`.\n",
         "![Time over a copy, for each op](speed.png)\n",
         kernel_table(data["kernels"]),
+        "![Time over a copy, for each width](widths.png)\n",
+        width_table(data["widths"]),
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),

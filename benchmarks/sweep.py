@@ -17,14 +17,10 @@ from cuda_kernels.runtime import devices
 from .timing import Recording, plain_copies, race
 from .workloads import KINDS, Workload, launches
 
-PACKS = (1, 2, 3, 4, 6, 8)
+PACKS = (1, 2, 3, 4, 5, 6, 8)
 CANDIDATES: list[dict[str, Any]] = [
     {},
-    *(
-        {"regime": regime, "packs": packs, "threads": threads}
-        for regime, packs, threads in product(("narrow", "tiled"), (1, 2, 3, 4), (64, 128, 256))
-    ),
-    *({"regime": "ordinary", "packs": packs} for packs in PACKS),
+    *({"regime": r, "packs": p} for r, p in product(("narrow", "tiled", "ordinary"), PACKS)),
     *({"regime": "wide", "packs": p, "cluster": c} for p, c in product(PACKS, (2, 4, 8, 16))),
 ]
 
@@ -34,9 +30,9 @@ def sweep(workload: Workload) -> str:
     plans: dict[str, tuple[dict[str, Any], Plan]] = {}
     for candidate in CANDIDATES:
         with suppress(ValueError), ck.force(**candidate):
-            plan = ck.explain(op, *inputs[0])
+            plan = workload.plan(inputs)
             shape = f"{plan.regime[0]}{candidate.get('packs', '*')}/{plan.block}"
-            if plan.cluster == 1 or plan.block >= 128:
+            if plan.cluster == 1 or (plan.block >= 128 and workload.width > 8192) or not candidate:
                 plans[shape + f"x{plan.cluster}" * (plan.cluster > 1)] = candidate, plan
     with ThreadPoolExecutor() as pool:
         units = {plan.unit for _, plan in plans.values() if plan.unit}
@@ -51,7 +47,7 @@ def sweep(workload: Workload) -> str:
     times = race(recordings, replays=5)
     copy = times.pop("copy")
     ranked = sorted(times, key=times.__getitem__)
-    shown = [name for place, name in enumerate(ranked) if place < 8 or "*" in name]
+    shown = [name for place, name in enumerate(ranked) if place < 5 or "*" in name]
     ratios = " ".join(f"{name}={times[name] / copy:.3f}" for name in shown)
     return f"{workload.name} copy {copy:.2f} us: {ratios}"
 

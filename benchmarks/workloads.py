@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import cuda_kernels as ck
+from cuda_kernels.plan import Plan
 
 from .timing import Launch, copies_needed, random
 
@@ -23,19 +24,79 @@ class Kind:
 
 def _add_rms_norm(x: Any, residual: Any, weight: Any) -> Any:
     h = x + residual
-    return functional.rms_norm(h, weight.shape, weight, 1e-6), h
+    return _rms_norm(h, weight), h
+
+
+def _rms_norm(x: Any, weight: Any = None) -> Any:
+    return functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def _adaln(x: Any, scale: Any, shift: Any) -> Any:
+    return _rms_norm(x) * (1 + scale) + shift
+
+
+def _rms_norm_rope(x: Any, weight: Any, cos: Any, sin: Any) -> Any:
+    y = _rms_norm(x, weight)
+    return y * cos + torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2) * sin
+
+
+def _quantize(x: Any, dtype: Any, largest: float) -> Any:
+    scale = x.abs().amax(-1, keepdim=True).float() / largest
+    return ((x / scale).round() if dtype == torch.int8 else x / scale).to(dtype), scale
+
+
+def _prologue(x: Any, scale: Any, shift: Any) -> Any:
+    y = _hadamard(_adaln(x, scale, shift))
+    return _quantize(y, torch.int8, 127)
+
+
+def _modulation(rows: int, width: int) -> tuple[Any, ...]:
+    """Two batches, each with its own slices of a table, as in LTX-Video."""
+    table = random(2, 1, 6, width)
+    return random(2, rows // 2, width), table[:, :, 1], table[:, :, 0]
+
+
+H64 = ck.hadamard(torch.eye(64, device="cuda", dtype=torch.bfloat16))
+
+
+def _hadamard(x: Any) -> Any:
+    """torch has no such transform; order 4096 is two products with the matrix of order 64."""
+    return (H64 @ x.view(-1, 64, 64) @ H64).view(x.shape)
+
+
+def _rows(*shapes: str) -> Callable[[int, int], tuple[Any, ...]]:
+    """Make full arrays ("x") and weights ("w")."""
+    return lambda m, n: tuple(random(m, n) if kind == "x" else random(n) for kind in shapes)
 
 
 KINDS = {
-    "rms_norm": Kind(
-        ck.rms_norm,
-        lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
-        lambda m, n: (random(m, n), random(n)),
+    "rms_norm": Kind(ck.rms_norm, _rms_norm, _rows("x", "w"), 4),
+    "layer_norm": Kind(
+        ck.layer_norm,
+        lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+        _rows("x", "w", "w"),
         4,
     ),
-    "add_rms_norm": Kind(
-        ck.add_rms_norm, _add_rms_norm, lambda m, n: (random(m, n), random(m, n), random(n)), 8
+    "adaln": Kind(ck.adaln, _adaln, _modulation, 4),
+    "rms_norm_rope": Kind(
+        partial(ck.rms_norm_rope, interleaved=True), _rms_norm_rope, _rows("x", "w", "x", "x"), 8
     ),
+    "softmax": Kind(ck.softmax, partial(torch.softmax, dim=-1), _rows("x"), 4),
+    "gelu": Kind(ck.gelu, functional.gelu, _rows("x"), 4),
+    "hadamard": Kind(ck.hadamard, _hadamard, _rows("x"), 4),
+    "rms_norm+fp8": Kind(
+        ck.fuse(lambda x, weight: ck.quantize(ck.rms_norm(x, weight), "float8_e4m3fn")),
+        lambda x, weight: _quantize(_rms_norm(x, weight), torch.float8_e4m3fn, 448),
+        _rows("x", "w"),
+        3,
+    ),
+    "adaln+hadamard+int8": Kind(
+        ck.fuse(lambda x, a, b: ck.quantize(ck.hadamard(ck.adaln(x, a, b)), "int8")),
+        _prologue,
+        _modulation,
+        3,
+    ),
+    "add_rms_norm": Kind(ck.add_rms_norm, _add_rms_norm, _rows("x", "x", "w"), 8),
     "swiglu": Kind(
         ck.swiglu,
         lambda gate, up: functional.silu(gate) * up,
@@ -60,6 +121,12 @@ class Workload:
     def moved(self) -> int:
         return int(KINDS[self.op].bytes_per_element * self.rows * self.width)
 
+    def plan(self, inputs: list[tuple[Any, ...]]) -> Plan:
+        ours = KINDS[self.op].ours
+        if isinstance(ours, partial):
+            return ck.explain(ours.func, *inputs[0], **ours.keywords)
+        return ck.explain(ours, *inputs[0])
+
     def inputs(self) -> list[tuple[Any, ...]]:
         torch.manual_seed(0)
         make = KINDS[self.op].arguments
@@ -79,4 +146,26 @@ WORKLOADS = [
     Workload("rms_norm", 2048, 65536, 1.03),
     Workload("add_rms_norm", 16384, 4096, 1.02),
     Workload("swiglu", 4096, 14336, 1.01),
+    Workload("layer_norm", 16384, 4096, 1.03),
+    Workload("adaln", 16384, 4096, 1.03),
+    Workload("rms_norm_rope", 16384, 4096, 1.03),
+    Workload("softmax", 16384, 4096, 1.02),
+    Workload("softmax", 1024, 131072, 1.03),
+    Workload("softmax", 8, 131072, 1.40),
+    Workload("gelu", 16384, 4096),
+    Workload("hadamard", 16384, 4096),
+    Workload("rms_norm+fp8", 16384, 4096, 1.05),
+    Workload("adaln+hadamard+int8", 16384, 4096, 1.20),
+]
+
+# Powers of two and their odd neighbours, the widths of real models, and vocabularies.
+WIDTHS = [
+    *(64, 65, 96, 127, 128, 129, 200, 255, 256, 257, 384, 511, 576, 768, 1023, 1024, 1025, 1536),
+    *(2048, 2049, 3072, 4096, 4099, 5120, 8191, 8192, 12288, 16384, 16385, 32768, 50257, 65536),
+    *(65537, 128256, 131072, 151936, 200019, 262143, 262144),
+]
+SWEPT = [
+    Workload(op, (1 << 26) // width, width, 1.15)
+    for op in ("rms_norm", "softmax")
+    for width in WIDTHS
 ]

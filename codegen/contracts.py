@@ -27,7 +27,15 @@ _DTYPE_SETS = {
 
 _NUMBER = (int, float)
 _ARRAY_KEYS = {"shape": str, "dtype": str}
-_INPUT_KEYS = {**_ARRAY_KEYS, "broadcast": bool, "optional": bool, "keyword": bool}
+_INPUT_KEYS = {
+    **_ARRAY_KEYS,
+    "broadcast": bool,
+    "optional": bool,
+    "keyword": bool,
+    "number": bool,
+    "nullable": bool,
+}
+_OUTPUT_KEYS = {**_ARRAY_KEYS, "may_be": str, "given": str}
 _OP_KEYS = {"name": str, "error": _NUMBER, "of": str}
 # For each C++ type of a scalar: its kind, and the keys it takes with the types of their values.
 _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -123,27 +131,29 @@ def _dtypes(cursor: Cursor, text: str, fields: list[str]) -> tuple[str, ...]:
     return names
 
 
-def _array(cursor: Cursor, written: bool, earlier: list[Array | Scalar]) -> Array:
-    accepted = {**_ARRAY_KEYS, "may_be": str} if written else _INPUT_KEYS
+def _array(
+    cursor: Cursor, written: bool, earlier: list[Array | Scalar], derived: list[str]
+) -> Array:
+    accepted = _OUTPUT_KEYS if written else _INPUT_KEYS
     keys = _keys(cursor, accepted, ("shape", "dtype"))
     inputs = [field for field in earlier if isinstance(field, Array) and not field.written]
-    typed = [field.name for field in inputs if not field.optional]
+    typed = [field.name for field in inputs if not field.may_be_none]
     typed += [f.name for f in earlier if isinstance(f, Scalar) and f.kind == "dtype"]
 
     dtypes = _dtypes(cursor, keys.pop("dtype"), typed)
     if written and len(dtypes) != 1:
         raise error_at(cursor, f"{cursor.spelling} is written, so it needs exactly one dtype")
     shape = tuple(keys.pop("shape").split())
-    known = {axis for field in inputs if not field.optional for axis in field.shape}
+    known = {axis for field in inputs if not field.may_be_none for axis in field.shape} | {*derived}
     for index, axis in enumerate(shape):
         if not (axis.isidentifier() or axis.isdecimal() or (axis == "..." and index == 0)):
             raise error_at(cursor, f"{axis!r} is no axis: use a name, a number or a first `...`")
         if (written or keys.get("broadcast")) and not axis.isdecimal() and axis not in known:
             raise error_at(cursor, f"axis {axis!r} is not set by an earlier, required input")
     may_be = tuple(keys.pop("may_be", "").split())
-    for name in may_be:
+    for name in (*may_be, *keys.get("given", "").split()):
         if name not in (field.name for field in inputs):
-            raise error_at(cursor, f"may_be names {name!r}, which is not an earlier input")
+            raise error_at(cursor, f"{name!r} is not an earlier input")
     name = _name(cursor, cursor.spelling)
     return Array(name, _doc(cursor), written, shape, dtypes, may_be=may_be, **keys)
 
@@ -160,9 +170,9 @@ def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
 
 
 def _op(struct: Cursor, family: str) -> Op:
-    keys = _keys(struct, _OP_KEYS, tuple(_OP_KEYS))
-    if keys["of"] not in ("element", "row"):
-        raise error_at(struct, f"of must be 'element' or 'row', not {keys['of']!r}")
+    keys = _keys(struct, {**_OP_KEYS, "derived": str}, tuple(_OP_KEYS))
+    if keys["of"] not in ("element", "unit", "row"):
+        raise error_at(struct, f"of must be 'element', 'unit' or 'row', not {keys['of']!r}")
     fields: list[Array | Scalar] = []
     for cursor in struct.type.get_fields():
         type = cursor.type.spelling.removeprefix("ck::")
@@ -172,7 +182,7 @@ def _op(struct: Cursor, family: str) -> Op:
             continue  # the plan fills it
         field: Array | Scalar
         if type in ("In", "Out"):
-            field = _array(cursor, type == "Out", fields)
+            field = _array(cursor, type == "Out", fields, keys.get("derived", "").split())
         elif type in _SCALARS:
             field = _scalar(cursor, *_SCALARS[type])
         else:
@@ -183,6 +193,6 @@ def _op(struct: Cursor, family: str) -> Op:
         fields.append(field)
     name, params = _name(struct, keys["name"]), layout(struct.type)
     op = Op(name, family, _doc(struct), keys["error"], keys["of"], tuple(fields), params)
-    if not op.inputs or op.inputs[0].optional or not op.outputs:
+    if not op.inputs or op.inputs[0].may_be_none or not op.outputs:
         raise error_at(struct, f"{op.name} needs a required In first, and an Out")
     return op

@@ -1,15 +1,22 @@
 """Turn an op's model into its signature and its documentation."""
 
 import textwrap
+from collections.abc import Sequence
 
 from .model import REQUIRED, Array, Op, Scalar
 
 _TYPES = {"real": "float", "integer": "int", "flag": "bool", "dtype": "DTypeLike", "size": "int"}
+_SIZES = {
+    "element": "its size",
+    "unit": "its size, or of 1 if that is larger",
+    "row": "the largest size in its row",
+}
 
 
 def annotation(field: Array | Scalar) -> str:
     if isinstance(field, Array):
-        name = "Array"
+        name = "Array | float" if field.number else "Array"
+        name += " | None" * field.nullable
     elif field.kind == "choice":
         name = f"Literal[{', '.join(map(repr, field.choices))}]"
     else:
@@ -39,7 +46,7 @@ def accepts(op: Op, field: Array | Scalar) -> str:
     """Say in a line what an argument takes, or what a result is."""
     if isinstance(field, Scalar):
         least = "" if field.min is None else f", at least {field.min}"
-        return " or ".join(field.choices) or annotation(field).replace("|", "or") + least
+        return _either(field.choices) or annotation(field).replace("|", "or") + least
     arrays = {array.name for array in op.inputs}
     scalars = {scalar.name for scalar in op.scalars}
     dtypes = [
@@ -47,7 +54,14 @@ def accepts(op: Op, field: Array | Scalar) -> str:
         for name in field.dtypes
     ]
     shape = f"{'broadcast to ' if field.broadcast else ''}({', '.join(field.shape)})"
-    return f"array {shape} of {' or '.join(dtypes)}" + (", optional" if field.optional else "")
+    also = ", or a number" * field.number + ", optional" * field.optional
+    return f"array {shape} of {_either(dtypes)}{also}"
+
+
+def _either(choices: Sequence[str]) -> str:
+    if len(choices) > 6:
+        return "any dtype"
+    return " or ".join(filter(None, (", ".join(choices[:-1]), *choices[-1:])))
 
 
 def meaning(field: Array | Scalar) -> str:
@@ -60,7 +74,7 @@ def meaning(field: Array | Scalar) -> str:
 def error_bound(op: Op) -> str:
     if not op.error:
         return "The only error is that of rounding to the result's dtype."
-    size = "its size" if op.error_of == "element" else "the largest size in its row"
+    size = _SIZES[op.error_of]
     return (
         f"Before its one rounding, a result differs from float64 by at most {op.error} of {size}."
     )

@@ -17,7 +17,14 @@ class Array:
     broadcast: bool = False
     optional: bool = False
     keyword: bool = False
+    nullable: bool = False
+    number: bool = False
     may_be: tuple[str, ...] = ()
+    given: str | None = None
+
+    @property
+    def may_be_none(self) -> bool:
+        return self.optional or self.nullable
 
     @property
     def default(self) -> object:

@@ -2,10 +2,32 @@
 
 from .array import DeviceArray, asarray, empty, to_device, zeros
 from .errors import CompileError, CudaError
+from .fusion.function import fuse
 from .machine import is_available, synchronize, trim_memory
+from .ops.rope.tables import rope_tables
 from .overrides import explain, force
 from .runtime.graphs import Graph
-from .runtime.ops import add_rms_norm, cast, rms_norm, swiglu
+from .runtime.ops import (
+    adaln,
+    add_layer_norm,
+    add_rms_norm,
+    cast,
+    cross_entropy,
+    dequantize,
+    embedding,
+    geglu,
+    gelu,
+    hadamard,
+    layer_norm,
+    log_softmax,
+    quantize,
+    rms_norm,
+    rms_norm_rope,
+    rope,
+    silu,
+    softmax,
+    swiglu,
+)
 from .runtime.streams import Event, Stream
 
 __version__ = "0.1.0"
@@ -17,14 +39,31 @@ __all__ = [
     "Event",
     "Graph",
     "Stream",
+    "adaln",
+    "add_layer_norm",
     "add_rms_norm",
     "asarray",
     "cast",
+    "cross_entropy",
+    "dequantize",
+    "embedding",
     "empty",
     "explain",
     "force",
+    "fuse",
+    "geglu",
+    "gelu",
+    "hadamard",
     "is_available",
+    "layer_norm",
+    "log_softmax",
+    "quantize",
     "rms_norm",
+    "rms_norm_rope",
+    "rope",
+    "rope_tables",
+    "silu",
+    "softmax",
     "swiglu",
     "synchronize",
     "to_device",

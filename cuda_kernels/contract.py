@@ -21,7 +21,10 @@ class Operand:
     dtypes: tuple[str, ...]
     broadcast: bool = False
     optional: bool = False
+    number: bool = False
     may_be: tuple[str, ...] = ()
+    given: str | None = None
+    label: str = ""  # what the caller calls it, if not `name`
 
     @property
     def has_leading(self) -> bool:
@@ -62,6 +65,7 @@ class Contract:
     error: float
     error_of: str
     struct: Struct
+    always_tuple: bool = False  # even for one result
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -69,41 +73,36 @@ class Contract:
 
     @property
     def returns_tuple(self) -> bool:
-        return len(self.outputs) > 1
-
-    @property
-    def names(self) -> list[str]:
-        """What the caller calls each operand."""
-        outs = [f"out[{index}]" for index in range(len(self.outputs))]
-        return [each.name for each in self.inputs] + (outs if self.returns_tuple else ["out"])
+        return len(self.outputs) > 1 or self.always_tuple
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(f"{self.name}: {name}" for name in self.names)
+        inputs = [each.label or each.name for each in self.inputs]
+        return labels(self.name, inputs, self.returns_tuple, len(self.outputs))
 
-    def outs(self, out: object) -> tuple[object, ...]:
-        """Read the `out` of an op with several results."""
-        if out is None:
-            return (None,) * len(self.outputs)
-        if isinstance(out, tuple | list) and len(out) == len(self.outputs):
-            return tuple(out)
-        was = f"has {len(out)} items" if isinstance(out, tuple | list) else "is not a tuple"
-        results = ", ".join(output.name for output in self.outputs)
-        raise TypeError(f"{self.name}: out {was}; it must be ({results}), each an array or None")
 
-    def wrong_device(self, index: int, device: int, first: int) -> Exception:
-        here, there = (f"on device {d}" if d >= 0 else "on the host" for d in (device, first))
-        message = f"{self.labels[index]} is {here}, but {self.names[0]} is {there}"
-        if min(device, first) < 0:
-            return TypeError(f"{message}; move host arrays with to_device()")
-        return ValueError(f"{message}; copy them to one device")
+def labels(op: str, inputs: Sequence[str], many: bool, results: int) -> tuple[str, ...]:
+    """How errors name each input and each `out`."""
+    outs = [f"out[{index}]" for index in range(results)] if many else ["out"]
+    return tuple(f"{op}: {name}" for name in (*inputs, *outs))
 
-    def bind(self, given: Sequence[Layout | None], options: Mapping[str, Any]) -> "Call":
-        """Check the layouts of the inputs, then the `out`s, and complete the results'."""
-        binding = Binding(self, given, options)
-        for operand in self.inputs:
-            binding.take(operand)
-        return binding.finish()
+
+def check_result(label: str, out: Layout | None, wanted: Layout) -> Layout:
+    """Return the layout that a result gets: that of `out`, if it suits, or else `wanted`."""
+    if wanted.nbytes >= MAX_BYTES:
+        raise ValueError(f"{label} would have shape {wanted.shape}; the limit is 2^56 bytes")
+    if out is None:
+        return wanted
+    if out.dtype != wanted.dtype:
+        raise unsupported(label, out.dtype, [wanted.dtype])
+    if out.shape != wanted.shape:
+        raise ValueError(f"{label} has shape {out.shape}; it must be {wanted.shape}")
+    if out.overlaps_itself():
+        raise ValueError(
+            f"{label} overlaps itself (shape {out.shape}, strides {out.strides}); "
+            "each element needs its own memory"
+        )
+    return out
 
 
 @dataclass(frozen=True)
@@ -116,6 +115,7 @@ class Call:
     leading: Shape
     sizes: Mapping[str, int]  # of the named axes
     options: Mapping[str, Any]
+    bounds: Mapping[str, float]  # the least value of some operands that are numbers
 
     def __getitem__(self, name: str) -> Layout:
         layout = self.arrays[name]
@@ -148,12 +148,18 @@ class Binding:
     def size(self, axis: str) -> int | None:
         return int(axis) if axis.isdecimal() else self.sizes.get(axis)
 
+    def take_inputs(self) -> None:
+        for operand in self.contract.inputs:
+            self.take(operand)
+
     def take(self, operand: Operand) -> None:
         layout, label = self.given[operand.name], self.labels[operand.name]
         if layout is None:
             if not operand.optional:
                 raise TypeError(f"{label} is None; it must be an array")
             return
+        if layout.is_number and not operand.number:
+            raise TypeError(f"{label} is a number; it must be an array")
         if layout.dtype not in self.dtypes(operand):
             advice = unsupported(label, layout.dtype, self.dtypes(operand))
             raise TypeError(f"{advice}; convert it with astype()")
@@ -186,26 +192,17 @@ class Binding:
 
     def finish(self) -> Call:
         for operand in self.contract.outputs:
-            name, label = operand.name, self.labels[operand.name]
-            wanted = Layout.contiguous(self.dtypes(operand)[0], self.full_shape(operand))
-            if wanted.nbytes >= MAX_BYTES:
-                raise ValueError(
-                    f"{label} would have shape {wanted.shape}; the limit is 2^56 bytes"
-                )
-            layout = self.given[name] or wanted
-            self.given[name] = layout
-            if layout.dtype != wanted.dtype:
-                raise unsupported(label, layout.dtype, [wanted.dtype])
-            if layout.shape != wanted.shape:
-                raise self.wrong_shape(name, f"it must be {wanted.shape}")
-            if layout.overlaps_itself():
-                raise ValueError(
-                    f"{label} overlaps itself (shape {layout.shape}, strides {layout.strides}); "
-                    "each element needs its own memory"
-                )
+            name, out = operand.name, self.given[operand.name]
+            if passed := self.given.get(operand.given or ""):
+                if out not in (None, passed):
+                    raise ValueError(f"{self.labels[name]} must be None or {operand.given} itself")
+                self.given[name] = None
+            else:
+                wanted = Layout.contiguous(self.dtypes(operand)[0], self.full_shape(operand))
+                self.given[name] = check_result(self.labels[name], out, wanted)
         arrays = dict.fromkeys(self.given, None) | {
             operand.name: given.broadcast_to(self.full_shape(operand))
             for operand in (*self.taken, *self.contract.outputs)
             if (given := self.given[operand.name])
         }
-        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options)
+        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options, {})

@@ -10,7 +10,7 @@ from . import runtime
 from .build import helper
 from .build.units import Unit
 from .cards import Card, typical
-from .contract import Call, Contract
+from .contract import Binding, Call, Contract, Scalar, labels
 from .dtypes import NAMES
 from .layout import Layout
 from .overrides import Request
@@ -22,53 +22,87 @@ _REMEMBERED_DISTANCES = 256
 
 
 class Operation:
-    """An op as Python sees it. Its family's folder has a plan and a reference under its name."""
+    """An op as Python sees it.
+
+    Its family's `plan.py` and `reference.py` have functions of its name, and `plan.py` may have
+    `check_<name>` for what the contract cannot say.
+    """
 
     def __init__(self, contract: Contract) -> None:
-        self.contract = contract
+        self.contract, self.name = contract, contract.name
+        self.scalars: Sequence[Scalar] = contract.scalars
+        self.input_names = tuple(each.name for each in contract.inputs)
+        self.numbers = sum(each.number << index for index, each in enumerate(contract.inputs))
 
-    def _find(self, module: str, suffix: str = "") -> Any:
+    def _find(self, module: str, prefix: str = "") -> Any:
         found = import_module(f".ops.{self.contract.family}.{module}", __package__)
-        return getattr(found, self.contract.name + suffix, None)
+        return getattr(found, prefix + self.name, None)
 
-    def bind(self, given: Sequence[Layout | None], options: Mapping[str, Any]) -> Call:
-        return self.contract.bind(given, options)
+    def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
+        """Check a call. `out` is None, a layout, or a tuple of either."""
+        names = [each.name for each in self.contract.outputs]
+        outs = spread_out(self.name, names, self.contract.returns_tuple, out)
+        binding = Binding(self.contract, [*inputs, *outs], options)
+        (self._find("plan", "check_") or Binding.take_inputs)(binding)
+        return binding.finish()
 
     def plan(self, call: Call, target: Target) -> Plan:
         planner: Callable[[Call, Target], Plan] = self._find("plan")
         return planner(call, target)
 
-    def reference(self, arguments: Mapping[str, Any]) -> Any:
-        """Compute the results before rounding, from NumPy arrays and scalars by name."""
+    def compute(self, **arguments: Any) -> Any:
+        """Run the reference: the results before rounding, from NumPy arrays and scalars."""
         return self._find("reference")(**arguments)
 
-    def check(self, views: Sequence[View | None], values: Sequence[Any]) -> Call:
-        scalars = zip(self.contract.scalars, values, strict=True)
-        options = {
-            scalar.name: scalar.decode(value) for scalar, value in scalars if scalar.is_option
-        }
-        return self.bind([Layout.of(view) if view else None for view in views], options)
+    def reference(self, call: Call, arguments: Mapping[str, Any]) -> Any:
+        return self.compute(**arguments)
 
-    def explain(self, views: Sequence[Any], values: Sequence[Any], request: Request) -> Plan:
-        call = self.check(views, values)
-        if views[0].device >= 0:
-            return self.plan_for(call, target_of(devices.get(views[0].device).card, request))
+    def options(self, values: Sequence[Any]) -> dict[str, Any]:
+        scalars = zip(self.scalars, values, strict=True)
+        return {scalar.name: scalar.decode(value) for scalar, value in scalars if scalar.is_option}
+
+    def labels(self, many: bool, results: int) -> tuple[str, ...]:
+        return labels(self.name, self.input_names, many, results)
+
+    def _check(self, views: Sequence[View | None], many: bool, values: Sequence[Any]) -> Call:
+        """`views` are the inputs and then `out`, or its items if there are `many`."""
+        layouts = [Layout.of(view) if view else None for view in views]
+        inputs, outs = layouts[: len(self.input_names)], layouts[len(self.input_names) :]
+        return self.bind(inputs, tuple(outs) if many else outs[0], self.options(values))
+
+    def explain(
+        self,
+        ordinal: int,
+        views: Sequence[Any],
+        many: bool,
+        values: Sequence[Any],
+        request: Request,
+    ) -> Plan:
+        call = self._check(views, many, values)
+        if ordinal >= 0:
+            return self.plan_for(call, target_of(devices.get(ordinal).card, request))
         if request.like is None:
-            return Plan(self.contract.name, "host")
+            return Plan(self.name, "host")
         return self.plan_for(call, target_of(typical(request.like), request))
 
     def plan_for(self, call: Call, target: Target) -> Plan:
-        if not any(call[output.name].nbytes for output in self.contract.outputs):
-            return Plan(self.contract.name, "empty")
+        results = (call.arrays[output.name] for output in call.contract.outputs)
+        if not any(layout and layout.nbytes for layout in results):
+            return Plan(self.name, "empty")
         return self.plan(call, target)
 
     def prepare(
-        self, views: Sequence[Any], values: Sequence[Any], request: Request | None
+        self,
+        ordinal: int,
+        views: Sequence[Any],
+        many: bool,
+        values: Sequence[Any],
+        request: Request | None,
     ) -> "Prepared":
-        call = self.check(views, values)
-        if views[0].device < 0:
+        call = self._check(views, many, values)
+        if ordinal < 0:
             return Prepared(self, call, None)
-        device = devices.get(views[0].device)
+        device = devices.get(ordinal)
         target = target_of(device.card, request)
         while (plan := self.plan_for(call, target)).unit is not None:
             module, symbols = _load(device, plan.unit, target.card.capability)
@@ -86,6 +120,20 @@ class Operation:
                 return Prepared(self, call, ready)
             target = replace(target, largest_cluster=plan.cluster // 2)
         return Prepared(self, call, None)
+
+
+def spread_out(op: str, results: Sequence[str], many: bool, out: Any) -> Sequence[Layout | None]:
+    """Read `out` as one item for each result."""
+    if out is None or not (many or isinstance(out, tuple)):
+        return [out] * len(results)
+    if not many:
+        raise TypeError(f"{op}: out is a sequence; it must be one array")
+    if not isinstance(out, tuple) or len(out) != len(results):
+        was = f"has {len(out)} items" if isinstance(out, tuple) else "is not a tuple"
+        raise TypeError(
+            f"{op}: out {was}; it must be ({', '.join(results)}), each an array or None"
+        )
+    return out
 
 
 def target_of(card: Card, request: Request | None) -> Target:
@@ -109,10 +157,15 @@ class Prepared:
     def __init__(self, operation: Operation, call: Call, ready: launch.Launch | None) -> None:
         contract = call.contract
         self.operation, self.call, self.launch = operation, call, ready
+        names = [each.name for each in contract.operands]
+        # What to allocate for each result, or the index of the input that stands in for it.
         self.results = tuple(
             (layout.shape, layout.dtype, NAMES.index(layout.dtype), layout.nbytes)
-            for layout in (call[output.name] for output in contract.outputs)
+            if (layout := call.arrays[output.name])
+            else names.index(output.given or "")
+            for output in contract.outputs
         )
+        self.bounds = tuple((names.index(name), least) for name, least in call.bounds.items())
         self.scalar_slots = [contract.struct.field(each.name).offset for each in contract.scalars]
         self.operands = []
         for operand in contract.operands:
@@ -133,10 +186,12 @@ class Prepared:
         contract = self.call.contract
         operand = contract.operands[result]
         ours, theirs = (self.call.given[contract.operands[i].name] for i in (result, other))
-        if ours and theirs and ours.overlaps(theirs, distance):
-            itself = f"be {' or '.join(operand.may_be)} itself, or " if operand.may_be else ""
+        if ours and theirs and not theirs.is_number and ours.overlaps(theirs, distance):
+            names = {each.name: each.label or each.name for each in contract.inputs}
+            allowed = " or ".join(names[name] for name in operand.may_be)
+            itself = f"be {allowed} itself, or " if allowed else ""
             raise ValueError(
-                f"{contract.labels[result]} overlaps {contract.names[other]}; "
+                f"{contract.labels[result]} overlaps {contract.labels[other].partition(': ')[2]}; "
                 f"it must {itself}share no memory with the other arrays"
             )
         if len(self._apart) >= _REMEMBERED_DISTANCES:
@@ -146,7 +201,7 @@ class Prepared:
 
 def _same_elements(call: Call, one: str, other: str) -> bool:
     a, b = call.arrays[one], call.arrays[other]
-    return bool(a and b and (a.itemsize, a.shape, a.strides) == (b.itemsize, b.shape, b.strides))
+    return bool(a and b and (a.itemsize, a.shape, a.axes) == (b.itemsize, b.shape, b.axes))
 
 
 @cache

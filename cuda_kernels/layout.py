@@ -44,6 +44,7 @@ class Layout:
     shape: Shape
     strides: Shape  # in bytes
     misalignment: int = 0  # of the first element, from a multiple of 16
+    is_number: bool = False  # a Python number, which is in no memory
 
     @classmethod
     def contiguous(cls, dtype: str, shape: Shape) -> "Layout":
@@ -53,7 +54,13 @@ class Layout:
 
     @classmethod
     def of(cls, view: Any) -> "Layout":
-        return cls(view.dtype, view.shape, view.strides, view.ptr % 16)
+        return cls(
+            view.dtype,
+            view.shape,
+            view.strides,
+            view.ptr % 16 * (not view.is_number),
+            view.is_number,
+        )
 
     @property
     def itemsize(self) -> int:
@@ -75,7 +82,7 @@ class Layout:
     @property
     def extent(self) -> tuple[int, int]:
         """The range of bytes that holds the elements, counted from the first one."""
-        if not self.nbytes:
+        if not self.nbytes or self.is_number:
             return 0, 0
         reaches = [(size - 1) * stride for size, stride in self.axes]
         return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.itemsize

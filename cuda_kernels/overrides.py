@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .runtime import call, ops
+from .runtime import call, fused, ops
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -15,10 +15,11 @@ class Request(NamedTuple):
     like: str | None = None
     tuning: tuple[tuple[str, int], ...] = ()
     explain: bool = False
+    tracer: Any = None  # records the calls while `fuse` traces a function
 
 
 @contextmanager
-def _asking(request: Request) -> Iterator[None]:
+def asking(request: Request) -> Iterator[None]:
     token = call.push_request(request)
     try:
         yield
@@ -32,9 +33,11 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Plan":
     NumPy arrays get the regime "host", except inside `force(like=...)`, where they are planned
     for a typical card of that architecture.
     """
-    if not any(op is getattr(ops, name) for name in ops.__all__):
-        raise TypeError(f"op is {op!r}; it must be one of this package's ops, such as rms_norm")
-    with _asking((call.current_request() or Request())._replace(explain=True)):
+    if not isinstance(op, fused.Caller) and not any(
+        op is getattr(ops, name) for name in ops.__all__
+    ):
+        raise TypeError(f"op is {op!r}; it must be one of this package's ops or a fused function")
+    with asking((call.current_request() or Request())._replace(explain=True)):
         plan: Plan = op(*args, **kwargs)
     return plan
 
@@ -53,5 +56,5 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         Values that the regime would otherwise choose: `packs`, `threads`, `cluster`,
         `registers`, `overlap`.
     """
-    with _asking(Request(regime, like, tuple(sorted(tuning.items())))):
+    with asking(Request(regime, like, tuple(sorted(tuning.items())))):
         yield

@@ -54,34 +54,53 @@ def hand_over(result: View, first: View) -> Array:
     return array
 
 
+def wrong_device(label: str, device: int, first: str, other: int) -> Exception:
+    here, there = (f"on device {each}" if each >= 0 else "on the host" for each in (device, other))
+    message = f"{label} is {here}, but {first.partition(': ')[2]} is {there}"
+    if min(device, other) < 0:
+        return TypeError(f"{message}; move host arrays with to_device()")
+    return ValueError(f"{message}; copy them to one device")
+
+
 def check_stream(stream: StreamLike) -> None:
     """Host calls ignore their stream, but refuse what a device call would."""
     streams.requested(stream)
 
 
 def run_on_host(
-    prepared: "Prepared", views: Sequence[Any], values: Sequence[Any], outs: list[Array]
+    prepared: "Prepared",
+    first: View,
+    views: Sequence[Any],
+    values: Sequence[Any],
+    outs: list[Array],
 ) -> None:
     """Run an op's reference, writing to `outs` or filling in those that are None."""
     call = prepared.call
     contract = call.contract
     arguments = {s.name: s.decode(value) for s, value in zip(contract.scalars, values, strict=True)}
     for operand, view in zip(contract.inputs, views, strict=False):
-        arguments[operand.name] = view and host_array(view)
+        arguments[operand.name] = view and (
+            np.array(view.number) if view.is_number else host_array(view)
+        )
 
-    layouts = [call[output.name] for output in contract.outputs]
-    rounded = [np.empty(layout.shape, dtypes.numpy_dtype(layout.dtype)) for layout in layouts]
-    if any(result.size for result in rounded):
+    layouts = {index: call.arrays[each.name] for index, each in enumerate(contract.outputs)}
+    rounded = {
+        index: np.empty(layout.shape, dtypes.numpy_dtype(layout.dtype))
+        for index, layout in layouts.items()
+        if layout
+    }
+    if any(result.size for result in rounded.values()):
         with np.errstate(all="ignore"):
-            exact = prepared.operation.reference(arguments)
-        for result, each in zip(rounded, exact if contract.returns_tuple else [exact], strict=True):
-            result[...] = dtypes.convert(np.asarray(each), result.dtype.name)
+            exact = prepared.operation.reference(call, arguments)
+        for index, result in rounded.items():
+            each = np.asarray(exact[index] if contract.returns_tuple else exact)
+            result[...] = dtypes.convert(each, result.dtype.name)
 
-    for index, view in enumerate(views[len(contract.inputs) :]):
-        if view is None:
-            outs[index] = _from_numpy(rounded[index], views[0].library_name)
+    for index, result in rounded.items():
+        if view := views[len(contract.inputs) + index]:
+            host_array(view)[...] = result
         else:
-            host_array(view)[...] = rounded[index]
+            outs[index] = _from_numpy(result, first.library_name)
 
 
 def _from_numpy(array: np.ndarray, library: str) -> Array:

@@ -55,3 +55,7 @@ def pytest_pyfunc_call(pyfuncitem):
     names = pyfuncitem._fixtureinfo.argnames
     isolation.run(pyfuncitem.obj, {name: pyfuncitem.funcargs[name] for name in names})
     return True
+
+
+def pytest_make_parametrize_id(val):
+    return val.name if type(val).__name__ == "Case" else None

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.numerics import normal
+from support import cases
+from support.numerics import as_tuple, normal
 
 import cuda_kernels as ck
 from cuda_kernels.layout import Layout
@@ -19,7 +20,7 @@ X, W = normal((3, 8)), normal(8, seed=1)
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"x": None}, TypeError, "x is of type NoneType; it must be an array"),
+        ({"x": None}, TypeError, "x is None; it must be an array"),
         ({"x": [1.0]}, TypeError, "x is of type list"),
         (
             {"x": X.astype("float64")},
@@ -67,7 +68,7 @@ def test_bad_outs():
         (X, base, ValueError, r"out has shape \(6, 8\); it must be \(3, 8\)"),
         (X, X.astype("float16"), TypeError, "out has dtype float16; it must be float32"),
         (X, frozen, ValueError, "out is read-only"),
-        (X, (X,), TypeError, "out is of type tuple"),
+        (X, (X,), TypeError, "out is a sequence; it must be one array"),
         (X, strided(base, (3, 8), (16, 4)), ValueError, "out overlaps itself"),
         (X, strided(base, (3, 8), (0, 4)), ValueError, "out overlaps itself"),
         (base[:3], base[1:4], ValueError, "out overlaps x; it must be x itself"),
@@ -147,3 +148,47 @@ def test_ops_are_ordinary_functions():
     assert ck.explain(ck.rms_norm, X).regime == "host"
     with pytest.raises(TypeError, match="one of this package's ops"):
         ck.explain(print, X)
+
+
+IDS, TABLE = np.zeros(3, "int32"), normal((5, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ck.adaln(X, W, W, norm="group"), ValueError, "norm is 'group'; it must be one of"),
+        (lambda: ck.gelu(X, approximate="tanh"), TypeError, "approximate is of type str"),
+        (lambda: ck.silu(2.0), TypeError, "x is of type float"),
+        (lambda: ck.rope(X, W[:5], W[:5]), ValueError, "at most 4, or 8 for a value for each"),
+        (lambda: ck.rope(X[:, :7], W[:7], W[:7]), ValueError, "must be at most 3$"),
+        (lambda: ck.rope(X, W[:4], W[:2]), ValueError, r"sin has shape \(2,\)"),
+        (lambda: ck.rope(X, TABLE, TABLE), ValueError, "cos has shape .* leading axes"),
+        (lambda: ck.rope(X, W[:4], W[:4], positions=IDS), ValueError, r"must be \(positions, t\)"),
+        (lambda: ck.embedding(W, IDS), ValueError, r"table has shape \(8,\)"),
+        (lambda: ck.embedding(TABLE, W), TypeError, "ids has dtype float32; it must be int32 or"),
+        (lambda: ck.cross_entropy(X, IDS[:2]), ValueError, "targets has shape"),
+        (lambda: ck.cross_entropy(X[:, :0], IDS), ValueError, "at least one column"),
+        (lambda: ck.cross_entropy(X, IDS, ignore_index=1.0), TypeError, "must be an integer"),
+        (lambda: ck.hadamard(X[:, :6]), ValueError, "must be 2.k, or 12, 20 or 28.*block="),
+        (lambda: ck.hadamard(normal(65536)), ValueError, "at most 32768"),
+        (lambda: ck.hadamard(X, block=16), ValueError, "block is 16; it must divide 8"),
+        (lambda: ck.hadamard(X, block=0), ValueError, "block is 0; it must be at least 1"),
+        (lambda: ck.quantize(X, "int16"), TypeError, "dtype is 'int16'; it must be int8 or"),
+        (lambda: ck.quantize(X, "int8", group=3), ValueError, "group is 3; it must divide"),
+        (lambda: ck.quantize(X, "int8", scale=W[:3]), ValueError, "last axis must divide"),
+        (lambda: ck.quantize(X, "int8", scale=W[:4], group=4), ValueError, "scale has shape"),
+        (lambda: ck.quantize(X, "int8", scale=W, out=(None, W.copy())), ValueError, "scale itself"),
+        (lambda: ck.dequantize(X, 1.0, "float32"), TypeError, "q has dtype float32"),
+    ],
+)
+def test_the_checks_of_single_ops(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_no_rows_give_no_rows(case):
+    args, kwargs = case.arguments((0, 16), "float16")
+    assert all(len(result) == 0 for result in as_tuple(case.op(*args, **kwargs)))
+    with ck.force(like="sm_80"):
+        assert ck.explain(case.op, *args, **kwargs).regime == "empty"

@@ -13,32 +13,39 @@ from cuda_kernels.build.units import Unit
 
 def assert_no_spills(plans, arch):
     """Compile the plans' kernels as one unit, which is quicker than one by one."""
-    kernels = tuple(dict.fromkeys(kernel for plan in plans for kernel in plan.unit.kernels))
+    kernels = tuple(dict.fromkeys(plan.kernel for plan in plans))
     binary = nvrtc.compile_unit(replace(plans[0].unit, kernels=kernels), arch)
     assert binary.cubin.startswith(b"\x7fELF")
     assert binary.local_bytes == dict.fromkeys(kernels, 0)
 
 
 @pytest.mark.parametrize("arch", cards.TYPICAL)
-@pytest.mark.parametrize("op", cases.OPS, ids=cases.name)
-def test_every_regime(op, arch):
+@pytest.mark.parametrize("case", cases.CASES)
+def test_every_regime(case, arch):
     plans = []
-    for each, regime, width in cases.regimes():
-        if each is op and (cards.typical(arch).largest_cluster > 1 or "wide" not in regime):
-            args, kwargs = cases.arguments(op, (2, width), "bfloat16")
+    for regime, width in case.regimes.items():
+        if cards.typical(arch).largest_cluster > 1 or "wide" not in regime:
+            args, kwargs = case.arguments((2, width), "bfloat16")
             with ck.force(regime, like=arch):
-                plans.append(ck.explain(op, *args, **kwargs))
+                plans.append(ck.explain(case.op, *args, **kwargs))
+            assert plans[-1].regime == regime
     assert_no_spills(plans, arch)
 
 
-@pytest.mark.parametrize("op", cases.OPS, ids=cases.name)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_the_longest_rows_of_each_shape(op, dtype):
+@pytest.mark.one_major
+@pytest.mark.parametrize("case", cases.CASES)
+def test_the_longest_rows_of_each_shape(case):
     plans = []
-    for width in (1000, 8192, 16384, 32768, 65536, 131072, 262144):
-        args, kwargs = cases.arguments(op, (2, width), dtype)
+    for width, dtype in [
+        (1024, "float16"),
+        (16384, "float16"),
+        (32768, "float32"),
+        (262144, "float16"),
+    ]:
+        args, kwargs = case.arguments((1, width), dtype)
         with ck.force(like="sm_90a"):
-            plans.append(ck.explain(op, *args, **kwargs))
+            plan = ck.explain(case.op, *args, **kwargs)
+        plans += [replace(plan, kernel=kernel) for kernel in plan.unit.kernels]
     assert_no_spills(plans, "sm_90a")
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import cases
 from support.numerics import FLOATS
 
 import cuda_kernels as ck
@@ -100,3 +101,10 @@ def test_division_by_multiplication_is_exact(value, dividend):
     assert magic["multiplier"] < 1 << 64
     for each in (dividend, dividend // value * value, max(0, dividend // value * value - 1)):
         assert each * magic["multiplier"] >> 64 >> magic["shift"] == each // value
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("width", [48, 1027, 4096, 20000])
+def test_no_row_count_needs_a_kernel_of_its_own(case, width):
+    calls = [case.arguments((rows, width), "float16") for rows in (1, 2, 140)]
+    assert len({plan(case.op, *args, **kwargs).unit for args, kwargs in calls}) == 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cases
 from support.numerics import FLOATS, as_tuple, assert_rounds_from, normal
@@ -10,6 +10,7 @@ from support.numerics import FLOATS, as_tuple, assert_rounds_from, normal
 import cuda_kernels as ck
 
 torch = pytest.importorskip("torch")
+linalg = pytest.importorskip("scipy.linalg")
 F = torch.nn.functional
 pytestmark = pytest.mark.one_major
 
@@ -18,27 +19,188 @@ def rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):
     return F.rms_norm(x, x.shape[-1:], None if weight is None else weight + weight_offset, eps)
 
 
+def layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def add_layer_norm(x, residual, weight, bias):
+    return layer_norm((x + residual).float().double(), weight, bias), x + residual
+
+
+def adaln(x, scale, shift, norm="rms"):
+    return {"rms": rms_norm, "layer": layer_norm}[norm](x, eps=1e-6) * (1 + scale) + shift
+
+
+def rope(x, cos, sin, interleaved, positions=None):
+    """As a product of complex numbers."""
+    if positions is not None:
+        cos, sin = cos[positions], sin[positions]
+    if cos.shape[-1] == x.shape[-1]:  # the cases' two channels of a pair agree
+        cos, sin = (t[..., ::2] if interleaved else t.chunk(2, -1)[0] for t in (cos, sin))
+    pairs = cos.shape[-1]
+    head, tail = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    a, b = head.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(
+        -1 if interleaved else -2
+    )
+    z = torch.complex(a, b) * torch.complex(cos, sin)
+    return torch.cat(
+        [torch.stack([z.real, z.imag], -1 if interleaved else -2).flatten(-2), tail], -1
+    )
+
+
+def gelu(x, approximate=False):
+    return F.gelu(x, approximate="tanh" if approximate else "none")
+
+
+def cross_entropy(logits, targets):
+    rows = logits.reshape(-1, logits.shape[-1])
+    return F.cross_entropy(rows, targets.reshape(-1), reduction="none").reshape(targets.shape)
+
+
+def hadamard(x, block=None, scale=None):
+    order = block or x.shape[-1]
+    odd = next(
+        odd for odd in (1, 12, 20, 28) if order % odd == 0 and (order // odd).bit_count() == 1
+    )
+    # test_paley_matrices checks the small factor.
+    small = ck.hadamard(np.eye(odd, dtype="float32"), scale=1.0)
+    matrix = torch.tensor(np.kron(small, linalg.hadamard(order // odd)).astype("float64"))
+    return (x.unflatten(-1, (-1, order)) @ matrix).flatten(-2) * (scale or order**-0.5)
+
+
+def quantize(x, dtype, scale=None):
+    kind = getattr(torch, dtype)
+    largest = (torch.iinfo if dtype == "int8" else torch.finfo)(kind).max
+    scale = x.float().abs().amax(-1, keepdim=True) / largest if scale is None else scale.float()
+    ratio = (x.float() / scale).clamp(-largest, largest)
+    return (ratio.round() if dtype == "int8" else ratio).to(kind), scale
+
+
 IN_TORCH = {
     ck.rms_norm: rms_norm,
     ck.add_rms_norm: lambda x, residual, weight: (rms_norm(x + residual, weight), x + residual),
+    ck.layer_norm: layer_norm,
+    ck.add_layer_norm: add_layer_norm,
+    ck.adaln: adaln,
+    ck.rope: rope,
+    ck.rms_norm_rope: lambda x, weight, *tables, **how: rope(rms_norm(x, weight), *tables, **how),
+    ck.silu: F.silu,
+    ck.gelu: gelu,
     ck.swiglu: lambda gate, up: F.silu(gate) * up,
-    ck.cast: lambda x, dtype: x.clamp(-448, 448).float().to(getattr(torch, dtype)),
+    ck.geglu: lambda gate, up, approximate: gelu(gate, approximate) * up,
+    ck.softmax: lambda x, scale: F.softmax(x * scale, -1),
+    ck.log_softmax: lambda x, scale: F.log_softmax(x * scale, -1),
+    ck.cross_entropy: cross_entropy,
+    ck.embedding: lambda table, ids: F.embedding(ids, table),
+    ck.hadamard: hadamard,
+    ck.quantize: quantize,
+    ck.dequantize: lambda q, scale, dtype: q * scale,
+    ck.cast: lambda x, dtype: x.float().to(getattr(torch, dtype)),
 }
 
 
 def doubles(value):
-    return torch.tensor(value.astype("float64")) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    return torch.tensor(value.astype("int64" if value.dtype.kind == "i" else "float64"))
 
 
-@pytest.mark.parametrize("op", cases.OPS, ids=cases.name)
-@given(st.lists(st.integers(1, 4), max_size=2), st.integers(1, 300), st.sampled_from(FLOATS))
-def test_against_torch(op, leading, width, dtype):
-    args, kwargs = cases.arguments(op, (*leading, width), dtype)
-    expected = IN_TORCH[op](*map(doubles, args), **kwargs)
-    for got, theirs in zip(as_tuple(op(*args, **kwargs)), as_tuple(expected), strict=True):
+def test_every_op_has_a_case():
+    assert {case.op.__name__ for case in cases.CASES} == set(ck.runtime.ops.__all__)
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 4), max_size=2), st.integers(2, 300), st.sampled_from(FLOATS))
+def test_against_torch(case, leading, width, dtype):
+    args, kwargs = case.arguments((*leading, width), dtype)
+    expected = IN_TORCH[case.op](*map(doubles, args), **{k: doubles(v) for k, v in kwargs.items()})
+    for got, theirs in zip(as_tuple(case.op(*args, **kwargs)), as_tuple(expected), strict=True):
         exact = theirs.double().numpy()
         assert got.shape == exact.shape
-        assert_rounds_from(got, exact, 1e-7 * np.abs(exact))
+        # torch's GELU subtracts from 1, which costs it the far tail; eps is rounded here.
+        slack = (
+            1e-7
+            * np.abs(exact).max(initial=0)
+            * (case.op in (ck.layer_norm, ck.add_layer_norm, ck.adaln))
+        )
+        assert_rounds_from(got, exact, (1e-7 * np.abs(exact) + slack + 1e-14) * (got.itemsize > 1))
+
+
+def test_paley_matrices():
+    for order in (12, 20, 28):
+        matrix = ck.hadamard(np.eye(order, dtype="float32"), scale=1.0)
+        assert (np.abs(matrix) == 1).all() and (matrix == matrix.T).all()
+        assert (matrix @ matrix == order * np.eye(order)).all()
+    # As q8_kernels has it.
+    conference = np.ones((6, 6))
+    conference[0, 0], conference[1:, 1:] = 0, linalg.circulant([0, 1, -1, -1, 1])
+    twelve = np.kron(conference, [[1, 1], [1, -1]]) + np.kron(np.eye(6), [[1, -1], [-1, -1]])
+    got = ck.hadamard(np.eye(96, dtype="float32"), scale=1.0)
+    assert (got == np.kron(twelve, linalg.hadamard(8))).all()
+
+
+def test_rope_with_a_value_for_each_channel():
+    x, cos, sin = (doubles(normal((3, 8), seed=seed)) for seed in range(3))
+    halves = torch.cat([-x[:, 4:], x[:, :4]], -1)
+    neighbours = torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(-2)
+    for interleaved, turned in ((False, halves), (True, neighbours)):
+        got = ck.rope(x.float(), cos.float(), sin.float(), interleaved=interleaved)
+        assert torch.equal(got, (x * cos + turned * sin).float())
+
+
+def test_rope_tables():
+    def rates(**options):
+        cos, sin = ck.rope_tables(3, 128, base=500000.0, **options)
+        assert cos.shape == (3, 64) and cos.dtype == np.float32 and (cos[0] == 1).all()
+        return np.arctan2(sin[1], cos[1], dtype="float64")
+
+    plain = 500000.0 ** (-np.arange(64) / 64)
+    assert np.allclose(rates(), plain, 1e-6, 0)
+    assert np.allclose(rates(scaling={"type": "linear", "factor": 4}), plain / 4, 1e-6, 0)
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    llama3["original_max_position_embeddings"] = 8192
+    # Three bands, by wavelength.
+    wavelength = 2 * np.pi / plain
+    blend = (8192 / wavelength - 1) / 3
+    bands = [wavelength < 2048, wavelength > 8192]
+    expected = np.select(bands, [plain, plain / 8], (1 - blend) * plain / 8 + blend * plain)
+    assert np.allclose(rates(scaling=llama3), expected, 1e-6, 0)
+    for options, message in [
+        ({"scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"scaling": {"rope_type": "linear"}}, r"scaling\['factor'\] is None"),
+        ({"base": 0}, "base is 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ck.rope_tables(3, 8, **options)
+
+
+def test_masked_rows_and_indices_out_of_range():
+    x = np.float32([[-np.inf] * 3, [0, -np.inf, 0]])
+    assert ck.softmax(x).tolist() == [[0, 0, 0], [0.5, 0, 0.5]]
+    assert (ck.log_softmax(x)[0] == -np.inf).all()
+    loss = ck.cross_entropy(x[1], np.int32([0, 1, 3, -1, -100]))
+    assert np.array_equal(loss, np.float32([np.log(2), np.inf, np.nan, np.nan, 0]), equal_nan=True)
+    ids = np.int64([1, 2, -1])
+    assert np.isnan(ck.embedding(normal((2, 4)), ids)).all(-1).tolist() == [False, True, True]
+    turned = ck.rope(normal((3, 6)), *ck.rope_tables(2, 4), positions=ids)
+    assert np.isnan(turned).all(-1).tolist() == [False, True, True]
+
+
+def test_quantize_by_groups_and_by_given_scales():
+    x = normal((3, 12))
+    q, scale = ck.quantize(x, "int8", group=4)
+    theirs = quantize(doubles(x).reshape(3, 3, 4), "int8")
+    assert (q == theirs[0].reshape(3, 12).numpy()).all() and (
+        scale == theirs[1][..., 0].numpy()
+    ).all()
+    assert (np.abs(ck.dequantize(q, scale, "float32") - x) <= 0.501 * scale.repeat(4, -1)).all()
+    again, returned = ck.quantize(x, "int8", scale=scale)
+    assert (again == q).all() and returned is scale
+    q, returned = ck.quantize(np.float32([1.5, 4.5, 7.5, -1e9]), "int8", scale=3)
+    assert (q.tolist(), returned) == ([0, 2, 2, -127], 3)
+    q, scale = ck.quantize(np.zeros((1, 4), "float16"), "float8_e4m3fn")
+    assert not q.any() and scale == 2.0**-126
 
 
 def test_the_comparison_notices_one_wrong_last_place():

@@ -1,110 +1,169 @@
-"""Turn a call of a row op into a plan."""
+"""Turn a job for the row engine into a plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from ..build.units import Unit, read_source
 from ..contract import Call
 from ..plan import Plan, Target
 from . import regimes
 from .arrays import MAX_AXES, RowArray, access, divisor, merge_axes, operand_type
-from .regimes import Geometry, ceil_div
+from .job import Job
+from .regimes import Demand, Geometry, ceil_div
 
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
 
-
-def row_arrays(call: Call) -> list[RowArray]:
-    """List the arrays of a call whose operands all have one full shape."""
-    arrays = []
-    for operand in call.contract.operands:
-        layout, given = call.arrays[operand.name], call.given[operand.name]
-        if layout and given:
-            layout = layout.broadcast_to(layout.shape or (1,))
-            shared = operand.broadcast and len(given.shape) <= 1
-            arrays.append(RowArray(operand.name, layout, operand in call.contract.outputs, shared))
-    return arrays
+_RAGGED, _DEEP, _PAIRED = 1, 2, 4  # the Traits of tile.cuh
 
 
-def plan_rows(
-    call: Call, target: Target, *, reduces: bool, arrays: Sequence[RowArray] | None = None
-) -> Plan:
-    """Plan the kernel named after the op, whose template takes a Shape and then each operand.
+@dataclass(frozen=True)
+class Packing:
+    """How a job's rows are cut into packs, whichever regime then shares them out."""
 
-    Unless it `reduces`, a row may be cut anywhere and joined to the next.
-    """
-    contract = call.contract
-    arrays = arrays or row_arrays(call)
-    given_width = arrays[0].layout.shape[-1]
-    arrays = merge_axes(arrays, columns_too=not reduces)
-    anchor = next(array for array in arrays if array.written)
-    *leading, width = anchor.layout.shape
-    if len(leading) > MAX_AXES:
-        raise ValueError(
-            f"{contract.name}: these strides leave {len(leading)} leading axes that cannot be "
-            f"merged, and {MAX_AXES} is the limit; copy an array in parts, or drop an axis"
+    arrays: list[RowArray]
+    leading: tuple[int, ...]
+    width: int
+    vector: int
+    ragged: bool
+    phase_mask: int
+    accesses: Mapping[str, str]
+
+    @classmethod
+    def of(cls, op: str, job: Job, ragged: bool) -> "Packing":
+        arrays = merge_axes(job.arrays, columns_too=job.joinable)
+        leading = arrays[0].layout.shape[:-1]
+        width = arrays[0].layout.shape[-1] if job.joinable else job.width
+        if len(leading) > MAX_AXES:
+            raise ValueError(
+                f"{op}: these strides leave {len(leading)} leading axes that cannot be merged, "
+                f"and {MAX_AXES} is the limit; copy an array in parts, or drop an axis"
+            )
+        streamed = [a for a in arrays if a.role == "row" and a.step and not a.shared]
+        widest = max((array.layout.itemsize for array in streamed), default=4)
+        vector = job.vector or (8 if job.lane_columns > 128 else max(4, min(8, 16 // widest)))
+
+        anchor = find_anchor(arrays)
+        follows = anchor.role == "row" and anchor.is_dense and not job.aligned
+        period = anchor.period(vector) if follows else 1
+        edges = (width, job.width, job.half or 0, *job.edges)
+        ragged = ragged or any(edge % vector for edge in edges) or any(anchor.phases(period))
+        phase_mask = period - 1 if ragged else 0
+        accesses = {a.name: access(a, vector, anchor if phase_mask else None) for a in arrays}
+        if (job.half or 0) % vector:
+            accesses = {name: how.replace("kPacked", "kLoose") for name, how in accesses.items()}
+        return cls(arrays, leading, width, vector, ragged, phase_mask, accesses)
+
+    @property
+    def words(self) -> int:
+        """The registers that one pack of each input takes."""
+        copies = {"kPacked": 1, "kUniform": 0, "kNumber": 0}
+        sizes = (
+            array.share * array.layout.itemsize * copies.get(self.accesses[array.name], 2)
+            for array in self.arrays
+            if not array.written
         )
+        return math.ceil(self.vector * sum(sizes) / 4)
 
-    vector = max(4, min(8, 16 // max(a.layout.itemsize for a in arrays if not a.shared)))
-    period = anchor.period(vector) if anchor.is_dense else 1
-    ragged = bool(
-        width % vector
-        or given_width % vector
-        or any(anchor.phases(period))
-        or (target.regime or "").endswith("_ragged")
+
+def find_anchor(arrays: list[RowArray]) -> RowArray:
+    """The array whose alignment packs follow: the first result, if it has the rows' width."""
+    return min(arrays, key=lambda array: (array.role != "row", not array.written, array.shared))
+
+
+def plan_rows(call: Call, target: Target, job: Job) -> Plan:
+    """Plan the kernel named after the op in its family's `kernels.cu`."""
+    name = f"{call.contract.family}/kernels.cu"
+    text = f"{read_source(name)}\n{call.contract.struct.proof()}"
+    return plan_kernel(
+        call, target, job, call.contract.name, lambda kernels: Unit(name, text, kernels)
     )
-    phase_mask = period - 1 if ragged else 0
-    types = dict.fromkeys(
-        (each.name for each in contract.operands), operand_type("float32", "kAbsent")
+
+
+def plan_kernel(
+    call: Call,
+    target: Target,
+    job: Job,
+    template: str,
+    unit: Callable[[tuple[str, ...]], Unit],
+    values: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Plan a kernel whose template takes a Shape, a type for each operand, then the constants.
+
+    `values` fills further fields of its parameter.
+    """
+    op = call.contract.name
+    packing = Packing.of(op, job, ragged=(target.regime or "").endswith("_ragged"))
+    vector, width, leading = packing.vector, packing.width, packing.leading
+    count, paired = math.prod(leading), job.half is not None
+    half = job.half or 0
+    rest = vector * ceil_div(width - 2 * half, 2 * vector) if paired else 0
+    length = ceil_div(width + packing.phase_mask, vector)
+    demand = Demand(
+        op,
+        2 * ceil_div(half + rest, vector) if paired else length,
+        max(packing.words, job.floats * vector),
+        job.reduces,
+        paired,
+        ceil_div(job.lane_columns, vector),
+        vector * job.exchanges,
     )
-    words = 0
-    for array in arrays:
-        how = access(array, vector, anchor if phase_mask else None)
+
+    types = {each.name: operand_type("float32", "kAbsent") for each in call.contract.operands}
+    for array in packing.arrays:
+        how = packing.accesses[array.name]
         types[array.name] = operand_type(array.layout.dtype, how, array.shared)
-        if not array.written:
-            words += vector * array.layout.itemsize // 4 * (1 if how == "kPacked" else 2)
-
-    length, count = ceil_div(width + phase_mask, vector), math.prod(leading)
     deep = len(leading) > 3 or (len(leading) > 1 and count >= 1 << 32)
-    flags = str(ragged).lower() + ", true" * deep
+    traits = _RAGGED * packing.ragged | _DEEP * deep | _PAIRED * paired
 
-    def kernel(geometry: Geometry) -> str:
-        sizes = f"{vector}, {geometry.packs}, {geometry.thread_bound}"
-        sizes += f", {geometry.registers(words, target)}"
-        shape = f"ck::Shape<ck::Team::{geometry.team}, {sizes}, {flags}>"
-        arguments = [shape, *types.values()]
-        return f"ck::kernels::{contract.name}<{', '.join(arguments)}>"
+    def kernel(each: Geometry) -> str:
+        sizes = (
+            vector,
+            each.packs,
+            each.thread_bound,
+            each.registers(demand.words, target),
+            traits,
+        )
+        shape = f"ck::Shape<ck::Team::{each.team}, {', '.join(map(str, sizes))}>"
+        constants = [str(constant).lower() for constant in job.constants]
+        if job.exchanges:
+            constants.append("1" if each.regime == "general" else "4")  # floats exchanged at once
+        return f"ck::kernels::{template}<{', '.join([shape, *types.values(), *constants])}>"
 
     # The kernels for few and for many rows are compiled together, so no row count compiles anew.
-    both = [regimes.choose(contract.name, length, few, reduces, target) for few in (False, True)]
+    both = [regimes.choose(demand, few, target) for few in (False, True)]
     geometry = both[regimes.has_few_rows(count, target)]
-    name = f"{contract.family}/kernels.cu"
-    text = f"{read_source(name)}\n{contract.struct.proof()}"
 
     span = geometry.team_size * geometry.packs
-    segments = geometry.cluster if geometry.cluster > 1 else ceil_div(length, span)
+    segments = geometry.cluster if geometry.cluster > 1 else ceil_div(demand.length, span)
     teams = count * (1 if geometry.team == "kLoop" else segments)
-    rows = {
+    rows: dict[str, Any] = {
         "teams": teams,
         "width": width,
         "inverse_width": 1 / width,
-        "span": span * vector,
+        "span": span * vector >> paired,
         "lanes": geometry.lanes,
-        "phase_mask": phase_mask,
+        "phase_mask": packing.phase_mask,
         "axes": len(leading),
+        "half": half,
+        "rest": rest,
         "segments": divisor(segments),
         "sizes": [divisor(size) for size in leading[:0:-1]],
     }
     return Plan(
-        contract.name,
-        geometry.regime + "_ragged" * ragged,
+        op,
+        geometry.regime + "_ragged" * packing.ragged,
         kernel(geometry),
-        _grid(contract.name, ceil_div(teams * geometry.team_size, geometry.threads)),
+        _grid(op, ceil_div(teams * geometry.team_size, geometry.threads)),
         geometry.threads,
         geometry.cluster,
+        geometry.shared_memory,
         overlap=target.card.overlaps_launches and bool(target.tuning.get("overlap", 1)),
-        unit=Unit(name, text, tuple(dict.fromkeys(map(kernel, both)))),
-        params={"rows": rows} | {array.name: array.params() for array in arrays},
+        unit=unit(tuple(dict.fromkeys(map(kernel, both)))),
+        params={"rows": rows, **(values or {})}
+        | {array.name: array.params() for array in packing.arrays},
     )
 
 

@@ -9,16 +9,28 @@ cdef enum:
     RECENT_PLANS = 64
 
 
+ctypedef struct Call:
+    Work work
+    PyObject **inputs
+    Scalar *scalars
+    Py_ssize_t first  # the first input that is an array, or -1
+    int device
+    bint many  # `out` is a tuple
+
+
+cdef object active_request()
+
+
 cdef class Op:
     cdef object operation  # its name, until the first call
-    cdef tuple labels
-    cdef Py_ssize_t inputs, outputs, scalars
+    cdef tuple labels, tuple_labels  # of the inputs, then of `out` or of its items
+    cdef Py_ssize_t inputs, scalars
+    cdef unsigned numbers  # a bit for each input that may be a Python number
     cdef char kinds[MAX_SCALARS]  # r: real, i: integer, o: an option, which plans depend on
-    cdef bint many
     cdef dict plans
     cdef PyObject *recent[RECENT_PLANS]  # borrowed from `plans`, by a hash of the key
 
     cdef int setup(self) except -1
     cdef list values(self, Scalar *scalars)
-    cdef object find(self, Work *work, Scalar *scalars, object asked)
+    cdef object find(self, Call *call, object asked)
     cdef object run(self, PyObject **inputs, Scalar *scalars, object out, object stream)

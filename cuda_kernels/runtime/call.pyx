@@ -19,20 +19,25 @@ from . cimport devices
 from .buffers cimport new_view
 from .devices cimport Device
 from .launch cimport MAX_PARAMS, Launch
-from .ordering cimport begin, choose_stream, end, listed
+from .ordering cimport Work, begin, choose_stream, end, listed
+from .scalars cimport real
 from .streams cimport Stream
-from .views cimport HOST, MAX_DIMS, OURS, View, view
+from .views cimport HOST, MAX_DIMS, NUMBER, OURS, View, view, view_number
 
 cdef enum:
     KEY_WORDS = MAX_OPERANDS * (1 + 2 * MAX_DIMS) + MAX_SCALARS + 1
 
 MAX_PLANS = 1024  # for each op
 
-# What `explain` or `force` asks of the calls inside it. Calls read it only while one is active.
+# What `explain`, `force` or `fuse` asks of the calls inside it. Calls read it only while one is active.
 cdef object request = ContextVar("cuda_kernels.request", default=None)
 cdef Py_ssize_t requests = 0
 
 cdef object results = None  # that module, once a call has needed it
+
+
+cdef object active_request():
+    return request.get() if requests else None
 
 
 def current_request():
@@ -61,20 +66,29 @@ cdef class Prepared:
     cdef Launch launch
     cdef const char *params
     cdef size_t params_size
-    cdef tuple results
+    cdef tuple results, bounds
+    cdef bint many
+    cdef Py_ssize_t count  # of inputs and results
     cdef int slots[MAX_OPERANDS]  # where each array's address goes in the parameter
     cdef int scalar_slots[MAX_SCALARS]
     cdef int64_t low[MAX_OPERANDS]  # the range of each array's bytes
     cdef int64_t high[MAX_OPERANDS]
+    cdef int stand_ins[MAX_OPERANDS]  # for a result, the input that is returned in its place
     cdef unsigned in_place[MAX_OPERANDS]  # for a result, a bit for each input that it may be
 
     def __init__(self, source, bytes key):
         self.source, self.launch, self.results = source, source.launch, source.results
+        self.many, self.bounds = source.call.contract.returns_tuple, source.bounds or None
+        self.count = len(source.operands)
+        if self.count > MAX_OPERANDS:
+            raise too_many(source.operation)
         self.key, self.key_data, self.key_size = key, key, len(key)
         if self.launch is not None:
             self.params, self.params_size = self.launch.params, len(self.launch.params)
         for index, operand in enumerate(source.operands):
             self.slots[index], self.low[index], self.high[index], self.in_place[index] = operand
+        for index, result in enumerate(self.results, self.count - len(self.results)):
+            self.stand_ins[index] = result if type(result) is int else -1
         for index, slot in enumerate(source.scalar_slots):
             self.scalar_slots[index] = slot
 
@@ -92,19 +106,14 @@ cdef class Op:
         operation = self.operation
         if isinstance(operation, str):
             operation = handwritten("dispatch").named(operation)
-        contract = operation.contract
-        self.inputs, self.outputs = len(contract.inputs), len(contract.outputs)
-        self.scalars = len(contract.scalars)
-        if self.inputs + self.outputs > MAX_OPERANDS or self.scalars > MAX_SCALARS:
-            raise ValueError(
-                f"{contract.name} has too many arguments; a kernel takes {<int>MAX_OPERANDS} "
-                f"arrays, results included, and {<int>MAX_SCALARS} numbers"
-            )
-        for index, scalar in enumerate(contract.scalars):
+        self.inputs, self.scalars = len(operation.input_names), len(operation.scalars)
+        if self.inputs >= MAX_OPERANDS or self.scalars > MAX_SCALARS:
+            raise too_many(operation)
+        for index, scalar in enumerate(operation.scalars):
             self.kinds[index] = ord("o" if scalar.is_option else scalar.kind[0])
-        self.many = contract.returns_tuple
-        self.operation = operation
-        self.labels = contract.labels
+        self.operation, self.numbers = operation, operation.numbers
+        self.tuple_labels = operation.labels(True, MAX_OPERANDS)
+        self.labels = operation.labels(False, 1)
         return 0
 
     cdef list values(self, Scalar *scalars):
@@ -114,10 +123,10 @@ cdef class Op:
             for index in range(self.scalars)
         ]
 
-    cdef object find(self, Work *work, Scalar *scalars, object asked):
+    cdef object find(self, Call *call, object asked):
         cdef uint64_t words[KEY_WORDS]
         cdef uint64_t mixed = 0
-        cdef Py_ssize_t index, count = write_key(self, work, scalars, words)
+        cdef Py_ssize_t index, count = write_key(self, call, words)
         for index in range(count):
             mixed = (mixed + words[index]) * 0x9E3779B97F4A7C15ULL
         cdef PyObject **recent = self.recent + (mixed >> 32) % RECENT_PLANS
@@ -128,7 +137,7 @@ cdef class Op:
         key = PyBytes_FromStringAndSize(<char *>words, 8 * count)
         plan = self.plans.get((key, asked))
         if plan is None:
-            plan = Prepared(self.operation.prepare(listed(work), self.values(scalars), asked), key)
+            plan = Prepared(self.operation.prepare(*described(self, call), asked), key)
             if len(self.plans) >= MAX_PLANS:
                 memset(self.recent, 0, sizeof(self.recent))
                 self.plans.pop(next(iter(self.plans)), None)
@@ -139,51 +148,83 @@ cdef class Op:
 
     cdef object run(self, PyObject **inputs, Scalar *scalars, object out, object stream):
         cdef PyObject *views[MAX_OPERANDS]
-        cdef Work work
+        cdef Call call
         cdef Py_ssize_t index
         if self.labels is None:
             self.setup()
-        work.views, work.count, work.written = views, 0, self.inputs
+        asked = request.get() if requests else None
+        if asked is not None and asked.tracer is not None:
+            arrays = [<object>inputs[index] for index in range(self.inputs)]
+            passes_out = out is not None or stream is not None
+            return asked.tracer.record(self.operation, arrays, self.values(scalars), passes_out)
+
+        call.work.views, call.work.count, call.work.written = views, 0, self.inputs
+        call.inputs, call.scalars, call.first = inputs, scalars, -1
+        call.many = isinstance(out, (tuple, list))
         try:
             for index in range(self.inputs):
-                add_view(self, &work, <object>inputs[index])
-            if self.many:
-                if type(out) is not tuple or len(<tuple>out) != self.outputs:
-                    out = self.operation.contract.outs(out)
+                add_view(self, &call, <object>inputs[index])
+            if call.first < 0:
+                raise TypeError(f"{self.labels[0]} must be an array, since no other argument is one")
+            if call.many:
+                out = tuple(out)
+                if self.inputs + len(<tuple>out) > MAX_OPERANDS:
+                    raise too_many(self.operation)
                 for each in <tuple>out:
-                    add_view(self, &work, each)
+                    add_view(self, &call, each)
             else:
-                add_view(self, &work, out)
-            return execute(self, &work, scalars, out, stream)
+                add_view(self, &call, out)
+            return execute(self, &call, out, stream, asked)
         finally:
-            for index in range(work.count):
+            for index in range(call.work.count):
                 Py_XDECREF(views[index])
 
 
-cdef inline int add_view(Op op, Work *work, object array) except -1:
-    cdef Py_ssize_t index = work.count
-    work.views[index] = NULL
-    work.count += 1
-    if index and array is None:
+cdef too_many(operation):
+    return ValueError(
+        f"{operation.name} has too many arguments; a kernel takes {<int>MAX_OPERANDS} arrays, "
+        f"results included, and {<int>MAX_SCALARS} scalars"
+    )
+
+
+cdef inline tuple labels(Op op, Call *call):
+    return op.tuple_labels if call.many else op.labels
+
+
+cdef inline int add_view(Op op, Call *call, object array) except -1:
+    cdef Py_ssize_t index = call.work.count
+    call.work.views[index] = NULL
+    call.work.count += 1
+    if array is None:
         return 0
-    cdef View made = view(array, op.labels, index)
+    cdef View made = view_number(array) if op.numbers >> index & 1 else None
+    if made is None:
+        made = view(array, labels(op, call), index)
+        if call.first < 0:
+            call.first, call.device = index, made.device
+        elif made.device != call.device:
+            raise results.wrong_device(
+                labels(op, call)[index], made.device, op.labels[call.first], call.device
+            )
     Py_INCREF(made)
-    work.views[index] = <PyObject *>made
-    if made.device != (<View>work.views[0]).device:
-        raise op.operation.contract.wrong_device(index, made.device, (<View>work.views[0]).device)
+    call.work.views[index] = <PyObject *>made
     return 0
 
 
-cdef Py_ssize_t write_key(Op op, Work *work, Scalar *scalars, uint64_t *words) noexcept:
+cdef tuple described(Op op, Call *call):
+    return call.device, listed(&call.work), call.many, op.values(call.scalars)
+
+
+cdef Py_ssize_t write_key(Op op, Call *call, uint64_t *words) noexcept:
     """Write all that a plan depends on, and return the number of words."""
     cdef PyObject *each
     cdef Py_ssize_t index, axis, used = 1
-    words[0] = (<View>work.views[0]).device
-    for index in range(work.count):
-        each = work.views[index]
-        words[used] = <uint64_t>-1
+    words[0] = 2 * call.device + call.many
+    for index in range(call.work.count):
+        each = call.work.views[index]
+        words[used] = <uint64_t>(-1 if each == NULL else -2)
         used += 1
-        if each != NULL:
+        if each != NULL and (<View>each).library != NUMBER:
             words[used - 1] = (<View>each).code | (<View>each).ndim << 8
             words[used - 1] |= ((<View>each).ptr & 15) << 16
             for axis in range((<View>each).ndim):
@@ -192,58 +233,71 @@ cdef Py_ssize_t write_key(Op op, Work *work, Scalar *scalars, uint64_t *words) n
                 used += 2
     for index in range(op.scalars):
         if op.kinds[index] == b"o":
-            words[used] = scalars[index].integer
+            words[used] = call.scalars[index].integer
             used += 1
     return used
 
 
-cdef object execute(Op op, Work *work, Scalar *scalars, object out, object stream):
+cdef object execute(Op op, Call *call, object out, object stream, object asked):
+    cdef Work *work = &call.work
     cdef Stream chosen = None
     cdef Py_ssize_t index
-    cdef bint allocates = False
-    if (<View>work.views[0]).device != HOST:
-        chosen = choose_stream(work, devices.get((<View>work.views[0]).device), stream)
+    cdef bint complete = True
+    if call.device != HOST:
+        chosen = choose_stream(work, devices.get(call.device), stream)
     elif stream is not None:
         results.check_stream(stream)
     for index in range(work.count):
         if work.views[index] == NULL:
-            allocates |= index >= work.written
+            complete &= index < work.written
         elif (<View>work.views[index]).ndim < 0:
-            (<View>work.views[index]).acquire(op.labels[index], chosen)
+            (<View>work.views[index]).acquire(labels(op, call)[index], chosen)
 
-    asked = request.get() if requests else None
     if asked is not None and asked.explain:
-        return op.operation.explain(listed(work), op.values(scalars), asked)
-    cdef Prepared plan = <Prepared>op.find(work, scalars, asked)
-    check_results(op, plan, work)
-    if chosen is not None and not allocates:
-        launch(op, plan, work, scalars)
+        return op.operation.explain(*described(op, call), asked)
+    cdef Prepared plan = <Prepared>op.find(call, asked)
+    check_values(op, plan, call)
+    if chosen is not None and complete:
+        launch(op, plan, work, call.scalars)
         return out
 
-    cdef list outs = list(out) if op.many else [out]
+    cdef list outs = list(out) if call.many else [out] * len(plan.results)
+    cdef View first = <View>work.views[call.first]
+    while work.count < plan.count:
+        add_view(op, call, None)
+    for index, result in enumerate(plan.results):
+        if type(result) is int:
+            outs[index] = <object>call.inputs[<Py_ssize_t>result]
+        elif outs[index] is None and chosen is not None:
+            outs[index] = make_result(work, first, op.inputs + index, result)
     if chosen is None:
-        results.run_on_host(plan.source, listed(work), op.values(scalars), outs)
+        results.run_on_host(plan.source, first, listed(work), op.values(call.scalars), outs)
     else:
-        for index in range(op.outputs):
+        launch(op, plan, work, call.scalars)
+        for index in range(len(outs)):
             if outs[index] is None:
-                outs[index] = make_result(work, op.inputs + index, plan.results[index])
-        launch(op, plan, work, scalars)
-        for index in range(op.outputs):
-            if outs[index] is None:
-                outs[index] = results.hand_over(
-                    <View>work.views[op.inputs + index], <View>work.views[0]
-                )
-    return tuple(outs) if op.many else outs[0]
+                outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
+    return tuple(outs) if plan.many else outs[0]
 
 
-cdef int check_results(Op op, Prepared plan, Work *work) except -1:
+cdef int check_values(Op op, Prepared plan, Call *call) except -1:
+    """Check what a plan does not fix: numbers, and where the results lie."""
+    cdef Work *work = &call.work
     cdef Py_ssize_t i, j
     cdef int64_t distance
+    if plan.bounds is not None:
+        for i, least in plan.bounds:
+            real(op.operation.name, op.operation.input_names[i], (<View>work.views[i]).number, least, False)
     for i in range(work.written, work.count):
         if work.views[i] == NULL:
             continue
+        if plan.stand_ins[i] >= 0:
+            if (<View>work.views[i]).ptr != (<View>work.views[plan.stand_ins[i]]).ptr:
+                name = op.operation.input_names[plan.stand_ins[i]]
+                raise ValueError(f"{labels(op, call)[i]} must be None or {name} itself")
+            continue
         if (<View>work.views[i]).readonly:
-            raise ValueError(f"{op.labels[i]} is read-only; pass a writable array, or none")
+            raise ValueError(f"{labels(op, call)[i]} is read-only; pass a writable array, or none")
         for j in range(i):
             if work.views[j] == NULL:
                 continue
@@ -255,9 +309,9 @@ cdef int check_results(Op op, Prepared plan, Work *work) except -1:
     return 0
 
 
-cdef object make_result(Work *work, Py_ssize_t index, tuple result):
+cdef object make_result(Work *work, View first, Py_ssize_t index, tuple result):
     """Allocate a result in the first array's library, or else in our memory and return None."""
-    cdef View first = <View>work.views[0], made
+    cdef View made
     shape, dtype, code, size = result
     array = None if first.library == OURS else results.allocate(first, shape, dtype)
     if array is None:

@@ -12,6 +12,8 @@ dtypes = handwritten("dtypes")
 
 
 cdef wrong_type(str op, str name, object value, str accepted):
+    if hasattr(value, "_as_scalar"):
+        value._as_scalar(op, name, None)  # raises
     return TypeError(f"{op}: {name} is of type {type(value).__name__}; it must be {accepted}")
 
 
@@ -23,6 +25,8 @@ cdef float real(str op, str name, object value, double least, bint optional) exc
             return number
     elif value is None and optional:
         return NAN
+    elif hasattr(value, "_as_scalar"):  # within `fuse`
+        return value._as_scalar(op, name, least)
     elif isinstance(value, bool) or not (isinstance(value, Real) or dtypes.is_number(value)):
         raise wrong_type(op, name, value, "a number on the host")
     elif not isinstance(value, int):

@@ -11,6 +11,8 @@ class View:
     shape: Shape
     strides: Shape
     library_name: str
+    is_number: bool
+    number: float
     def derive(self, offset: int, dtype: str, shape: Shape, strides: Shape) -> View: ...
 
 class Holder:

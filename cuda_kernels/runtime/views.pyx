@@ -2,6 +2,9 @@
 
 import sys
 
+import numpy
+
+cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 
 from . import handwritten
@@ -15,14 +18,20 @@ dtypes = handwritten("dtypes")
 cdef tuple NAMES = dtypes.NAMES
 cdef tuple ITEMSIZES = tuple([dtypes.ITEMSIZES[name] for name in NAMES])
 cdef dict DLPACK_CODES = {dtypes.DLPACK[name]: code for code, name in enumerate(NAMES)}
-cdef tuple LIBRARY_NAMES = ("", "numpy", "cupy", "numba", "torch", "jax", "", "", "numpy")
+cdef tuple LIBRARY_NAMES = ("", "", "numpy", "cupy", "numba", "torch", "jax", "", "", "numpy")
 
 cdef dict libraries = {}  # by an array's type
 cdef dict codes = {}  # by NumPy dtype
+# The latest answer from each, which the next array nearly always repeats.
+cdef object latest_kind = None, latest_dtype = None
+cdef Library latest_library
+cdef int latest_code
+cdef type Generic = numpy.generic
 cdef object cupy_stream = None
 cdef dlpack.Exchange *torch_exchange = NULL
 
 
+@cython.no_gc
 cdef class View:
     """Where an array's elements are, and what keeps them there."""
 
@@ -41,6 +50,14 @@ cdef class View:
     @property
     def library_name(self):
         return LIBRARY_NAMES[self.library]
+
+    @property
+    def is_number(self):
+        return self.library == NUMBER
+
+    @property
+    def number(self):
+        return (<float *>&self.ptr)[0]
 
     def derive(self, Py_ssize_t offset, str dtype, tuple shape, tuple strides):
         """Return another view of the same memory. The caller keeps it within bounds."""
@@ -117,10 +134,13 @@ cdef int checked_ndim(str label, Py_ssize_t ndim) except -1:
 
 
 cdef int code_of(object dtype, str label) except -1:
-    code = codes.get(dtype)
-    if code is None:
-        code = codes[dtype] = NAMES.index(dtypes.of_array(dtype, label))
-    return code
+    global latest_dtype, latest_code
+    if dtype is not latest_dtype:
+        code = codes.get(dtype)
+        if code is None:
+            code = codes[dtype] = NAMES.index(dtypes.of_array(dtype, label))
+        latest_code, latest_dtype = code, dtype
+    return latest_code
 
 
 cdef Library classify(object array, str label) except *:
@@ -165,6 +185,19 @@ cdef Library classify(object array, str label) except *:
     return library
 
 
+cdef View view_number(object value):
+    """Return None unless `value` is a real Python or NumPy scalar."""
+    if not isinstance(value, (float, int)):
+        if type(value) is latest_kind or not isinstance(value, Generic) or not dtypes.is_number(value):
+            return None
+    if isinstance(value, bool):
+        return None
+    cdef View result = View.__new__(View)
+    result.library = result.origin = NUMBER
+    (<float *>&result.ptr)[0] = <double>value
+    return result
+
+
 cdef View view(object array, tuple labels, Py_ssize_t index):
     """View `array`, which errors call `labels[index]`. A DLPack one still has to be acquired."""
     if isinstance(array, Holder) and (<Holder>array)._view is not None:
@@ -173,8 +206,13 @@ cdef View view(object array, tuple labels, Py_ssize_t index):
 
 
 cdef View view_foreign(object array, str label):
-    known = libraries.get(type(array))
-    cdef Library library = classify(array, label) if known is None else <Library><int>known
+    global latest_kind, latest_library
+    cdef Library library = latest_library
+    if type(array) is not latest_kind:
+        known = libraries.get(type(array))
+        library = classify(array, label) if known is None else <Library><int>known
+        if known is not None and library != NUMPY:
+            latest_kind, latest_library = type(array), library
     cdef View result = View.__new__(View)
     result.library = result.origin = library
     result.owner = array
@@ -188,7 +226,7 @@ cdef View view_foreign(object array, str label):
     elif library == NUMBA or library == INTERFACE:
         read_interface(result, label)
     elif library == NUMPY or library == HOST_INTERFACE:
-        result.owner = array = sys.modules["numpy"].asarray(array)
+        result.owner = array = numpy.asarray(array)
         result.device = HOST
         result.ptr, result.readonly = array.__array_interface__["data"]
         result.code = code_of(array.dtype, label)

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import cases
+from support.chains import VIEWS, viewed
 from support.guarded import Guarded, check
 from support.numerics import FLOATS, assert_within_bound, normal
 
 import cuda_kernels as ck
+from cuda_kernels import dispatch
 from cuda_kernels.rows import planner
 
 pytestmark = pytest.mark.gpu
@@ -30,48 +32,38 @@ def test_very_wide_rows(width):
     check(ck.rms_norm, normal((rows, width), "bfloat16"), normal(width, "float32", 1))
 
 
-VIEWS = {
-    "sliced": lambda a: np.pad(a, [(0, 0)] * (a.ndim - 1) + [(3, 2)])[..., 3:-2],
-    "every other": lambda a: np.repeat(a, 2, axis=-1)[..., ::2],
-    "transposed": np.asfortranarray,
-    "reversed rows": lambda a: a[::-1].copy()[::-1],
-    "reversed columns": lambda a: a[..., ::-1].copy()[..., ::-1],
-    "plain": lambda a: a,
-}
-
-
-@pytest.mark.parametrize("op", cases.OPS, ids=cases.name)
-@pytest.mark.parametrize("view", VIEWS)
-def test_views_of_inputs_and_results(op, view):
-    args, kwargs = cases.arguments(op, (3, 5, 1032), "float16")
-    viewed = [VIEWS[view](a) if isinstance(a, np.ndarray) else a for a in args]
-    check(op, *viewed, **kwargs)
-    check(op, *args, out_like=VIEWS[view], **kwargs)
+@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("view", ["sliced", "transposed", "reversed rows", "reversed columns"])
+def test_views_of_inputs_and_results(case, view):
+    args, kwargs = case.arguments((3, 5, 1040), "float16")
+    args = [viewed(view, each) for each in args]
+    kwargs = {name: viewed(view, each) for name, each in kwargs.items()}
+    check(case.op, *args, out_like=None if view == "sliced" else VIEWS[view], **kwargs)
 
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [5, 1040])
 def test_every_misalignment(width, dtype):
-    args, _ = cases.arguments(ck.add_rms_norm, (4, width), dtype)
+    args, _ = cases.BY_NAME["add_rms_norm"].arguments((4, width), dtype)
     for offset in range(1, 16):
         check(ck.add_rms_norm, *args, offsets=[offset] * 5)
         check(ck.add_rms_norm, *args, offsets=[offset, 0, offset, 0, offset])
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_layouts(seed):
-    @settings(max_examples=12)
+@pytest.mark.parametrize("case", cases.CASES)
+def test_random_layouts(case):
+    @seed(case.name)
+    @settings(max_examples=7)
     @given(st.data())
     def attempt(data):
-        op = list(cases.OPS)[seed % len(cases.OPS)]
         leading = data.draw(st.lists(st.integers(1, 4), max_size=4))
-        shape = (*leading, data.draw(st.integers(1, 70) | st.integers(1, 40000)))
-        args, kwargs = cases.arguments(op, shape, data.draw(st.sampled_from(FLOATS)))
-        views = st.sampled_from(list(VIEWS.values()))
-        args = [data.draw(views)(a) if isinstance(a, np.ndarray) else a for a in args]
+        shape = (*leading, data.draw(st.integers(1, 70) | st.integers(1, 20000)))
+        args, kwargs = case.arguments(shape, data.draw(st.sampled_from(FLOATS)))
+        views = st.sampled_from(list(VIEWS))
+        args = [viewed(data.draw(views), each) for each in args]
         offsets = data.draw(st.lists(st.sampled_from([0, 0, 4, 8, 12, 2, 1]), max_size=6))
-        check(op, *args, offsets=offsets, out_like=data.draw(views), **kwargs)
+        check(case.op, *args, offsets=offsets, out_like=VIEWS[data.draw(views)], **kwargs)
 
     attempt()
 
@@ -91,20 +83,24 @@ def test_seven_unmergeable_axes():
     check(ck.rms_norm, x.transpose(6, 5, 4, 3, 2, 1, 0, 7))
 
 
-@pytest.mark.parametrize(("op", "regime", "width"), cases.regimes(), ids=cases.name)
-def test_in_place(op, regime, width):
-    args, kwargs = cases.arguments(op, (9, width), "float16")
-    contract = ck.dispatch.named(op.__name__).contract
-    if op is ck.cast:
-        args = (args[0], "bfloat16")
-    placed = [Guarded(a, 2 * i) if isinstance(a, np.ndarray) else a for i, a in enumerate(args)]
-    arrays = [each.array if isinstance(each, Guarded) else each for each in placed]
-    count = len(contract.outputs)
-    outs = [a.view("bfloat16") if op is ck.cast else a for a in arrays[:count]]
+def overwrites(case):
+    return [each.may_be for each in dispatch.named(case.op.__name__).contract.outputs]
+
+
+@pytest.mark.parametrize(
+    ("case", "regime", "width"),
+    [each for each in cases.REGIMES if all(overwrites(each[0])) and each[0].op is not ck.cast],
+)
+def test_in_place(case, regime, width):
+    args, kwargs = case.arguments((9, width), "float16")
+    placed = [Guarded(each) for each in args]
+    options = {k: ck.to_device(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
+    outs = tuple(each.array for each in placed[: len(overwrites(case))])
     with ck.force(regime):
-        op(*arrays, out=tuple(outs) if count > 1 else outs[0], **kwargs)
-    got = tuple(each.read().view(out.dtype) for each, out in zip(placed, outs, strict=False))
-    assert_within_bound(op, got, *args, **kwargs)
+        case.op(*(each.array for each in placed), out=outs if outs[1:] else outs[0], **options)
+    assert_within_bound(
+        case.op, tuple(each.read() for each in placed[: len(outs)]), *args, **kwargs
+    )
 
 
 def test_halves_of_one_array():

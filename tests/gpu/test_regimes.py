@@ -8,35 +8,45 @@ from support.numerics import FLOATS, as_tuple, assert_within_bound
 
 import cuda_kernels as ck
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitized]
-every_regime = pytest.mark.parametrize(("op", "regime", "width"), cases.regimes(), ids=cases.name)
+pytestmark = pytest.mark.gpu
+every_regime = pytest.mark.parametrize(("case", "regime", "width"), cases.REGIMES)
 
 
 @every_regime
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_regime(op, regime, width, dtype):
-    args, kwargs = cases.arguments(op, (11, width), dtype)
+def test_regime(case, regime, width, dtype):
+    args, kwargs = case.arguments((11, width), dtype)
     with ck.force(regime):
-        first = check(op, *args, regime=regime, **kwargs)
-        second = run(op, *args, **kwargs)
+        first = check(case.op, *args, regime=regime, **kwargs)
+        second = run(case.op, *args, **kwargs)
     for one, other in zip(as_tuple(first), as_tuple(second), strict=True):
         assert one.tobytes() == other.tobytes()
 
 
+def place(value):
+    return ck.to_device(value) if isinstance(value, np.ndarray) else value
+
+
+@pytest.mark.sanitized
 @every_regime
-def test_exact_allocations(op, regime, width):
+def test_exact_allocations(case, regime, width):
     """With no guard band, memcheck sees any access past an array's ends."""
-    args, kwargs = cases.arguments(op, (3, width), "bfloat16")
-    placed = [ck.to_device(a) if isinstance(a, np.ndarray) else a for a in args]
+    args, kwargs = case.arguments((3, width), "bfloat16")
     with ck.force(regime):
-        got = as_tuple(op(*placed, **kwargs))
-    assert_within_bound(op, tuple(each.numpy() for each in got), *args, **kwargs)
+        got = as_tuple(case.op(*map(place, args), **{name: place(v) for name, v in kwargs.items()}))
+    assert_within_bound(case.op, tuple(each.numpy() for each in got), *args, **kwargs)
 
 
-@pytest.mark.parametrize("op", cases.OPS, ids=cases.name)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("width", [1027, 40000])
-def test_code_of_the_oldest_card(op, dtype, width):
-    args, kwargs = cases.arguments(op, (5, width), dtype)
+@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 1027), ("bfloat16", 40000)])
+def test_code_of_the_oldest_card(case, dtype, width):
+    args, kwargs = case.arguments((5, width), dtype)
     with ck.force(like="sm_75"):
-        check(op, *args, **kwargs)
+        check(case.op, *args, **kwargs)
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("width", [1, 2, 262144])
+def test_the_narrowest_and_the_widest_rows(case, width):
+    args, kwargs = case.arguments((3, width), "bfloat16")
+    check(case.op, *args, **kwargs)

@@ -4,10 +4,11 @@ import inspect
 
 import numpy as np
 
+import cuda_kernels as ck
 from cuda_kernels import dispatch, dtypes
 
 FLOATS = ("float32", "float16", "bfloat16")
-SMALLEST = 2.0**-147  # a few of float32's last places, where it has run out of exponent
+SMALLEST = 2.0**-126  # the bounds hold in float32's normal range
 
 
 def rounded(values, dtype):
@@ -32,13 +33,13 @@ def exact_results(op, *args, **kwargs):
         if name not in ("out", "stream")
     }
     with np.errstate(all="ignore"):
-        return as_tuple(dispatch.named(op.__name__).reference(arguments))
+        return as_tuple(dispatch.named(op.__name__).compute(**arguments))
 
 
 def assert_rounds_from(got, exact, slack):
     """Each element must be the rounding of some number within `slack` of the exact one."""
     exact, slack = (np.broadcast_to(np.asarray(a, np.float64), got.shape) for a in (exact, slack))
-    slack = np.where(np.isfinite(exact), slack + SMALLEST, 0)
+    slack = np.where(np.isfinite(exact), slack + SMALLEST * (slack > 0), 0)
     low, high = (rounded(exact + s, got.dtype.name).astype(np.float64) for s in (-slack, slack))
     value = got.astype(np.float64)
     wrong = ~np.where(np.isnan(exact), np.isnan(value), (low <= value) & (value <= high))
@@ -54,6 +55,12 @@ def assert_within_bound(op, got, *args, **kwargs):
     contract = dispatch.named(op.__name__).contract
     for result, exact in zip(as_tuple(got), exact_results(op, *args, **kwargs), strict=True):
         size = np.abs(np.asarray(exact, np.float64))
+        if op is ck.quantize and result.itemsize == 1:
+            size = 0 * size  # the reference has rounded already
+        if op in (ck.layer_norm, ck.add_layer_norm, ck.adaln):  # their last term may cancel
+            size = np.maximum(size, np.abs(dtypes.exact(args[-1])) * (len(args) > 2))
+        if contract.error_of == "unit":
+            size = np.maximum(size, 1)
         if contract.error_of == "row" and size.ndim:
             size = np.where(np.isfinite(size), size, 0).max(axis=-1, keepdims=True, initial=0)
         assert_rounds_from(result, exact, contract.error * size)

@@ -2,17 +2,21 @@
 // parameter of its kernels. Fields marked CK are the op's arguments and results, in order; the
 // launch plan fills the others. Marks hold Python literals, and /// comments become the docs.
 //
-// CK_OP(name=, error=, of=)
-//   error, of  before rounding, a result is within `error` times the size of that "element", or
-//              of the largest element of its "row", from the float64 result
+// CK_OP(name=, error=, of=, derived=)
+//   error, of  before rounding, a result is within `error` times a size from the float64 result:
+//              that of the "element", that or 1 if larger ("unit"), or the largest in its "row"
+//   derived    axes that the function `check_<name>` of the family's plan.py works out
 //
 // In, Out: CK(shape=, dtype=, ...)
 //   shape      axes by name or number; a first "..." stands for leading axes, which broadcast
 //   dtype      dtype names, the sets "floats", "quantized", "indices" and "any", or an earlier
 //              field, meaning its dtype
 //   broadcast  (In) the named axes may be missing or have size 1
-//   optional   (In) may be None
+//   optional   (In) may be None, which is its default
+//   nullable   (In) may be None, but has no default
 //   keyword    (In) is keyword-only
+//   number     (In) may be a Python number
+//   given      (Out) an optional input that, when passed, is returned in its place
 //   may_be     (Out) the inputs that it may overwrite in place
 //
 // Scalars: CK(default=, keyword=, ...), keyword-only unless keyword=False
@@ -39,6 +43,7 @@ struct Array {
   long long step;               // from one column to the next
   long long strides[kMaxAxes];  // of the leading axes, innermost first
   long long begin, end;         // the array lies within [data + begin, data + end)
+  long long rows, columns;      // of a table, whose size is not that of the call
 };
 
 using In = Array;

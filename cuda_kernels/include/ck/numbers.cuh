@@ -1,4 +1,4 @@
-// The small float types, and conversions between all element types.
+// The small float types, conversions between all element types, and quick arithmetic.
 //
 // These stand in for cuda_fp16.h and its kin, which NVRTC's wheel does not ship.
 #pragma once
@@ -50,6 +50,20 @@ CK_INLINE float widen(e4m3 x) {
   return size == 0x7f ? not_a_number() : 256.0f * widen(scaled);
 #endif
 }
+
+// 2^x to two last places, flushed to zero below the normal range.
+CK_INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// 1 / x to one last place, for x and the result in the normal range.
+CK_INLINE float quick_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr float kLog2E = 1.44269504f;
 
 // Round to nearest even and saturate, for cards without the instruction.
 template <int Mantissa, int Bias>

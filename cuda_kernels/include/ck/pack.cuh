@@ -124,6 +124,13 @@ struct Pack {
         const u32 pair = narrow_pair<T>(value(i), value(i + 1));
         pack.words[i * kSize / 4] |= pair << i * kSize % 4 * 8;
       }
+    } else if constexpr (kSize == 1) {
+      const auto byte = [&](int i) -> u32 { return same_bits<u8>(narrow<T>(value(i))); };
+      CK_UNROLL
+      for (int i = 0; i < N; i += 4) {
+        const u32 low = __byte_perm(byte(i), byte(i + 1), 0x40);
+        pack.words[i / 4] = __byte_perm(low, __byte_perm(byte(i + 2), byte(i + 3), 0x40), 0x5410);
+      }
     } else {
       CK_UNROLL
       for (int i = 0; i < N; ++i) pack.insert(i, narrow<T>(value(i)));
@@ -139,34 +146,6 @@ struct Pack {
   CK_INLINE void store(char* to) const {
     CK_UNROLL
     for (int at = 0; at < kBytes; at += kChunk) store_chunk<kChunk>(to + at, words + at / 4);
-  }
-
-  // These move only the elements from `low` up to `high`. They run at the ends of rows, so they
-  // are loops, small in code and in registers.
-  CK_INLINE void load_part(const char* from, int low, int high) {
-    CK_LOOP
-    for (int i = 0; i < N; ++i) {
-      drop_first();
-      if (i >= low && i < high) insert(N - 1, load_element<T, true>(from + i * kSize));
-    }
-  }
-
-  CK_INLINE void store_part(char* to, int low, int high) const {
-    Pack rest = *this;
-    CK_LOOP
-    for (int i = 0; i < min(N, high); ++i) {
-      if (i >= low) store_element<T, true>(to + i * kSize, rest.element(0));
-      rest.drop_first();
-    }
-  }
-
-  CK_INLINE void drop_first() {
-    CK_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      const int next = i + (kSize + 3) / 4;
-      const u32 above = next < kWords ? words[next] : 0;
-      words[i] = kSize < 4 ? __funnelshift_r(words[i], above, 8 * kSize) : above;
-    }
   }
 };
 
@@ -184,15 +163,19 @@ struct Window {
     for (int at = 0; at < kBytes; at += kChunk) load_chunk<kChunk>(words + at / 4, aligned + at);
   }
 
+  template <int Words>
+  CK_INLINE void skip(bool wanted) {
+    CK_UNROLL
+    for (int i = 0; i + Words < kBytes / 4; ++i) {
+      // In PTX, or the compiler may choose between two addresses and so leave the registers.
+      asm("slct.b32.s32 %0, %0, %1, %2;" : "+r"(words[i]) : "r"(words[i + Words]), "r"(-wanted));
+    }
+  }
+
   CK_INLINE Inner pack(int shift) const {
     Window moved = *this;
-    CK_UNROLL
-    for (int by = kChunk / 8; by >= 1; by /= 2) {
-      CK_UNROLL
-      for (int i = 0; i + by < kBytes / 4; ++i) {
-        moved.words[i] = shift & 4 * by ? moved.words[i + by] : moved.words[i];
-      }
-    }
+    if constexpr (kChunk > 8) moved.template skip<2>(shift & 8);
+    if constexpr (kChunk > 4) moved.template skip<1>(shift & 4);
     Inner inner;
     CK_UNROLL
     for (int i = 0; i < Inner::kWords; ++i) {

@@ -1,6 +1,6 @@
 // Reductions that leave the total in every thread of some lanes, a block or a cluster.
 //
-// A reduction is a type with a `State` of one or two floats, `identity()` and `combine(a, b)`.
+// A reduction is an object with a `State` of one or two floats, `identity()` and `combine(a, b)`.
 // `combine` must be commutative to the bit, so that all threads get the same total.
 #pragma once
 
@@ -12,6 +12,26 @@ struct Sum {
   using State = float;
   static CK_INLINE float identity() { return 0.0f; }
   static CK_INLINE float combine(float a, float b) { return a + b; }
+};
+
+struct SumOfPairs {
+  using State = float2;
+  static CK_INLINE float2 identity() { return {0.0f, 0.0f}; }
+  static CK_INLINE float2 combine(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+};
+
+// Of numbers that are not negative. A NaN wins.
+struct Largest {
+  using State = float;
+  static CK_INLINE float identity() { return 0.0f; }
+  static CK_INLINE float combine(float a, float b) {
+#if CK_ARCH >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+#endif
+  }
 };
 
 CK_INLINE float2 as_pair(float state) { return {state, 0.0f}; }
@@ -35,10 +55,10 @@ CK_INLINE float2 exchange(float2 state, int distance) {
 
 // Over each run of `lanes` lanes, a power of two. The whole warp must call it.
 template <class Op>
-CK_INLINE typename Op::State reduce_lanes(typename Op::State state, int lanes = 32) {
+CK_INLINE typename Op::State reduce_lanes(Op op, typename Op::State state, int lanes = 32) {
   CK_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance < lanes) state = Op::combine(state, exchange(state, distance));
+    if (distance < lanes) state = op.combine(state, exchange(state, distance));
   }
   return state;
 }
@@ -47,15 +67,15 @@ CK_INLINE typename Op::State reduce_lanes(typename Op::State state, int lanes = 
 class BlockReducer {
  public:
   template <class Op>
-  CK_INLINE typename Op::State reduce(typename Op::State state) {
+  CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     using State = typename Op::State;
     __shared__ State parts[2][32];
     State* mine = parts[round_++ & 1];
     const int lane = threadIdx.x % 32;
-    state = reduce_lanes<Op>(state);
+    state = reduce_lanes(op, state);
     if (lane == 0) mine[threadIdx.x / 32] = state;
     __syncthreads();
-    return reduce_lanes<Op>(lane < blockDim.x / 32 ? mine[lane] : Op::identity());
+    return reduce_lanes(op, lane < blockDim.x / 32 ? mine[lane] : op.identity());
   }
 
  private:
@@ -78,13 +98,13 @@ class ClusterReducer {
   }
 
   template <class Op>
-  CK_INLINE typename Op::State reduce(typename Op::State state) {
+  CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     using State = typename Op::State;
     const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
     const int blocks = __clusterSizeInBlocks(), count = blocks * warps;
     const u32 arrived = barrier(round_ & 1);
     float2* parts = storage().parts[round_ & 1];
-    const float2 part = as_pair(reduce_lanes<Op>(state));
+    const float2 part = as_pair(reduce_lanes(op, state));
 
     if (round_ == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     if (threadIdx.x == 0) {
@@ -105,12 +125,12 @@ class ClusterReducer {
     }
     ++round_;
 
-    state = Op::identity();
+    state = op.identity();
     CK_LOOP
     for (int i = lane; i < count; i += 32) {
-      state = Op::combine(state, from_pair<State>(parts[i]));
+      state = op.combine(state, from_pair<State>(parts[i]));
     }
-    return reduce_lanes<Op>(state);
+    return reduce_lanes(op, state);
   }
 
  private:

@@ -22,6 +22,8 @@ struct Rows {
   int phase_mask;  // ragged rows: packs start where an element's address, in elements, has these
                    // bits clear
   int axes;        // leading axes
+  int half;        // paired slots: columns from one slot to its partner
+  int rest;        // the same for the columns from 2 · half on
   Divisor segments;
   Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
 };

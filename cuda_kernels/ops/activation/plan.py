@@ -1,7 +1,12 @@
 from ...contract import Call
 from ...plan import Plan, Target
+from ...rows.job import Job
 from ...rows.planner import plan_rows
 
 
-def swiglu(call: Call, target: Target) -> Plan:
-    return plan_rows(call, target, reduces=False)
+def silu(call: Call, target: Target) -> Plan:
+    constants = tuple(call.options.values())
+    return plan_rows(call, target, Job.of(call, joinable=True, constants=constants))
+
+
+swiglu = gelu = geglu = silu

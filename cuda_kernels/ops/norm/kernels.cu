@@ -24,4 +24,37 @@ CK_ROW_KERNEL(add_rms_norm, AddRmsNorm) {
   });
 }
 
+template <class S, class X, class Weight, class Bias, class Y>
+CK_ROW_KERNEL(layer_norm, LayerNorm) {
+  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+    const auto x = row.load(X{p.x});
+    const auto weight = row.load(Weight{p.weight});
+    const auto bias = row.load(Bias{p.bias});
+    row.store(Y{p.y}, ck::layer_norm(row, x, weight, bias, p.eps));
+  });
+}
+
+template <class S, class X, class Residual, class Weight, class Bias, class Y, class H>
+CK_ROW_KERNEL(add_layer_norm, AddLayerNorm) {
+  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+    const auto x = row.load(X{p.x});
+    const auto residual = row.load(Residual{p.residual});
+    const auto weight = row.load(Weight{p.weight});
+    const auto bias = row.load(Bias{p.bias});
+    const auto h = x + residual;
+    row.store(Y{p.y}, ck::layer_norm(row, h, weight, bias, p.eps));
+    row.store(H{p.h}, h);
+  });
+}
+
+template <class S, class X, class Scale, class Shift, class Y, bool Layer>
+CK_ROW_KERNEL(adaln, AdaLn) {
+  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+    const auto x = row.load(X{p.x});
+    const auto scale = row.load(Scale{p.scale});
+    const auto shift = row.load(Shift{p.shift});
+    row.store(Y{p.y}, ck::adaln<Layer>(row, x, scale, shift, p.eps));
+  });
+}
+
 }  // namespace ck::kernels

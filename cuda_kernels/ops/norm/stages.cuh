@@ -4,9 +4,9 @@
 
 namespace ck {
 
-// x / sqrt(mean(x²) + eps)
+// Return 1 / sqrt(mean(x²) + eps). Where that would overflow, `x` is scaled up to go with it.
 template <class R, class X>
-CK_INLINE auto unit_rms(R& row, const X& x, float eps) {
+CK_INLINE float inverse_rms(R& row, X& x, float eps) {
   const float inverse_width = row.rows.inverse_width;
   float square = row.sum([](float v) { return v * v; }, x) * inverse_width + eps;
   // Squares that overflow or vanish are summed again, of the row times a power of two.
@@ -14,16 +14,70 @@ CK_INLINE auto unit_rms(R& row, const X& x, float eps) {
   if (row.any(scale != 1.0f)) {
     const float sum = row.sum([=](float v) { return (v * scale) * (v * scale); }, x);
     if (scale != 1.0f) square = sum * inverse_width + eps * scale * scale;
+    assign(x, x * fmaxf(scale, 1.0f));
   }
-  return x * scale * rsqrtf(square);
+  return rsqrtf(square) * fminf(scale, 1.0f);
 }
 
 template <class R, class X, class W>
-CK_INLINE auto rms_norm(R& row, const X& x, const W& weight, float eps, float weight_offset) {
+CK_INLINE auto rms_norm(R& row, X x, const W& weight, float eps, float weight_offset) {
+  const float inverse = inverse_rms(row, x, eps);
   if constexpr (kGiven<W>) {
-    return unit_rms(row, x, eps) * (weight + weight_offset);
+    return x * inverse * (weight + weight_offset);
   } else {
-    return unit_rms(row, x, eps);
+    return x * inverse;
+  }
+}
+
+// (x - mean) / sqrt(variance + eps)
+template <class R, class X>
+CK_INLINE auto unit_variance(R& row, const X& x, float eps) {
+  const float inverse_width = row.rows.inverse_width;
+  float scale = 1.0f, nudge = 0.0f, mean, error, variance;
+  // Nearly every row needs one attempt. A second rescales a row whose squares overflow or vanish,
+  // or centres again one whose mean is rounded by more than its spread.
+  CK_LOOP
+  for (int attempt = 0;; ++attempt) {
+    mean = row.sum([=](float v) { return v * scale; }, x) * inverse_width + nudge;
+    const auto add = [=](float2 sums, float v) -> float2 {
+      const float difference = fmaf(v, scale, -mean);
+      return {sums.x + difference, fmaf(difference, difference, sums.y)};
+    };
+    const float2 sums = row.reduce(SumOfPairs{}, row.fold(SumOfPairs::identity(), add, x));
+    error = sums.x * inverse_width;  // of `mean`
+    const float spread = sums.y * inverse_width - error * error;
+    variance = (spread < 0.0f ? 0.0f : spread) + eps * scale * scale;
+
+    const bool tiny = variance < 0x1p-100f && fabsf(mean) < 0x1p-20f;
+    const bool rescale = attempt == 0 && (tiny || !(variance < infinity()));
+    const bool centre = !rescale && nudge == 0.0f && error * error > spread;
+    if (attempt == 2 || !row.any(rescale || centre)) break;
+    if (rescale) scale = tiny ? 0x1p90f : 0x1p-80f;
+    if (centre) nudge = error;
+  }
+  // A huge, constant row has lost its eps to the scaling.
+  const float inverse = variance == 0.0f && eps > 0.0f ? 0.0f : rsqrtf(variance);
+  return map([=](float v) { return (fmaf(v, scale, -mean) - error) * inverse; }, x);
+}
+
+template <class R, class X, class W, class B>
+CK_INLINE auto layer_norm(R& row, const X& x, const W& weight, const B& bias, float eps) {
+  auto y = unit_variance(row, x, eps);
+  if constexpr (kGiven<W>) y = y * weight;
+  if constexpr (kGiven<B>) y = y + bias;
+  return y;
+}
+
+template <bool Layer, class R, class X, class Scale, class Shift>
+CK_INLINE auto adaln(R& row, X x, const Scale& scale, const Shift& shift, float eps) {
+  if constexpr (Layer) {
+    return unit_variance(row, x, eps) * (scale + 1.0f) + shift;
+  } else {
+    const float inverse = inverse_rms(row, x, eps);
+    const auto modulate = [=](float v, float a, float b) {
+      return fmaf(v, fmaf(a, inverse, inverse), b);
+    };
+    return map(modulate, x, scale, shift);
   }
 }
 

@@ -37,29 +37,29 @@ struct Reducer<S, Team::kLoop> {
   CK_INLINE bool storing() const { return reached <= finished; }
 
   template <class Op>
-  CK_INLINE typename Op::State reduce(typename Op::State state) {
+  CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     using State = typename Op::State;
     __shared__ float2 totals[kMostReductions];
     const int index = reached++;
     if (index < finished) return from_pair<State>(totals[index]);
-    if (index > finished) return Op::identity();
+    if (index > finished) return op.identity();
 
-    if (segment % kRun != 0) state = Op::combine(from_pair<State>(recent), state);
+    if (segment % kRun != 0) state = op.combine(from_pair<State>(recent), state);
     recent = as_pair(state);
-    if (segment % kRun != kRun - 1 && segment != last) return Op::identity();
+    if (segment % kRun != kRun - 1 && segment != last) return op.identity();
 
     // Runs are combined pairwise, as a binary counter carries, so rounding errors do not pile up.
     __shared__ float2 levels[64];
-    state = block.reduce<Op>(state);
+    state = block.reduce(op, state);
     if (threadIdx.x == 0) {
       int level = 0;
       for (u64 run = segment / kRun; segment == last ? run : run & 1; run >>= 1, ++level) {
-        if (run & 1) state = Op::combine(from_pair<State>(levels[level]), state);
+        if (run & 1) state = op.combine(from_pair<State>(levels[level]), state);
       }
       (segment == last ? totals[index] : levels[level]) = as_pair(state);
     }
     if (segment == last) __syncthreads();
-    return Op::identity();
+    return op.identity();
   }
 };
 
@@ -71,18 +71,18 @@ class Row : public Segment<S> {
 
   // Combine each thread's `state` over the row.
   template <class Op>
-  CK_INLINE typename Op::State reduce(typename Op::State state) {
+  CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     if constexpr (S::kTeam == Team::kLanes) {
-      return reduce_lanes<Op>(state, this->rows.lanes);
+      return reduce_lanes(op, state, this->rows.lanes);
     } else {
-      return reducer.template reduce<Op>(state);
+      return reducer.reduce(op, state);
     }
   }
 
   // The sum over the row of `f(element)`.
   template <class F, class Values>
   CK_INLINE float sum(F f, const Values& tile) {
-    return reduce<Sum>(this->fold(0.0f, [&](float sum, float x) { return sum + f(x); }, tile));
+    return reduce(Sum{}, this->fold(0.0f, [&](float sum, float x) { return sum + f(x); }, tile));
   }
 
   // Whether to take a branch that reduces, given a condition that is the same across the row.
@@ -95,6 +95,11 @@ class Row : public Segment<S> {
   template <class To, class Values>
   CK_INLINE void store(const To& to, const Values& tile) const {
     if (storing()) Segment<S>::store(to, tile);
+  }
+
+  template <i64 Group, class To, class Values>
+  CK_INLINE void store_groups(const To& to, const Values& tile) const {
+    if (storing()) Segment<S>::template store_groups<Group>(to, tile);
   }
 
   // False while a sweep only feeds a reduction.

@@ -14,10 +14,16 @@ enum class Team {
   kLoop,     // a block goes through all segments, once for each reduction and once to store
 };
 
-// In `Ragged` rows the first and the last pack may be partly outside the row. A `Deep` layout has
-// more than three leading axes, or 2^32 rows or more.
-template <Team Sharing, int Vector, int Packs, int Threads, int Registers, bool Ragged,
-          bool Deep = false>
+enum Traits {
+  kPlain = 0,
+  kRaggedRows = 1,   // the first and the last pack may be partly outside the row
+  kDeepLayout = 2,   // more than three leading axes, or 2^32 rows or more
+  kPairedSlots = 4,  // each odd slot holds the columns `rows.half` after those of the slot before
+};
+
+constexpr i64 kWholeRow = 0;  // as a number of columns in a group
+
+template <Team Sharing, int Vector, int Packs, int Threads, int Registers, int With = kPlain>
 struct Shape {
   static constexpr Team kTeam = Sharing;
   static constexpr int kVector = Vector;
@@ -28,8 +34,9 @@ struct Shape {
 #else
   static constexpr int kRegisters = Registers;
 #endif
-  static constexpr bool kRagged = Ragged;
-  static constexpr bool kDeep = Deep;
+  static constexpr bool kRagged = With & kRaggedRows;
+  static constexpr bool kDeep = With & kDeepLayout;
+  static constexpr bool kPaired = With & kPairedSlots;
 };
 
 template <class S, class T = float>
@@ -67,6 +74,47 @@ CK_INLINE auto generate(F f) {
     for (int i = 0; i < S::kVector; ++i) result.values[slot][i] = f(slot, i);
   }
   return result;
+}
+
+template <class S, class T>
+CK_INLINE auto filled(T value) {
+  return generate<S>([=](int, int) { return value; });
+}
+
+// One slot of a tile, rounded to T.
+template <class T, class Values>
+CK_INLINE auto pack_of(const Values& tile, int slot) {
+  using S = typename Values::Shape;
+  if constexpr (kSame<Values, Loaded<S, T>>) {
+    return tile.packs[slot];
+  } else {
+    return Pack<T, S::kVector>::of([&](int i) { return tile(slot, i); });
+  }
+}
+
+template <class T, class Values>
+CK_INLINE auto rounded_to(const Values& tile) {
+  Loaded<typename Values::Shape, T> result;
+  CK_UNROLL
+  for (int slot = 0; slot < Values::Shape::kPacks; ++slot)
+    result.packs[slot] = pack_of<T>(tile, slot);
+  return result;
+}
+
+// Give a tile of either kind new values.
+template <class S, class T>
+CK_INLINE void assign(Loaded<S, T>& tile, const Tile<S>& values) {
+  tile = rounded_to<T>(values);
+}
+template <class S>
+CK_INLINE void assign(Tile<S>& tile, const Tile<S>& values) {
+  tile = values;
+}
+
+template <class Values>
+CK_INLINE auto nan_unless(bool valid, const Values& tile) {
+  return generate<typename Values::Shape>(
+      [&](int slot, int i) -> float { return valid ? tile(slot, i) : not_a_number(); });
 }
 
 // `f` of the matching elements of a tile and of further tiles or numbers.

@@ -1,0 +1,1 @@
+"""`fuse`: trace a function of row ops, and make one kernel of it."""

@@ -1,0 +1,129 @@
+"""The values that a traced function computes with, and the arithmetic on them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import dtypes
+from ..layout import Layout, Shape
+from ..runtime import call, ops
+from ..typing import DTypeLike
+
+FLOATS = ("float32", "float16", "bfloat16")
+ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+
+
+def refuse(what: str, advice: str = "") -> NoReturn:
+    advice = advice or "a fused function may use the row ops, + - * / and astype"
+    raise TypeError(f"{what} cannot be fused; {advice}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """An array or a number while a function is traced. Only its shape and dtype are known."""
+
+    op: str  # "argument", "constant", a symbol of arithmetic, or a stage
+    layout: Layout
+    inputs: Mapping[str, "Value | None"] = field(default_factory=dict)  # numbers too
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self.layout.dtype)
+
+    def astype(self, dtype: DTypeLike) -> "Value":
+        result: Value = ops.cast(self, dtype)
+        return result
+
+    def __repr__(self) -> str:
+        kind = "number" if self.layout.is_number else f"{self.layout.dtype} array {self.shape}"
+        return f"<traced {kind}>"
+
+    def _as_scalar(self, op: str, name: str, least: float | None) -> float:
+        """Stand in for an op's scalar argument, which `runtime/scalars.pyx` is checking."""
+        request = call.current_request()
+        if not self.layout.is_number or least is None or request is None or not request.tracer:
+            refuse(f"{op} with {name}={self!r}", "make it a constant of the function")
+        request.tracer.scalars[name] = self, least
+        return 0.0
+
+    def __neg__(self) -> "Value":
+        return arithmetic("*", self, -1.0)
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
+        for symbol, known in ARITHMETIC.items():
+            if ufunc is known and method == "__call__" and not options:
+                return arithmetic(symbol, *operands)
+        refuse(f"numpy.{ufunc.__name__}")
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        refuse(f"numpy.{function.__name__}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse(f".{name}")
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _define_operators() -> None:
+    for name, symbol in (("add", "+"), ("sub", "-"), ("mul", "*"), ("truediv", "/")):
+        setattr(Value, f"__{name}__", lambda a, b, s=symbol: arithmetic(s, a, b))
+        setattr(Value, f"__r{name}__", lambda a, b, s=symbol: arithmetic(s, b, a))
+    binary = {"pow": "**", "matmul": "@", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
+    refused = {
+        **{name: f"the operator {symbol}" for name, symbol in binary.items()},
+        **{f"r{name}": f"the operator {symbol}" for name, symbol in binary.items()},
+        **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "a comparison"),
+        **dict.fromkeys(("getitem", "setitem", "iter"), "indexing"),
+        **dict.fromkeys(("float", "int", "index", "array"), "reading a value on the host"),
+        "bool": "a branch on a value",
+        "abs": "abs",
+        "invert": "the operator ~",
+    }
+    for name, what in refused.items():
+        setattr(Value, f"__{name}__", lambda *_, what=what, **__: refuse(what))
+
+
+_define_operators()
+
+NUMBER = Layout("float32", (), (), is_number=True)
+
+
+def traced(value: Any, user: str) -> Value:
+    """Take an operand of `user` into the trace."""
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, int | float) or dtypes.is_number(value):
+        with np.errstate(over="ignore"):
+            return Value("constant", NUMBER, options={"value": float(np.float32(value))})
+    kind = type(value).__name__
+    refuse(f"{user} of a {kind} from outside the function", "pass each array as an argument")
+
+
+def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> Value:
+    a, b = traced(left, symbol), traced(right, symbol)
+    try:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        message = f"the operands of {symbol} have shapes {a.shape} and {b.shape}"
+        raise ValueError(f"{message}, which do not broadcast") from None
+    arrays = [each.layout for each in (a, b) if not each.layout.is_number]
+    floats = {each.dtype for each in arrays if each.dtype in FLOATS}
+    layout = Layout.contiguous(dtype or (floats.pop() if len(floats) == 1 else "float32"), shape)
+    return Value(symbol, replace(layout, is_number=not arrays), {"left": a, "right": b})

@@ -1,0 +1,39 @@
+import numpy as np
+
+from ...dtypes import exact
+from ..embedding.reference import embedding
+from ..norm.reference import rms_norm
+
+
+def rope(
+    x: np.ndarray, cos: np.ndarray, sin: np.ndarray, interleaved: bool, positions: np.ndarray | None
+) -> np.ndarray:
+    x = exact(x)
+    if positions is not None:
+        x = np.where(((positions >= 0) & (positions < len(cos)))[..., None], x, np.nan)
+        cos, sin = embedding(cos, positions), embedding(sin, positions)
+    per_channel = cos.shape[-1] == x.shape[-1]
+    pairs = cos.shape[-1] // (2 if per_channel else 1)
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+
+    leading = np.broadcast_shapes(x.shape[:-1], cos.shape[:-1], sin.shape[:-1])
+    y = np.broadcast_to(x, (*leading, x.shape[-1])).copy()
+    for own, partner, sign in ((first, second, -1), (second, first, 1)):
+        c, s = (exact(table[..., own] if per_channel else table) for table in (cos, sin))
+        y[..., own] = x[..., own] * c + sign * x[..., partner] * s
+    return y
+
+
+def rms_norm_rope(
+    x: np.ndarray,
+    weight: np.ndarray | None,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    eps: float,
+    interleaved: bool,
+    positions: np.ndarray | None,
+) -> np.ndarray:
+    return rope(rms_norm(x, weight, eps, 0.0), cos, sin, interleaved, positions)

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "ck/row/engine.cuh"
+
+namespace ck {
+
+// Finite, so that subtracting a peak from -inf gives -inf and not NaN.
+constexpr float kLowestPeak = -3.40282347e38f;
+
+// The state is a peak, and the sum of 2^((t - peak) · rate).
+struct PeakAndSum {
+  using State = float2;
+  float rate;
+
+  static CK_INLINE float2 identity() { return {kLowestPeak, 0.0f}; }
+  CK_INLINE float power(float t, float peak) const { return quick_exp2((t - peak) * rate); }
+  CK_INLINE float2 combine(float2 a, float2 b) const {
+    const float2 high = a.x > b.x ? a : b, low = a.x > b.x ? b : a;
+    return {high.x, fmaf(low.y, rebase(low.x, high.x), high.y)};
+  }
+  // The difference of two peaks may overflow, and `rate` may be zero.
+  CK_INLINE float rebase(float low, float high) const {
+    return quick_exp2(fmaxf(low - high, kLowestPeak) * rate);
+  }
+};
+
+// Each thread takes powers about its own peak, so that one reduction is enough. The scale is split
+// into a sign and a size, and differences are taken before the size is applied, which is exact.
+template <class S>
+struct Powers {
+  PeakAndSum op;
+  float sign, own_peak, peak, sum;
+  Tile<S> powers;
+
+  template <class R, class X>
+  CK_INLINE Powers(R& row, const X& x, float scale)
+      : op{fabsf(scale) * kLog2E}, sign(scale < 0.0f ? -1.0f : 1.0f) {
+    own_peak = row.fold(kLowestPeak, [&](float most, float v) { return fmaxf(most, v * sign); }, x);
+    powers = map([&](float v) { return op.power(v * sign, own_peak); }, x);
+    const float own_sum = row.fold(0.0f, [](float total, float v) { return total + v; }, powers);
+    const float2 total = row.reduce(op, {own_peak, own_sum});
+    peak = total.x, sum = total.y;
+  }
+
+  CK_INLINE float log_sum() const { return sum == 0.0f ? 0.0f : logf(sum); }
+};
+
+template <class R, class X>
+CK_INLINE auto softmax(R& row, const X& x, float scale) {
+  const Powers<typename R::Shape> e(row, x, scale);
+  return e.powers * (e.sum == 0.0f ? 0.0f : e.op.rebase(e.own_peak, e.peak) * quick_inverse(e.sum));
+}
+
+template <class R, class X>
+CK_INLINE auto log_softmax(R& row, const X& x, float scale) {
+  const Powers<typename R::Shape> e(row, x, scale);
+  const float log_sum = e.log_sum();
+  return map([&](float v) { return fmaf(v * e.sign - e.peak, fabsf(scale), -log_sum); }, x);
+}
+
+template <class R, class X>
+CK_INLINE auto cross_entropy(R& row, const X& logits, i64 target, i64 ignore_index) {
+  using S = typename R::Shape;
+  float chosen = 0.0f;
+  CK_UNROLL
+  for (int slot = 0; slot < S::kPacks; ++slot) {
+    const u64 place = static_cast<u64>(target) - row.column(slot);
+    if (place >= S::kVector) continue;
+    CK_UNROLL
+    for (int i = 0; i < S::kVector; ++i) {
+      if (place == i && row.span(slot).has(i)) chosen = logits(slot, i);
+    }
+  }
+  const Powers<S> e(row, logits, 1.0f);
+  const float loss = e.log_sum() + (e.peak - row.reduce(Sum{}, chosen));
+  const bool valid = target >= 0 && target < row.rows.width;
+  return filled<S>(target == ignore_index ? 0.0f : valid ? loss : not_a_number());
+}
+
+}  // namespace ck
