@@ -21,7 +21,11 @@ PACKS = (1, 2, 3, 4, 5, 6, 8)
 CANDIDATES: list[dict[str, Any]] = [
     {},
     *({"regime": r, "packs": p} for r, p in product(("narrow", "tiled", "ordinary"), PACKS)),
-    *({"regime": "wide", "packs": p, "cluster": c} for p, c in product(PACKS, (2, 4, 8, 16))),
+    *(
+        {"regime": "wide", "packs": packs, "cluster": cluster, "frugal": frugal, "ahead": ahead}
+        for packs, cluster, frugal, ahead in product(PACKS[1:], (2, 4, 8, 16), (0, 1), (0, 4))
+    ),
+    *({"frugal": frugal, "ahead": ahead} for frugal, ahead in product((0, 1), (0, 2, 4, 8))),
 ]
 
 
@@ -32,8 +36,11 @@ def sweep(workload: Workload) -> str:
         with suppress(ValueError), ck.force(**candidate):
             plan = workload.plan(inputs)
             shape = f"{plan.regime[0]}{candidate.get('packs', '*')}/{plan.block}"
-            if plan.cluster == 1 or (plan.block >= 128 and workload.width > 8192) or not candidate:
-                plans[shape + f"x{plan.cluster}" * (plan.cluster > 1)] = candidate, plan
+            shape += f"x{plan.cluster}" * (plan.cluster > 1) + "f" * candidate.get("frugal", 0)
+            shape += f"+{candidate['ahead']}" if "ahead" in candidate else ""
+            sensible = plan.cluster == 1 or (96 <= plan.block <= 512 and workload.width > 8192)
+            if sensible or not candidate:
+                plans[shape] = candidate, plan
     with ThreadPoolExecutor() as pool:
         units = {plan.unit for _, plan in plans.values() if plan.unit}
         list(pool.map(lambda unit: helper.build(unit, devices.get(0).card.arch), units))
@@ -44,16 +51,16 @@ def sweep(workload: Workload) -> str:
         with ck.force(**candidate):
             pairs = [(arguments, out) for arguments, out in zip(inputs, outs, strict=True)]
             recordings[name] = Recording(launches(lambda a, out: op(*a, out=out), pairs))
-    times = race(recordings, replays=5)
+    times = race(recordings, replays=3)
     copy = times.pop("copy")
     ranked = sorted(times, key=times.__getitem__)
-    shown = [name for place, name in enumerate(ranked) if place < 5 or "*" in name]
+    shown = [name for place, name in enumerate(ranked) if place < 6 or name == next(iter(plans))]
     ratios = " ".join(f"{name}={times[name] / copy:.3f}" for name in shown)
     return f"{workload.name} copy {copy:.2f} us: {ratios}"
 
 
 if __name__ == "__main__":
-    print("regime's initial, packs (* is the default) / threads x cluster = time over copy")
+    print("regime, packs (* as planned) / threads x cluster, f if frugal, +MB ahead = over copy")
     for argument in sys.argv[1:]:
         op, _, shape = argument.partition(":")
         rows, width = map(int, shape.split("x"))

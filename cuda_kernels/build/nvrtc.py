@@ -64,10 +64,12 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_unit(unit: Unit, arch: str) -> Binary:
-    """Compile. A unit that spills is tried again with CK_SPILLED, which lifts register budgets."""
+    """Compile. While kernels spill, CK_SPILLED adds to their budgets: what they lack, then all."""
     binary = _compile(unit, arch)
-    if any(binary.local_bytes.values()):
-        binary = _compile(replace(unit, options=(*unit.options, "-DCK_SPILLED")), arch)
+    lacking = 8 * (max(binary.local_bytes.values(), default=0) // 32 + 1)
+    for more in (lacking, 255):
+        if any(binary.local_bytes.values()):
+            binary = _compile(replace(unit, options=(*unit.options, f"-DCK_SPILLED={more}")), arch)
     return binary
 
 

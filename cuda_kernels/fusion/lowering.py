@@ -9,7 +9,7 @@ from ..dtypes import DEVICE_TYPES, FLOAT8_LARGEST
 from ..layout import Layout, Shape
 from ..ops.hadamard.plan import add_transform
 from ..ops.rope.plan import add_rotation
-from ..rows.arrays import RowArray
+from ..rows.arrays import WEIGHTS, RowArray
 from ..rows.job import LANE_COLUMNS, Job
 from ..rows.planner import find_anchor
 from .trace import ancestors
@@ -62,8 +62,9 @@ class Lowering:
         self._flat: set[int] = set()
 
         written = {f"out{i}": each for i, each in enumerate(results) if each is not None}
-        self._survey(list(written.values()))
-        self.job = Job([], self.width, floats=len(written))
+        self.results = list(written.values())
+        self._survey(self.results)
+        self.job = Job([], self.width, floats=sum(stage.op == "softmax" for stage in self.stages))
         self._shape_rows(written)
         for value in self.stages:
             self._names[id(value), id(value) in self._flat] = self._emit(value)
@@ -201,7 +202,19 @@ class Lowering:
         if flat:
             return self._declare(self.loads, "x", f"filled<S>(row.value({operand}))")
         if array.role == "row":
-            return self._declare(self.loads, "x", f"row.load({operand})")
+            uses = [
+                name
+                for stage in self.stages
+                for name, each in stage.inputs.items()
+                if each is value
+            ]
+            late = (
+                len(uses) == 1
+                and uses[0] in WEIGHTS
+                and not any(value is each for each in self.results)
+            )
+            self.job.arrays[-1] = replace(array, weight=late)
+            return self._declare(self.loads, "x", f"row.load{'_weight' * late}({operand})")
         self.roles[field] = "groups"
         grain = self._grain(value)
         return self._declare(self.loads, "x", f"row.template load_groups<{grain}>({operand})")
@@ -267,6 +280,8 @@ class Lowering:
             target = f"row.value({self._index(stage.inputs['targets'], op)})"
             listed += f", {self._declare(self.loads, 'target', target)}"
             listed += f", {self._constant(options['ignore_index'])}"
+        if op not in (*WHOLE_ROW, *ELEMENTWISE):
+            refuse(op)
         flag = {"gelu": options.get("approximate"), "adaln": options.get("norm") == "layer"}.get(op)
         template = "" if flag is None else f"<{str(flag).lower()}>"
         return f"ck::{op}{template}({'row, ' * (op in WHOLE_ROW)}{listed})"

@@ -20,14 +20,15 @@ from ..plan import Plan
 from ..runtime import ops
 
 DTYPES = ("bfloat16", "float16", "float32")
-# One from each range that shares a kernel, so all multiples of 8 up to the last are covered.
-WIDTHS = (128, 256, 512, 1024, 2048, 4096, 6144, 8192)
+WIDTHS = range(64, 8192 + 1, 64)
 
 
 def _plans(dtype: str, width: int) -> Iterator[Plan]:
     x = np.empty((2, width), dtypes.numpy_dtype(dtype))
     yield explain(ops.rms_norm, x, x[0])
     yield explain(ops.add_rms_norm, x, x, x[0])
+    yield explain(ops.layer_norm, x, x[0], x[0])
+    yield explain(ops.softmax, x)
     yield explain(ops.swiglu, x, x)
     yield explain(ops.cast, x, dtype)
 

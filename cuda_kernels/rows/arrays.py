@@ -8,6 +8,7 @@ from ..contract import Call
 from ..dtypes import DEVICE_TYPES
 from ..layout import Layout, Shape
 
+WEIGHTS = ("weight", "bias", "scale", "shift")
 MAX_AXES = 7  # kMaxAxes in contract.h
 
 
@@ -24,6 +25,7 @@ class RowArray:
     role: Literal["row", "side", "table"] = "row"
     written: bool = False
     shared: bool = False  # by all rows whatever their number, as weights are
+    weight: bool = False  # loaded by `load_weight`
     share: float = 1.0  # values loaded for each column; 0 unless it is loaded in packs
     halved: bool = False  # its packs are half as long
 
@@ -33,7 +35,9 @@ class RowArray:
         layout, given = call[name], call.given[name]
         shared = operand.broadcast and given is not None and len(given.shape) <= 1
         written = operand in call.contract.outputs
-        return cls(name, layout.broadcast_to(layout.shape or (1,)), "row", written, shared)
+        return cls(
+            name, layout.broadcast_to(layout.shape or (1,)), "row", written, shared, name in WEIGHTS
+        )
 
     @classmethod
     def for_each_row(cls, call: Call, name: str) -> "RowArray":

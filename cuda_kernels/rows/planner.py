@@ -16,7 +16,7 @@ from .regimes import Demand, Geometry, ceil_div
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
 
-_RAGGED, _DEEP, _PAIRED = 1, 2, 4  # the Traits of tile.cuh
+_RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW = 1, 2, 4, 8, 16, 32  # the Traits of tile.cuh
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,13 @@ class Packing:
             accesses = {name: how.replace("kPacked", "kLoose") for name, how in accesses.items()}
         return cls(arrays, leading, width, vector, ragged, phase_mask, accesses)
 
-    @property
-    def words(self) -> int:
-        """The registers that one pack of each input takes."""
+    def words(self, weights: bool) -> int:
+        """The registers that one pack of each input takes, with or without the weights."""
         copies = {"kPacked": 1, "kUniform": 0, "kNumber": 0}
         sizes = (
             array.share * array.layout.itemsize * copies.get(self.accesses[array.name], 2)
             for array in self.arrays
-            if not array.written
+            if not array.written and (weights or not array.weight)
         )
         return math.ceil(self.vector * sum(sizes) / 4)
 
@@ -104,7 +103,9 @@ def plan_kernel(
     demand = Demand(
         op,
         2 * ceil_div(half + rest, vector) if paired else length,
-        max(packing.words, job.floats * vector),
+        max(packing.words(weights=True), job.floats * vector),
+        max(packing.words(weights=False), job.floats * vector),
+        packing.ragged,
         job.reduces,
         paired,
         ceil_div(job.lane_columns, vector),
@@ -123,8 +124,8 @@ def plan_kernel(
             vector,
             each.packs,
             each.thread_bound,
-            each.registers(demand.words, target),
-            traits,
+            each.registers(demand, target),
+            traits | _FRUGAL * each.frugal | _PREFETCH * bool(each.ahead) | _FEW * each.few,
         )
         shape = f"ck::Shape<ck::Team::{each.team}, {', '.join(map(str, sizes))}>"
         constants = [str(constant).lower() for constant in job.constants]
@@ -149,6 +150,7 @@ def plan_kernel(
         "axes": len(leading),
         "half": half,
         "rest": rest,
+        "ahead": ceil_div(geometry.ahead, 16 * demand.length),
         "segments": divisor(segments),
         "sizes": [divisor(size) for size in leading[:0:-1]],
     }

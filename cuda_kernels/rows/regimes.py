@@ -4,7 +4,7 @@ Lengths count packs, which are 16 bytes of the widest streamed array. The tables
 `benchmarks/sweep.py` on an H100; other cards use them unmeasured.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..plan import Target
 
@@ -16,23 +16,28 @@ REDUCING = ("narrow", "ordinary", "few_rows", "wide", "general")
 EXCHANGING = ("narrow", "ordinary", "general")
 ELEMENTWISE = ("tiled", "general")
 
+LEAST_LANES = 4  # fewer would use only part of each memory transaction
 NARROW_LENGTH = 128  # the longest row that goes to lanes of a warp
 BLOCK_LENGTH = 2048  # and to one block
 FEW_ROWS_FOR_EACH_MULTIPROCESSOR = 1
-WIDE_THREADS = 256
+WIDE_THREADS = ((128, 256), (512, 512))  # in a block: for many rows and few, aligned and ragged
+PREFETCH_MEGABYTES = 4
 PREFERRED_WORDS = 64  # a thread takes fewer packs rather than hold more input than this
 
-# (longest row, packs for each thread), by regime
-Table = tuple[tuple[int, int], ...]
-PACKS: dict[str, Table] = {
-    "narrow": ((64, 2), (128, 4)),
-    "ordinary": ((512, 2), (768, 3), (2048, 4)),
-    "few_rows": ((512, 1), (2048, 2)),
-    "wide": ((32768, 4), (1 << 17, 8)),
-    "wide, few rows": ((16384, 2), (32768, 4), (1 << 17, 8)),
-    "exchanging": ((128, 4), (256, 4), (4096, 8)),
-    "tiled": ((1, 2),),
-    "general": ((1, 2),),
+# The packs that a thread may take, by regime. The choice is the one that wastes least, and then the
+# earliest. Aligned rows have fewer, since it matters less and widths then share kernels.
+PACKS = {
+    "narrow": (2, 4),
+    "narrow, ragged": (1, 2, 3, 4, 5),
+    "ordinary": (4,),
+    "ordinary, ragged": (3, 4, 5),
+    "few_rows": (2,),
+    "wide": (8,),
+    "wide, ragged": (5,),
+    "wide, few rows": (4,),
+    "exchanging": (4, 8),
+    "tiled": (2,),
+    "general": (2,),
 }
 
 
@@ -43,6 +48,8 @@ class Demand:
     op: str
     length: int
     words: int  # registers that one pack of each input takes
+    frugal_words: int  # the same, without the weights
+    ragged: bool
     reduces: bool = False
     paired: bool = False
     least_lanes: int = 1
@@ -62,6 +69,9 @@ class Geometry:
     lanes: int = WARP
     cluster: int = 1
     shared_memory: int = 0
+    few: bool = False  # made for few rows
+    frugal: bool = False
+    ahead: int = 0  # bytes from a block's row to the one that it prefetches
 
     @property
     def team_size(self) -> int:
@@ -76,12 +86,15 @@ class Geometry:
     def most_registers(self) -> int:
         return min(255, 65536 // self.thread_bound)
 
-    def registers(self, words: int, target: Target) -> int:
-        """A thread's budget, given the registers that one pack of each input takes.
+    def needed_registers(self, row: Demand) -> int:
+        return WORKING_REGISTERS + self.packs * (row.frugal_words if self.frugal else row.words)
+
+    def registers(self, row: Demand, target: Target) -> int:
+        """A thread's budget.
 
         Left alone, the compiler spends twice as many, and fewer rows are in flight at once.
         """
-        wanted = max(64, 8 * ceil_div(WORKING_REGISTERS + self.packs * words, 8))
+        wanted = max(64, 8 * ceil_div(self.needed_registers(row), 8))
         return min(target.tuning.get("registers", wanted), self.most_registers)
 
 
@@ -93,18 +106,23 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _shape(regime: str, packs: int, row: Demand, target: Target) -> Geometry | None:
+def _shape(regime: str, packs: int, row: Demand, few: bool, target: Target) -> Geometry | None:
     """Lay a row out with so many packs for each thread, if the regime can."""
     tuning, threads = target.tuning, ceil_div(row.length, packs)
     if regime in ("narrow", "tiled"):
-        lanes = max(row.least_lanes, _power_of_two(threads))
+        lanes = max(
+            row.least_lanes,
+            _power_of_two(
+                max(threads, min(LEAST_LANES, row.length // 2) * ("packs" not in tuning))
+            ),
+        )
         if regime == "narrow" and lanes > WARP:
             return None
         threads = tuning.get("threads", 128)
         shared = 4 * threads * (packs * row.exchanged + 4) if row.exchanged else 0
         return Geometry(regime, "kLanes", packs, threads, min(lanes, WARP), shared_memory=shared)
     if regime == "wide":
-        wanted = _power_of_two(max(2, ceil_div(threads, WIDE_THREADS)))
+        wanted = _power_of_two(max(2, ceil_div(threads, WIDE_THREADS[few][row.ragged])))
         largest = min(target.card.largest_cluster, target.largest_cluster)
         cluster = min(tuning.get("cluster", wanted), largest)
         threads = WARP * ceil_div(threads, WARP * cluster)
@@ -119,30 +137,51 @@ def _shape(regime: str, packs: int, row: Demand, target: Target) -> Geometry | N
     return Geometry(regime, "kBlock", packs, threads, shared_memory=shared)
 
 
-def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
-    """Find the number of packs, nearest to the table's, with which a regime holds the row."""
-    name = (
-        "exchanging" if row.exchanged else "wide, few rows" if regime == "wide" and few else regime
+def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> Geometry:
+    """Where a multiprocessor holds too few rows to keep memory busy, make up for it."""
+    needed = geometry.needed_registers(row)
+    few = few and geometry.regime in ("few_rows", "wide")  # the others have one kernel for both
+    crowded = needed > 64 and not few and (not row.ragged or 2 * needed * geometry.threads > 65536)
+    frugal = crowded or needed > geometry.most_registers
+    scarce = geometry.team == "kCluster" or needed > 64 or (row.ragged and row.reduces)
+    able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
+    able = able and geometry.lanes > LEAST_LANES
+    ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
+    return replace(
+        geometry,
+        few=few,
+        frugal=bool(target.tuning.get("frugal", frugal and row.frugal_words < row.words)),
+        ahead=ahead << 20 if able and target.card.capability >= 90 else 0,
     )
-    table = PACKS[name]
-    wanted = next((packs for longest, packs in table if row.length <= longest), table[-1][1])
-    if not row.exchanged:
-        wanted = min(wanted * (2 if row.words < 4 else 1), PREFERRED_WORDS // max(1, row.words))
-    choices = [1, 2, 4, 8, 16] if row.exchanged else [1, 2, 3, 4, 5, 6, 8]
-    choices.sort(key=lambda packs: abs(packs - wanted))
-    for packs in [target.tuning["packs"]] if "packs" in target.tuning else choices:
-        geometry = None if row.paired and packs % 2 else _shape(regime, packs, row, target)
-        if (
-            geometry is not None
-            and geometry.threads <= MAX_THREADS
-            and geometry.shared_memory <= target.card.dynamic_shared_memory
-            and (
-                WORKING_REGISTERS + packs * row.words <= geometry.most_registers
-                or (regime in ("general", "tiled") and packs <= 2 and not row.exchanged)
-            )
+
+
+def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
+    """Find the best layout with which a regime holds the row."""
+    names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
+    names += [f"{regime}, ragged" * row.ragged, regime]
+    listed = next(PACKS[name] for name in names if name in PACKS)
+    if regime == "tiled" and row.words < 4:
+        listed = (4,)  # 8-bit input needs more loads in flight
+    others = (1, 2, 16) if row.exchanged else (1, 2, 3, 4, 5, 6, 8)
+
+    def cost(each: Geometry) -> tuple[float, ...]:
+        heavy = each.needed_registers(row) > WORKING_REGISTERS + PREFERRED_WORDS
+        distance = min(abs(each.packs - packs) for packs in listed)
+        work = each.team_size * each.cluster * (1 + each.packs)  # a thread's set-up costs a pack
+        return heavy and not row.exchanged, each.threads > MAX_THREADS // 2, distance, work
+
+    fitting = []
+    for packs in [target.tuning["packs"]] if "packs" in target.tuning else (*listed, *others):
+        geometry = None if row.paired and packs % 2 else _shape(regime, packs, row, few, target)
+        if geometry is None or geometry.threads > MAX_THREADS:
+            continue
+        geometry = _with_habits(geometry, row, few, target)
+        last_resort = regime in ("general", "tiled") and packs <= 2 and not row.exchanged
+        if geometry.shared_memory <= target.card.dynamic_shared_memory and (
+            geometry.needed_registers(row) <= geometry.most_registers or last_resort
         ):
-            return geometry
-    return None
+            fitting.append(geometry)
+    return min(fitting, key=cost, default=None)
 
 
 def has_few_rows(rows: int, target: Target) -> bool:
@@ -186,6 +225,8 @@ def _check_tuning(op: str, target: Target) -> None:
         "threads": range(WARP, MAX_THREADS + 1, WARP),
         "cluster": (2, 4, 8, 16),
         "registers": range(32, 256),
+        "frugal": (0, 1),
+        "ahead": range(64),
         "overlap": (0, 1),
     }
     for name, value in target.tuning.items():

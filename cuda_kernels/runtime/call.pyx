@@ -29,7 +29,7 @@ cdef enum:
 
 MAX_PLANS = 1024  # for each op
 
-# What `explain`, `force` or `fuse` asks of the calls inside it. Calls read it only while one is active.
+# What `explain`, `force` or `fuse` asks of the calls inside it. It is read only while one is on.
 cdef object request = ContextVar("cuda_kernels.request", default=None)
 cdef Py_ssize_t requests = 0
 
@@ -165,7 +165,7 @@ cdef class Op:
             for index in range(self.inputs):
                 add_view(self, &call, <object>inputs[index])
             if call.first < 0:
-                raise TypeError(f"{self.labels[0]} must be an array, since no other argument is one")
+                raise TypeError(f"{self.labels[0]} must be an array, as no other argument is")
             if call.many:
                 out = tuple(out)
                 if self.inputs + len(<tuple>out) > MAX_OPERANDS:
@@ -287,7 +287,8 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     cdef int64_t distance
     if plan.bounds is not None:
         for i, least in plan.bounds:
-            real(op.operation.name, op.operation.input_names[i], (<View>work.views[i]).number, least, False)
+            name = op.operation.input_names[i]
+            real(op.operation.name, name, (<View>work.views[i]).number, least, False)
     for i in range(work.written, work.count):
         if work.views[i] == NULL:
             continue

@@ -188,7 +188,7 @@ cdef Library classify(object array, str label) except *:
 cdef View view_number(object value):
     """Return None unless `value` is a real Python or NumPy scalar."""
     if not isinstance(value, (float, int)):
-        if type(value) is latest_kind or not isinstance(value, Generic) or not dtypes.is_number(value):
+        if not isinstance(value, Generic) or not dtypes.is_number(value):
             return None
     if isinstance(value, bool):
         return None

@@ -70,7 +70,7 @@ def test_softmax_of_masked_huge_and_nan_rows(regime, width, extra):
         y = check(ck.softmax, x)
         logs = check(ck.log_softmax, x)
         check(ck.cross_entropy, x, np.arange(10) % 2)
-        check(ck.softmax, x[9:], scale=0.0)
+        check(ck.softmax, x[[0, 1, 3, 9]], scale=0.0)
     assert not y[0].any() and (logs[0] == -np.inf).all() and np.isnan(y[7]).all()
 
 
@@ -132,7 +132,7 @@ def test_quantize_zero_tiny_huge_and_nan_rows(dtype, like):
 def test_quantize_with_a_given_scale(dtype):
     x = np.append(np.arange(-597, 597) / 2, [np.inf, -np.inf, np.nan, 1e30, 0, 0]).astype("f4")
     x = x.reshape(2, 600)
-    for scale in (3.0, np.float32([0.5]), np.abs(normal(600)), np.abs(normal((2, 5)))):
+    for scale in (np.float32(3), np.float32([0.5]), np.abs(normal(600)), np.abs(normal((2, 5)))):
         q, _ = check(ck.quantize, x, dtype, scale=scale)
         check(ck.dequantize, q, scale, "bfloat16")
 

@@ -54,11 +54,11 @@ def assert_rounds_from(got, exact, slack):
 def assert_within_bound(op, got, *args, **kwargs):
     contract = dispatch.named(op.__name__).contract
     for result, exact in zip(as_tuple(got), exact_results(op, *args, **kwargs), strict=True):
-        size = np.abs(np.asarray(exact, np.float64))
+        result, size = np.asarray(result), np.abs(np.asarray(exact, np.float64))
         if op is ck.quantize and result.itemsize == 1:
             size = 0 * size  # the reference has rounded already
-        if op in (ck.layer_norm, ck.add_layer_norm, ck.adaln):  # their last term may cancel
-            size = np.maximum(size, np.abs(dtypes.exact(args[-1])) * (len(args) > 2))
+        if op in (ck.layer_norm, ck.add_layer_norm, ck.adaln) and len(args) > 2:
+            size = np.maximum(size, np.abs(dtypes.exact(args[-1])))  # a bias may cancel the rest
         if contract.error_of == "unit":
             size = np.maximum(size, 1)
         if contract.error_of == "row" and size.ndim:

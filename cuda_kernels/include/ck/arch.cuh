@@ -6,6 +6,11 @@
 #define CK_ARCH __CUDA_ARCH__
 #endif
 
+// Registers to add to a kernel's budget, set by the build helper after an attempt that spilled.
+#ifndef CK_SPILLED
+#define CK_SPILLED 0
+#endif
+
 #define CK_INLINE __device__ __forceinline__
 #define CK_UNROLL _Pragma("unroll")
 #define CK_LOOP _Pragma("unroll 1")
@@ -28,10 +33,12 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+constexpr int least(int a, int b) { return a < b ? a : b; }
+
 CK_INLINE float infinity() { return __int_as_float(0x7f800000); }
 CK_INLINE float not_a_number() { return __int_as_float(0x7fffffff); }
 
-// Call before the first access to global memory. Kernels are launched so that they may start
+// Call before the first load or store of global memory. Kernels are launched so that they may start
 // while the one ahead is ending, which hides most of the gap between two launches.
 CK_INLINE void await_earlier_kernels() {
 #if CK_ARCH >= 900

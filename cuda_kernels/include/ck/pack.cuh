@@ -29,9 +29,36 @@ CK_INLINE void store_chunk(char* to, const u32* words) {
   } else if constexpr (Bytes == 8) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1])
                  : "memory");
-  } else {
+  } else if constexpr (Bytes == 4) {
     *reinterpret_cast<u32*>(to) = words[0];
+  } else if constexpr (Bytes == 2) {
+    *reinterpret_cast<u16*>(to) = words[0];
+  } else {
+    *reinterpret_cast<u8*>(to) = words[0];
   }
+}
+
+// In PTX, or the compiler may choose between two addresses and so leave the registers.
+CK_INLINE u32 either(bool first, u32 a, u32 b) {
+  asm("slct.b32.s32 %0, %1, %0, %2;" : "+r"(a) : "r"(b), "r"(-first));
+  return a;
+}
+
+// Store the first `count` of 2 · Half bytes, or with `FromEnd` the last, in one piece for each bit
+// of `count`, down to pieces of `Least`. Every partial store costs the L2 cache as much as a whole.
+template <int Half, int Least, bool FromEnd>
+CK_INLINE void store_some(char* to, const u32* words, int count) {
+  constexpr int kWords = (Half + 3) / 4;
+  const bool piece = count & Half, goes_on_low = piece == FromEnd;
+  u32 high[kWords], rest[kWords];
+  CK_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    high[i] = Half < 4 ? words[0] >> 8 * Half % 32 : words[i + Half / 4];
+    rest[i] = either(goes_on_low, words[i], high[i]);
+  }
+  if (piece) store_chunk<Half>(FromEnd ? to + Half : to, FromEnd ? high : words);
+  if constexpr (Half > Least)
+    store_some<Half / 2, Least, FromEnd>(goes_on_low ? to : to + Half, rest, count);
 }
 
 template <class To, class From>
@@ -95,6 +122,10 @@ struct Pack {
         asm volatile("shl.b32 %0, %1, 16;" : "=r"(bits) : "r"(words[i / 2]));
       }
       return __uint_as_float(bits);
+    } else if constexpr (kSame<T, f16>) {
+      float wide;
+      asm volatile("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(element(i).bits));
+      return wide;
     } else {
       return widen(element(i));
     }
@@ -125,7 +156,11 @@ struct Pack {
         pack.words[i * kSize / 4] |= pair << i * kSize % 4 * 8;
       }
     } else if constexpr (kSize == 1) {
-      const auto byte = [&](int i) -> u32 { return same_bits<u8>(narrow<T>(value(i))); };
+      const auto byte = [&](int i) -> u32 {
+        // An integer wraps, so its low byte is taken as it is.
+        if constexpr (kSame<decltype(value(0)), int> && !kSame<T, boolean>) return value(i);
+        return same_bits<u8>(narrow<T>(value(i)));
+      };
       CK_UNROLL
       for (int i = 0; i < N; i += 4) {
         const u32 low = __byte_perm(byte(i), byte(i + 1), 0x40);
@@ -136,6 +171,16 @@ struct Pack {
       for (int i = 0; i < N; ++i) pack.insert(i, narrow<T>(value(i)));
     }
     return pack;
+  }
+
+  // Replace the elements below `low` and from `high` on with those of `other`.
+  CK_INLINE void keep(int low, int high, const Pack& other) {
+    const auto ones_from = [](int bit) { return __funnelshift_lc(0, ~0u, max(bit, 0)); };
+    CK_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      const u32 mask = ones_from(8 * kSize * low - 32 * i) & ~ones_from(8 * kSize * high - 32 * i);
+      words[i] = (words[i] & mask) | (other.words[i] & ~mask);
+    }
   }
 
   CK_INLINE void load(const char* from) {
@@ -166,10 +211,8 @@ struct Window {
   template <int Words>
   CK_INLINE void skip(bool wanted) {
     CK_UNROLL
-    for (int i = 0; i + Words < kBytes / 4; ++i) {
-      // In PTX, or the compiler may choose between two addresses and so leave the registers.
-      asm("slct.b32.s32 %0, %0, %1, %2;" : "+r"(words[i]) : "r"(words[i + Words]), "r"(-wanted));
-    }
+    for (int i = 0; i + Words < kBytes / 4; ++i)
+      words[i] = either(wanted, words[i + Words], words[i]);
   }
 
   CK_INLINE Inner pack(int shift) const {

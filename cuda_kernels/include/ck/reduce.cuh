@@ -127,8 +127,11 @@ class ClusterReducer {
 
     state = op.identity();
     CK_LOOP
-    for (int i = lane; i < count; i += 32) {
-      state = op.combine(state, from_pair<State>(parts[i]));
+    for (int i = lane; i < count; i += 128) {  // four at a time, since few rows wait on this
+      const auto at = [&](int j) { return j < count ? from_pair<State>(parts[j]) : op.identity(); };
+      const State four =
+          op.combine(op.combine(at(i), at(i + 32)), op.combine(at(i + 64), at(i + 96)));
+      state = i == lane ? four : op.combine(state, four);
     }
     return reduce_lanes(op, state);
   }

@@ -24,6 +24,7 @@ struct Rows {
   int axes;        // leading axes
   int half;        // paired slots: columns from one slot to its partner
   int rest;        // the same for the columns from 2 · half on
+  int ahead;       // prefetching: rows from a block's own to the one that it asks for
   Divisor segments;
   Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
 };

@@ -5,7 +5,6 @@
 namespace ck {
 
 constexpr int log2_of(int n) { return n > 1 ? 1 + log2_of(n / 2) : 0; }
-constexpr int least(int a, int b) { return a < b ? a : b; }
 
 CK_INLINE void butterfly(float& a, float& b) {
   const float sum = a + b;

@@ -8,11 +8,14 @@ namespace ck {
 template <class R, class X>
 CK_INLINE float inverse_rms(R& row, X& x, float eps) {
   const float inverse_width = row.rows.inverse_width;
+  x = row.padded(x, 0.0f);
   float square = row.sum([](float v) { return v * v; }, x) * inverse_width + eps;
   // Squares that overflow or vanish are summed again, of the row times a power of two.
   const float scale = square == infinity() ? 0x1p-80f : square < 0x1p-100f ? 0x1p90f : 1.0f;
   if (row.any(scale != 1.0f)) {
+    row.forget(x);
     const float sum = row.sum([=](float v) { return (v * scale) * (v * scale); }, x);
+    row.forget(x);
     if (scale != 1.0f) square = sum * inverse_width + eps * scale * scale;
     assign(x, x * fmaxf(scale, 1.0f));
   }
@@ -31,19 +34,24 @@ CK_INLINE auto rms_norm(R& row, X x, const W& weight, float eps, float weight_of
 
 // (x - mean) / sqrt(variance + eps)
 template <class R, class X>
-CK_INLINE auto unit_variance(R& row, const X& x, float eps) {
+CK_INLINE auto unit_variance(R& row, X x, float eps) {
+  x = row.padded(x, 0.0f);
   const float inverse_width = row.rows.inverse_width;
   float scale = 1.0f, nudge = 0.0f, mean, error, variance;
   // Nearly every row needs one attempt. A second rescales a row whose squares overflow or vanish,
   // or centres again one whose mean is rounded by more than its spread.
   CK_LOOP
   for (int attempt = 0;; ++attempt) {
+    row.forget(x);
     mean = row.sum([=](float v) { return v * scale; }, x) * inverse_width + nudge;
-    const auto add = [=](float2 sums, float v) -> float2 {
-      const float difference = fmaf(v, scale, -mean);
-      return {sums.x + difference, fmaf(difference, difference, sums.y)};
+    if (R::Shape::kFrugal) row.forget(x);
+    const auto add = [](float2 sums, float d) -> float2 {
+      return {sums.x + d, fmaf(d, d, sums.y)};
     };
-    const float2 sums = row.reduce(SumOfPairs{}, row.fold(SumOfPairs::identity(), add, x));
+    const auto differences =
+        row.padded(map([=](float v) { return fmaf(v, scale, -mean); }, x), 0.0f);
+    const float2 sums =
+        row.reduce(SumOfPairs{}, row.fold(SumOfPairs::identity(), add, differences));
     error = sums.x * inverse_width;  // of `mean`
     const float spread = sums.y * inverse_width - error * error;
     variance = (spread < 0.0f ? 0.0f : spread) + eps * scale * scale;
@@ -55,6 +63,7 @@ CK_INLINE auto unit_variance(R& row, const X& x, float eps) {
     if (rescale) scale = tiny ? 0x1p90f : 0x1p-80f;
     if (centre) nudge = error;
   }
+  if (R::Shape::kFrugal) row.forget(x);
   // A huge, constant row has lost its eps to the scaling.
   const float inverse = variance == 0.0f && eps > 0.0f ? 0.0f : rsqrtf(variance);
   return map([=](float v) { return (fmaf(v, scale, -mean) - error) * inverse; }, x);

@@ -9,15 +9,6 @@ constexpr float kQuantizedLargest = kSame<Q, i8>     ? 127.0f
                                     : kSame<Q, e4m3> ? 448.0f
                                                      : 57344.0f;
 
-template <class Q, class Values>
-CK_INLINE auto nearest(const Values& x) {
-  if constexpr (kSame<Q, i8>) {
-    return rounded_to<Q>(map([](float v) { return __float2int_rn(v); }, x));
-  } else {
-    return rounded_to<Q>(x);
-  }
-}
-
 // The largest size in the row, or in each group. A group is a power of two that lies within one
 // slot of the team's lanes.
 template <i64 Group, class R, class X>
@@ -25,7 +16,7 @@ CK_INLINE auto largest_sizes(R& row, const X& x) {
   using S = typename R::Shape;
   const auto larger = [](float most, float v) { return Largest::combine(most, fabsf(v)); };
   if constexpr (Group == kWholeRow) {
-    return filled<S>(row.reduce(Largest{}, row.fold(0.0f, larger, x)));
+    return filled<S>(row.reduce(Largest{}, row.fold(0.0f, larger, row.padded(x, 0.0f))));
   } else {
     constexpr int kRun = Group < S::kVector ? Group : S::kVector;
     Tile<S> sizes;
@@ -74,13 +65,32 @@ CK_INLINE auto quantize_fitted(const X& x, const Scales& scales) {
         return kSame<X, Tile<S>> ? v * inverse : refined_quotient(v, scale, inverse);
       },
       x, scales);
-  return nearest<Q>(quotients);
+  if constexpr (kSame<Q, i8>) {
+    // Adding 1.5 · 2^23 leaves the nearest integer in the low byte, with no slow conversion.
+    auto q = rounded_to<Q>(map([](float v) { return __float_as_int(v + 0x1.8p23f); }, quotients));
+    CK_UNROLL
+    for (int slot = 0; slot < S::kPacks; ++slot) {
+      CK_UNROLL
+      for (int i = 0; i < S::kVector; i += 4) {
+        const auto nan = [&](int j) -> u32 { return scales(slot, i + j) != scales(slot, i + j); };
+        q.packs[slot].words[i / 4] &=
+            ~(nan(0) * 0xff | nan(1) * 0xff00 | nan(2) * 0xff0000 | nan(3) * 0xff000000);
+      }
+    }
+    return q;
+  } else {
+    return rounded_to<Q>(quotients);
+  }
 }
 
 template <class Q, class X, class Scales>
 CK_INLINE auto quantize_saturating(const X& x, const Scales& scales) {
-  const auto clamp = [](float v) { return v > 127.0f ? 127.0f : v < -127.0f ? -127.0f : v; };
-  return nearest<Q>(map([=](float v) { return kSame<Q, i8> ? clamp(v) : v; }, x / scales));
+  if constexpr (kSame<Q, i8>) {
+    const auto nearest = [](float v) { return min(max(__float2int_rn(v), -127), 127); };
+    return rounded_to<Q>(map(nearest, x / scales));
+  } else {
+    return rounded_to<Q>(x / scales);
+  }
 }
 
 }  // namespace ck

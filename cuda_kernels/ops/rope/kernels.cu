@@ -20,7 +20,7 @@ template <class S, class X, class Weight, class Cos, class Sin, class Positions,
 CK_ROW_KERNEL(rms_norm_rope, RmsNormRope) {
   for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
     const auto x = row.load(X{p.x});
-    const auto weight = row.load(Weight{p.weight});
+    const auto weight = row.load_weight(Weight{p.weight});
     const auto rotate =
         load_rotation<Interleaved, PerChannel>(row, Cos{p.cos}, Sin{p.sin}, Positions{p.positions});
     row.store(Y{p.y}, rotate(ck::rms_norm(row, x, weight, p.eps, 0.0f)));

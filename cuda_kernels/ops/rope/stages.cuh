@@ -22,8 +22,9 @@ class Rotation {
       const int offset = kHalved ? place.offset / 2 : place.offset;
       return {offset, 0, min(kHalved ? place.high / 2 : place.high, room - offset)};
     };
-    load_packs(cos_, cos, cosines.start + origin * cos.step(), span_of);
-    load_packs(sin_, sin, sines.start + origin * sin.step(), span_of);
+    load_packs<Interleaved>(cos_, cos, cosines.start + origin * cos.step(), span_of);
+    load_packs<Interleaved>(sin_, sin, sines.start + origin * sin.step(), span_of);
+    hold_loads_here();
     CK_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) turning_[slot] = span_of(slot).high;
   }

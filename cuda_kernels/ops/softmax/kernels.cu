@@ -5,16 +5,18 @@ namespace ck::kernels {
 
 template <class S, class X, class Y>
 CK_ROW_KERNEL(softmax, Softmax) {
-  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+  const auto body = [&](auto& row) {
     row.store(Y{p.y}, ck::softmax(row, row.load(X{p.x}), p.scale));
-  });
+  };
+  for_each_row<S>(p.rows, Y{p.y}, body, X{p.x});
 }
 
 template <class S, class X, class Y>
 CK_ROW_KERNEL(log_softmax, LogSoftmax) {
-  for_each_row<S>(p.rows, Y{p.y}, [&](auto& row) {
+  const auto body = [&](auto& row) {
     row.store(Y{p.y}, ck::log_softmax(row, row.load(X{p.x}), p.scale));
-  });
+  };
+  for_each_row<S>(p.rows, Y{p.y}, body, X{p.x});
 }
 
 template <class S, class Logits, class Targets, class Loss>

@@ -4,7 +4,8 @@ from ...dtypes import exact
 
 
 def log_softmax(x: np.ndarray, scale: float) -> np.ndarray:
-    x = exact(x) * scale
+    x = exact(x)
+    x = np.where(np.isinf(x) & (scale == 0), x, x * scale)  # a mask holds at any temperature
     peak = x.max(axis=-1, keepdims=True)
     x = x - np.where(peak == -np.inf, 0, peak)
     total = np.exp(x).sum(axis=-1, keepdims=True)

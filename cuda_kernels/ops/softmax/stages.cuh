@@ -13,31 +13,53 @@ struct PeakAndSum {
   float rate;
 
   static CK_INLINE float2 identity() { return {kLowestPeak, 0.0f}; }
-  CK_INLINE float power(float t, float peak) const { return quick_exp2((t - peak) * rate); }
   CK_INLINE float2 combine(float2 a, float2 b) const {
     const float2 high = a.x > b.x ? a : b, low = a.x > b.x ? b : a;
     return {high.x, fmaf(low.y, rebase(low.x, high.x), high.y)};
   }
-  // The difference of two peaks may overflow, and `rate` may be zero.
+  // The difference of two peaks may overflow.
   CK_INLINE float rebase(float low, float high) const {
     return quick_exp2(fmaxf(low - high, kLowestPeak) * rate);
   }
 };
 
+// Finding the peak first takes one power where combining in pairs would take five.
+CK_INLINE float2 reduce_lanes(PeakAndSum op, float2 state, int lanes = 32) {
+  float peak = state.x;
+#if CK_ARCH >= 800
+  if (lanes == 32) {  // floats order as integers do, once the negative ones are flipped
+    const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+    peak = __int_as_float(flip(__reduce_max_sync(kAllLanes, flip(__float_as_int(peak)))));
+  } else
+#endif
+  {
+    CK_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (distance < lanes) peak = fmaxf(peak, exchange(peak, distance));
+    }
+  }
+  return {peak, reduce_lanes(Sum{}, __fmul_rn(state.y, op.rebase(state.x, peak)), lanes)};
+}
+
 // Each thread takes powers about its own peak, so that one reduction is enough. The scale is split
 // into a sign and a size, and differences are taken before the size is applied, which is exact.
-template <class S>
+template <class S, class X>
 struct Powers {
   PeakAndSum op;
   float sign, own_peak, peak, sum;
-  Tile<S> powers;
+  X x;  // padded
+  Tile<S> own_powers;
 
-  template <class R, class X>
-  CK_INLINE Powers(R& row, const X& x, float scale)
-      : op{fabsf(scale) * kLog2E}, sign(scale < 0.0f ? -1.0f : 1.0f) {
+  // The rate is never zero, so that -inf stays masked.
+  template <class R>
+  CK_INLINE Powers(R& row, const X& logits, float scale)
+      : op{fmaxf(fabsf(scale) * kLog2E, 0x1p-149f)},
+        sign(scale < 0.0f ? -1.0f : 1.0f),
+        x(row.padded(logits, -infinity() * sign)) {
     own_peak = row.fold(kLowestPeak, [&](float most, float v) { return fmaxf(most, v * sign); }, x);
-    powers = map([&](float v) { return op.power(v * sign, own_peak); }, x);
-    const float own_sum = row.fold(0.0f, [](float total, float v) { return total + v; }, powers);
+    own_powers = map([&](float v) { return quick_exp2(fmaf(v, sign, -own_peak) * op.rate); }, x);
+    const float own_sum =
+        row.fold(0.0f, [](float total, float v) { return total + v; }, own_powers);
     const float2 total = row.reduce(op, {own_peak, own_sum});
     peak = total.x, sum = total.y;
   }
@@ -47,15 +69,17 @@ struct Powers {
 
 template <class R, class X>
 CK_INLINE auto softmax(R& row, const X& x, float scale) {
-  const Powers<typename R::Shape> e(row, x, scale);
-  return e.powers * (e.sum == 0.0f ? 0.0f : e.op.rebase(e.own_peak, e.peak) * quick_inverse(e.sum));
+  using S = typename R::Shape;
+  const Powers<S, X> e(row, x, scale);
+  const float inverse = e.sum == 0.0f ? 0.0f : quick_inverse(e.sum);
+  return e.own_powers * (e.op.rebase(e.own_peak, e.peak) * inverse);
 }
 
 template <class R, class X>
 CK_INLINE auto log_softmax(R& row, const X& x, float scale) {
-  const Powers<typename R::Shape> e(row, x, scale);
-  const float log_sum = e.log_sum();
-  return map([&](float v) { return fmaf(v * e.sign - e.peak, fabsf(scale), -log_sum); }, x);
+  const Powers<typename R::Shape, X> e(row, x, scale);
+  const float log_sum = e.log_sum(), size = fmaxf(fabsf(scale), 0x1p-149f);
+  return map([&](float v) { return fmaf(fmaf(v, e.sign, -e.peak), size, -log_sum); }, e.x);
 }
 
 template <class R, class X>
@@ -71,7 +95,7 @@ CK_INLINE auto cross_entropy(R& row, const X& logits, i64 target, i64 ignore_ind
       if (place == i && row.span(slot).has(i)) chosen = logits(slot, i);
     }
   }
-  const Powers<S> e(row, logits, 1.0f);
+  const Powers<S, X> e(row, logits, 1.0f);
   const float loss = e.log_sum() + (e.peak - row.reduce(Sum{}, chosen));
   const bool valid = target >= 0 && target < row.rows.width;
   return filled<S>(target == ignore_index ? 0.0f : valid ? loss : not_a_number());

@@ -79,7 +79,7 @@ class Row : public Segment<S> {
     }
   }
 
-  // The sum over the row of `f(element)`.
+  // The sum over the row of `f(element)`, for a tile padded with a zero of `f`.
   template <class F, class Values>
   CK_INLINE float sum(F f, const Values& tile) {
     return reduce(Sum{}, this->fold(0.0f, [&](float sum, float x) { return sum + f(x); }, tile));
@@ -109,8 +109,11 @@ class Row : public Segment<S> {
   }
 };
 
-template <class S, class Anchor, class Body>
-CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body) {
+// With few rows, the `early` arrays are asked into the L2 cache while the kernel ahead is ending.
+// That is safe whatever it writes, since all writes pass through that cache.
+template <class S, class Anchor, class Body, class... Early>
+CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body,
+                            const Early&... early) {
   constexpr bool kByLanes = S::kTeam == Team::kLanes;
   const int lanes = kByLanes ? rows.lanes : 32;
   u64 team = u64{blockIdx.y} * gridDim.x + blockIdx.x;
@@ -129,6 +132,7 @@ CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body) {
 
   if constexpr (S::kTeam != Team::kLoop) {
     row.seek(segment, anchor, idle);
+    if constexpr (S::kFew) (row.prefetch_part(early, 0), ...);
     await_earlier_kernels();
     body(row);
   } else {

@@ -48,13 +48,20 @@ class Segment {
       skipped_ = segment * rows.span;
       high_ = idle ? 0 : rows.width;
     } else {
-      origin_ = segment * rows.span;
-      if constexpr (S::kRagged) {
-        const u64 address = reinterpret_cast<u64>(start(anchor));
-        origin_ -= address / sizeof(typename Anchor::Element) & rows.phase_mask;
-        low_ = origin_ < 0 ? -origin_ : 0;
+      // The first segment is often the only one, and then 32 bits are enough.
+      int left = min(rows.width, 1ll << 30);
+      origin_ = 0;
+      if (segment != 0) {
+        origin_ = segment * rows.span;
+        left = min(rows.width - origin_, 1ll << 30);
       }
-      high_ = idle ? 0 : max(min(rows.width - origin_, i64{rows.span}), 0ll);
+      if constexpr (S::kRagged) {
+        const u32 address = reinterpret_cast<u64>(start(anchor));
+        const int phase = address / sizeof(typename Anchor::Element) & rows.phase_mask;
+        origin_ -= phase, left += phase;
+        low_ = segment == 0 ? phase : 0;
+      }
+      high_ = idle ? 0 : min(left, rows.span);
     }
   }
 
@@ -85,8 +92,9 @@ class Segment {
     if constexpr (Which::kShared) {
       return array.data;
     } else if constexpr (!S::kDeep) {
-      return array.data + inner_ * array.strides[0] + middle_ * array.strides[1] +
-             outer_ * array.strides[2];
+      char* place = array.data + inner_ * array.strides[0];
+      if (S::kTeam == Team::kLanes && rows.axes == 1) return place;  // each thread pays for this
+      return place + middle_ * array.strides[1] + outer_ * array.strides[2];
     } else {
       char* place = array.data;
       u64 rest = inner_;
@@ -130,21 +138,43 @@ class Segment {
     } else if constexpr (From::kAccess == Access::kUniform || From::kAccess == Access::kNumber) {
       return filled<S>(value(from));
     } else {
-      return load(from, Pick{start(from), true});
+      const auto tile = load(from, Pick{start(from), true});
+      if constexpr (S::kPrefetching && From::kContiguous && !From::kShared) prefetch_ahead(from);
+      return tile;
     }
   }
 
+  // For an array that is needed once, after a reduction, and is likely to be in a cache. Where
+  // registers are short, it is loaded only then.
   template <class From>
+  CK_INLINE auto load_weight(const From& from) const {
+    constexpr bool kLoose = From::kAccess == Access::kLoose;
+    if constexpr (kLoose && (S::kFrugal || S::kTeam == Team::kLanes)) {
+      // Element by element: it takes fewer registers, and in short rows most packs are edges.
+      return defer<S>([this, from] {
+        const char* origin = start(from) + origin_ * from.step();
+        return generate<S>([&](int slot, int i) -> float {
+          const char* place = origin + span(slot).offset * from.step();
+          return span(slot).has(i) ? widen(From::read(place + i * from.step())) : 0.0f;
+        });
+      });
+    } else if constexpr (S::kFrugal && From::kAccess == Access::kPacked) {
+      return defer<S>([this, from] { return load<false>(from, Pick{start(from), true}); });
+    } else {
+      return load(from);
+    }
+  }
+
+  template <bool Now = true, class From>
   CK_INLINE auto load(const From& from, Pick row) const {
     Loaded<S, typename From::Element> tile{};
-    // Short rows have an end in nearly every pack of a loose weight, which must be gathered anyway.
-    constexpr bool kGather =
-        From::kShared && From::kAccess == Access::kLoose && S::kTeam == Team::kLanes;
-    load_packs<kGather>(tile.packs, from, row.start + origin_ * from.step(), [&](int slot) {
+    constexpr bool kOneTest = !S::kPaired && !From::kShared;
+    load_packs<kOneTest>(tile.packs, from, row.start + origin_ * from.step(), [&](int slot) {
       auto place = span(slot);
       if (!row.valid) place.high = 0;
       return place;
     });
+    if (Now) hold_loads_here();
     return tile;
   }
 
@@ -199,28 +229,80 @@ class Segment {
     }
   }
 
-  // Combine this thread's elements of the row, `state = f(state, element)`.
+  // Put `value` in place of the elements that share a pack with the row but are outside it.
+  template <class T>
+  CK_INLINE auto padded(Loaded<S, T> tile, float value) const {
+    const auto padding = Pack<T, V>::of([=](int) { return value; });
+    CK_UNROLL
+    for (int slot = 0; slot < P * S::kRagged; ++slot) {
+      const auto place = span(slot);
+      if (!place.all())
+        tile.packs[slot].keep(max(place.low, 0), min(max(place.high, 0), V), padding);
+    }
+    return tile;
+  }
+
+  template <class T>
+  CK_INLINE auto padded(Tile<S, T> tile, float value) const {
+    CK_UNROLL
+    for (int slot = 0; slot < P * S::kRagged; ++slot) {
+      if (span(slot).all()) continue;
+      CK_UNROLL
+      for (int i = 0; i < V; ++i) tile.values[slot][i] = span(slot).has(i) ? tile(slot, i) : value;
+    }
+    return tile;
+  }
+
+  // Make the assembler forget that it has widened a tile, so that it does not keep the floats.
+  template <class T>
+  CK_INLINE void forget(Loaded<S, T>& tile) const {
+    const u32 zero = rows.axes >> 8;  // which it cannot know
+    CK_UNROLL
+    for (int slot = 0; slot < P * (sizeof(T) < 4); ++slot) {
+      CK_UNROLL
+      for (u32& word : tile.packs[slot].words)
+        asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(zero));
+    }
+  }
+  CK_INLINE void forget(Tile<S>&) const {}
+
+  // Combine this thread's elements, `state = f(state, element)`. The tile must have been padded
+  // with a value that leaves the state as it is.
   template <class State, class F, class Values>
   CK_INLINE State fold(State state, F f, const Values& tile) const {
     CK_UNROLL
     for (int slot = 0; slot < P; ++slot) {
-      const auto place = span(slot);
-      // In short rows nearly every warp has an edge, so a branch would only add its cost.
-      if (place.all() && !(S::kRagged && S::kTeam == Team::kLanes)) {
-        CK_UNROLL
-        for (int i = 0; i < V; ++i) state = f(state, tile(slot, i));
-      } else if (S::kRagged && (S::kTeam == Team::kLanes || place.any())) {
-        CK_UNROLL
-        for (int i = 0; i < V; ++i) {
-          const State next = f(state, tile(slot, i));
-          if (place.has(i)) state = next;
-        }
-      }
+      if (!S::kRagged && !span(slot).any()) continue;
+      CK_UNROLL
+      for (int i = 0; i < V; ++i) state = f(state, tile(slot, i));
     }
     return state;
   }
 
+  // Ask the L2 cache for this warp's part of the row, or of one `rows` further on.
+  template <class From>
+  CK_INLINE void prefetch_part(const From& from, int rows) const {
+    if constexpr (From::kContiguous && !S::kPaired) {
+      if (threadIdx.x % 32 != 0) return;
+      const char* part = start(from) + rows * from.array.strides[0] + column(0) * from.step();
+      prefetch(from.array, part, min(span(0).high, 32 * P * V) * from.step());
+    }
+  }
+
  private:
+  // Short rows are asked for a block at a time.
+  template <class From>
+  CK_INLINE void prefetch_ahead(const From& from) const {
+    const i64 stride = from.array.strides[0], size = from.step();
+    if constexpr (S::kTeam == Team::kLanes) {
+      if (threadIdx.x != 0 || stride != rows.width * size) return;
+      prefetch(from.array, start(from) + rows.ahead * stride,
+               (blockDim.x >> (31 - __clz(rows.lanes))) * stride);
+    } else if (stride != 0) {
+      prefetch_part(from, rows.ahead);
+    }
+  }
+
   u64 inner_;  // the row's index along each leading axis, or in deep layouts along all at once
   u32 middle_ = 0, outer_ = 0;
   int pitch_;  // columns from one of the thread's packs to its next

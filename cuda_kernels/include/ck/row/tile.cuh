@@ -19,6 +19,9 @@ enum Traits {
   kRaggedRows = 1,   // the first and the last pack may be partly outside the row
   kDeepLayout = 2,   // more than three leading axes, or 2^32 rows or more
   kPairedSlots = 4,  // each odd slot holds the columns `rows.half` after those of the slot before
+  kFrugalUse = 8,    // registers are short, so weights are loaded late
+  kPrefetch = 16,    // blocks are too few to keep memory busy, so each fetches a later row too
+  kFewRows = 32,     // the time is mostly latency
 };
 
 constexpr i64 kWholeRow = 0;  // as a number of columns in a group
@@ -29,13 +32,12 @@ struct Shape {
   static constexpr int kVector = Vector;
   static constexpr int kPacks = Packs;
   static constexpr int kThreads = Threads;  // at most
-#ifdef CK_SPILLED                           // the build helper's second attempt
-  static constexpr int kRegisters = Threads > 256 ? 65536 / Threads : 255;
-#else
-  static constexpr int kRegisters = Registers;
-#endif
+  static constexpr int kRegisters = least(Registers + CK_SPILLED, least(65536 / Threads, 255));
   static constexpr bool kRagged = With & kRaggedRows;
   static constexpr bool kDeep = With & kDeepLayout;
+  static constexpr bool kFrugal = With & kFrugalUse;
+  static constexpr bool kPrefetching = With & kPrefetch;
+  static constexpr bool kFew = With & kFewRows;
   static constexpr bool kPaired = With & kPairedSlots;
 };
 
@@ -53,6 +55,27 @@ struct Loaded {
   Pack<T, S::kVector> packs[S::kPacks];
   CK_INLINE auto operator()(int slot, int i) const { return packs[slot][i]; }
 };
+
+// A tile that is loaded when `map` uses it.
+template <class S, class Load>
+struct Deferred {
+  using Shape = S;
+  Load load;
+};
+
+template <class S, class Load>
+CK_INLINE Deferred<S, Load> defer(Load load) {
+  return {load};
+}
+
+template <class T>
+CK_INLINE const T& ready(const T& tile) {
+  return tile;
+}
+template <class S, class Load>
+CK_INLINE auto ready(const Deferred<S, Load>& tile) {
+  return tile.load();
+}
 
 // What an optional array that was not given loads as.
 struct Nothing {};
@@ -120,8 +143,11 @@ CK_INLINE auto nan_unless(bool valid, const Values& tile) {
 // `f` of the matching elements of a tile and of further tiles or numbers.
 template <class F, class First, class... Others>
 CK_INLINE auto map(F f, const First& first, const Others&... others) {
-  return generate<typename First::Shape>(
-      [&](int slot, int i) { return f(first(slot, i), at(others, slot, i)...); });
+  const auto apply = [&](const auto&... tiles) {
+    return generate<typename First::Shape>(
+        [&](int slot, int i) { return f(at(tiles, slot, i)...); });
+  };
+  return apply(ready(first), ready(others)...);
 }
 
 #define CK_TILE_OPERATOR(symbol)                                   \
