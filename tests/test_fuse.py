@@ -115,6 +115,9 @@ def test_out():
         function(X, x[0], out=(x,))
     with pytest.raises(ValueError, match=r"prologue: out\[1\] has shape \(3,\)"):
         prologue(X, W, W, out=(None, np.empty(3, "float32")))
+    gain = normal((3, 1))
+    with pytest.raises(ValueError, match=r"out\[1\] overlaps gain"):
+        ck.fuse(lambda x, gain: (x * gain, gain * 2))(X, gain, out=(None, gain))
 
 
 def test_empty_input():

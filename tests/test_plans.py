@@ -89,6 +89,8 @@ def test_limits_and_bad_overrides_are_refused():
         plan(ck.rms_norm, x, regime="wide", like="sm_80")
     with pytest.raises(ValueError, match="no regime 'quick'"):
         plan(ck.rms_norm, x, regime="quick")
+    with pytest.raises(ValueError, match="no regime 'general' here"):
+        plan(ck.hadamard, phantom(4, 24), regime="general")
     with pytest.raises(ValueError, match="not a known architecture"):
         plan(ck.rms_norm, x, like="sm_61")
     with pytest.raises(ValueError, match="packs=0"), ck.force(like="sm_80", packs=0):

@@ -56,6 +56,7 @@ class Lowering:
         self.loads: list[str] = []
         self.steps: list[str] = []
         self.stores: list[str] = []
+        self.full_results: list[str] = []  # those as wide as the rows
         self.constants: dict[str, float | int] = {}
         self.roles: dict[str, Any] = {}  # how each field is read
         self._names: dict[tuple[int, bool], str] = {}
@@ -239,6 +240,7 @@ class Lowering:
         self.job.arrays.append(array)
         arguments = f"{spell_operand(name)}, {self._name(value)}"
         if array.role == "row":
+            self.full_results.append(name)
             self.stores.append(f"row.store({arguments});")
         else:
             whole = self.width // self._columns(value) == self.unit

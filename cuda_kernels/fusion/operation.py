@@ -70,12 +70,14 @@ class FusedOperation(dispatch.Operation):
             lowering = Lowering(written, self.fields, present)
         roles = lowering.roles if lowering else {}
         in_place = tuple(f for f in self.fields.values() if roles.get(f, "tile") == "tile")
+        # Many threads read a value that stands for a row or a group, so none may overwrite it.
+        full = lowering.full_results if lowering else ()
         constants = lowering.constants if lowering else {}
         contract = Contract(
             self.name,
             "fusion",
             tuple(Operand(field, (), (), label=name) for name, field in self.fields.items()),
-            tuple(Operand(name, (), (), may_be=in_place) for name in names),
+            tuple(Operand(name, (), (), may_be=in_place * (name in full)) for name in names),
             (),
             error=0,
             error_of="row",

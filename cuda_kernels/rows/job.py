@@ -23,6 +23,7 @@ class Job:
     )  # columns where the work changes, besides the end
     lane_columns: int = 1  # runs of this many columns must lie within one slot of a team's lanes
     exchanges: bool = False  # the row passes through shared memory
+    whole_packs: bool = False  # and cannot do so one element of each pack at a time
     vector: int | None = None  # elements in a pack, if not by the dtypes
     floats: int = 0  # tiles of floats that are alive at once
     constants: tuple[Any, ...] = ()  # further template arguments

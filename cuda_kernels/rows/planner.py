@@ -110,6 +110,7 @@ def plan_kernel(
         paired,
         ceil_div(job.lane_columns, vector),
         vector * job.exchanges,
+        job.whole_packs,
     )
 
     types = {each.name: operand_type("float32", "kAbsent") for each in call.contract.operands}

@@ -54,10 +54,13 @@ class Demand:
     paired: bool = False
     least_lanes: int = 1
     exchanged: int = 0  # elements in a pack, if the row passes through shared memory
+    whole_packs: bool = False  # which the general regime cannot exchange
 
     @property
     def regimes(self) -> tuple[str, ...]:
-        return EXCHANGING if self.exchanged else REDUCING if self.reduces else ELEMENTWISE
+        if self.exchanged:
+            return EXCHANGING[:-1] if self.whole_packs else EXCHANGING
+        return REDUCING if self.reduces else ELEMENTWISE
 
 
 @dataclass(frozen=True)
@@ -200,7 +203,7 @@ def choose(row: Demand, few: bool, target: Target) -> Geometry:
     elif row.regimes == ELEMENTWISE:
         wanted = ("tiled",)
     elif row.exchanged:
-        wanted = EXCHANGING[row.length > NARROW_LENGTH :]
+        wanted = row.regimes[row.length > NARROW_LENGTH :]
     elif row.length <= (WARP if few else NARROW_LENGTH):
         wanted = ("narrow", "ordinary", "general")
     elif row.length <= BLOCK_LENGTH:

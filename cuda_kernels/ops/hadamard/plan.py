@@ -31,6 +31,7 @@ def add_transform(job: Job, order: int, exchange: bool = False) -> tuple[int, in
     job.aligned, job.floats = True, max(job.floats, 1)
     if exchange:
         job.exchanges, job.joinable = True, False
+        job.whole_packs |= power < 4
         job.vector = min(job.vector or 8, 8 if power >= 8 else 4)
     else:
         job.lane_columns = max(job.lane_columns, power)

@@ -74,6 +74,7 @@ class SharedTransform {
   template <class R>
   static CK_INLINE void apply(const R& row, Tile<S>& tile) {
     static_assert(S::kTeam == Team::kBlock || S::kTeam == Team::kLanes);
+    static_assert(Unit > 1 || Power >= V, "the elements of a pack are not independent");
     extern __shared__ float4 dynamic_shared[];
     const int threads = S::kTeam == Team::kLanes ? row.rows.lanes : blockDim.x;
     const int thread = S::kTeam == Team::kLanes ? threadIdx.x & (threads - 1) : threadIdx.x;
