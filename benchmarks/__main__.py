@@ -9,7 +9,7 @@ import cuda_kernels as ck
 
 from . import host, record, report
 from .timing import Recording, plain_copies, race
-from .workloads import KINDS, SWEPT, WORKLOADS, Workload, launches
+from .workloads import KINDS, SWEPT, WORKLOADS, Workload, compile_ahead, launches
 
 
 def measure(workload: Workload) -> dict[str, object]:
@@ -31,6 +31,7 @@ def measure(workload: Workload) -> dict[str, object]:
 
 def sweep_widths() -> dict[str, dict[int, float]]:
     """For each op and width, our time over the copy's."""
+    compile_ahead(each.plan([KINDS[each.op].arguments(2, each.width)]) for each in SWEPT)
     moved = 1 << 28
     copies = {name: Recording(each) for name, each in plain_copies(moved).items()}
     ratios: dict[str, dict[int, float]] = {}

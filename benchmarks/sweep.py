@@ -4,18 +4,15 @@ python -m benchmarks.sweep rms_norm:16384x4096 swiglu:4096x14336
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
 import cuda_kernels as ck
-from cuda_kernels.build import helper
 from cuda_kernels.plan import Plan
-from cuda_kernels.runtime import devices
 
 from .timing import Recording, plain_copies, race
-from .workloads import KINDS, Workload, launches
+from .workloads import KINDS, Workload, compile_ahead, launches
 
 PACKS = (1, 2, 3, 4, 5, 6, 8)
 CANDIDATES: list[dict[str, Any]] = [
@@ -41,9 +38,7 @@ def sweep(workload: Workload) -> str:
             sensible = plan.cluster == 1 or (96 <= plan.block <= 512 and workload.width > 8192)
             if sensible or not candidate:
                 plans[shape] = candidate, plan
-    with ThreadPoolExecutor() as pool:
-        units = {plan.unit for _, plan in plans.values() if plan.unit}
-        list(pool.map(lambda unit: helper.build(unit, devices.get(0).card.arch), units))
+    compile_ahead(plan for _, plan in plans.values())
 
     recordings = {name: Recording(each) for name, each in plain_copies(workload.moved).items()}
     outs = [op(*arguments) for arguments in inputs]

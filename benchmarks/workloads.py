@@ -1,6 +1,7 @@
 """What is timed: each op at a shape, with the same expression in torch and the time to reach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from torch.nn import functional
 
 import cuda_kernels as ck
+from cuda_kernels.build import helper
 from cuda_kernels.plan import Plan
+from cuda_kernels.runtime import devices
 
 from .timing import Launch, copies_needed, random
 
@@ -131,6 +134,13 @@ class Workload:
         torch.manual_seed(0)
         make = KINDS[self.op].arguments
         return [make(self.rows, self.width) for _ in range(copies_needed(self.moved))]
+
+
+def compile_ahead(plans: Iterable[Plan]) -> None:
+    """Fill the kernel cache on all cores."""
+    units, arch = {plan.unit for plan in plans if plan.unit}, devices.get(0).card.arch
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda unit: helper.build(unit, arch), units))
 
 
 def launches(function: Callable[..., Any], inputs: list[tuple[Any, ...]]) -> list[Launch]:

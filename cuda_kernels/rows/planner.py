@@ -16,7 +16,15 @@ from .regimes import Demand, Geometry, ceil_div
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
 
-_RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW = 1, 2, 4, 8, 16, 32  # the Traits of tile.cuh
+_RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+    64,
+)  # the Traits of tile.cuh
 
 
 @dataclass(frozen=True)
@@ -121,12 +129,18 @@ def plan_kernel(
     traits = _RAGGED * packing.ragged | _DEEP * deep | _PAIRED * paired
 
     def kernel(each: Geometry) -> str:
+        # A transform's kernel is made for one width anyway, and is short of instructions.
+        full = job.exchanges and not traits and each.threads * each.packs == demand.length
         sizes = (
             vector,
             each.packs,
             each.thread_bound,
             each.registers(demand, target),
-            traits | _FRUGAL * each.frugal | _PREFETCH * bool(each.ahead) | _FEW * each.few,
+            traits
+            | _FRUGAL * each.frugal
+            | _PREFETCH * bool(each.ahead)
+            | _FEW * each.few
+            | _FULL * (full and each.team == "kBlock"),
         )
         shape = f"ck::Shape<ck::Team::{each.team}, {', '.join(map(str, sizes))}>"
         constants = [str(constant).lower() for constant in job.constants]

@@ -92,6 +92,11 @@ class Geometry:
     def needed_registers(self, row: Demand) -> int:
         return WORKING_REGISTERS + self.packs * (row.frugal_words if self.frugal else row.words)
 
+    def holds(self, row: Demand) -> bool:
+        """Whether the row is sure to stay in registers. An exchange has no other way to run."""
+        safe = WORKING_REGISTERS + 5 * self.packs * row.words // 4
+        return (self.needed_registers(row) if row.exchanged else safe) <= self.most_registers
+
     def registers(self, row: Demand, target: Target) -> int:
         """A thread's budget.
 
@@ -181,7 +186,7 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
         geometry = _with_habits(geometry, row, few, target)
         last_resort = regime in ("general", "tiled") and packs <= 2 and not row.exchanged
         if geometry.shared_memory <= target.card.dynamic_shared_memory and (
-            geometry.needed_registers(row) <= geometry.most_registers or last_resort
+            geometry.holds(row) or last_resort
         ):
             fitting.append(geometry)
     return min(fitting, key=cost, default=None)

@@ -64,9 +64,10 @@ def test_a_dropped_input_stays_valid():
     assert not any(each.numpy().any() for each in reusers)
 
 
-def test_a_chain_of_overlapping_launches():
-    """Each kernel may start before the one that feeds it ends."""
-    x = np.arange(300 * 4096, dtype=np.float32).reshape(300, 4096) % 1000
+@pytest.mark.parametrize("rows", [30, 300])
+def test_a_chain_of_overlapping_launches(rows):
+    """Each kernel may start, and with few rows prefetch, before the one that feeds it ends."""
+    x = np.arange(rows * 4096, dtype=np.float32).reshape(rows, 4096) % 1000
     total, one = ck.to_device(x), ck.to_device(np.ones_like(x))
     spare = ck.empty(x.shape)
 

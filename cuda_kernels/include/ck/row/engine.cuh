@@ -85,11 +85,11 @@ class Row : public Segment<S> {
     return reduce(Sum{}, this->fold(0.0f, [&](float sum, float x) { return sum + f(x); }, tile));
   }
 
-  // Whether to take a branch that reduces, given a condition that is the same across the row.
+  // Whether to take a rare branch that reduces, given a condition that is the same across the row.
   // Rows that share a warp have to take it together.
   CK_INLINE bool any(bool condition) const {
-    if constexpr (S::kTeam == Team::kLanes) return __any_sync(kAllLanes, condition);
-    return condition && storing();
+    if constexpr (S::kTeam == Team::kLanes) condition = __any_sync(kAllLanes, condition);
+    return __builtin_expect(condition && storing(), false);
   }
 
   template <class To, class Values>

@@ -72,7 +72,7 @@ class Segment {
   CK_INLINE Span<V, S::kRagged> span(int slot) const {
     if constexpr (!S::kPaired) {
       const int offset = first_ + slot * pitch_;
-      return {offset, slot == 0 ? low_ - offset : 0, high_ - offset};
+      return {offset, slot == 0 ? low_ - offset : 0, S::kFull ? 32 * P * V : high_ - offset};
     } else {
       // Even slots run through the first `half` columns and odd slots through the next. Then the
       // two share what is left of the row in the same way.

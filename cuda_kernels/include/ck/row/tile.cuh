@@ -22,6 +22,7 @@ enum Traits {
   kFrugalUse = 8,    // registers are short, so weights are loaded late
   kPrefetch = 16,    // blocks are too few to keep memory busy, so each fetches a later row too
   kFewRows = 32,     // the time is mostly latency
+  kFullBlock = 64,   // the row fills the block exactly
 };
 
 constexpr i64 kWholeRow = 0;  // as a number of columns in a group
@@ -38,6 +39,7 @@ struct Shape {
   static constexpr bool kFrugal = With & kFrugalUse;
   static constexpr bool kPrefetching = With & kPrefetch;
   static constexpr bool kFew = With & kFewRows;
+  static constexpr bool kFull = With & kFullBlock;
   static constexpr bool kPaired = With & kPairedSlots;
 };
 
