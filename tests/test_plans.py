@@ -67,6 +67,18 @@ def test_a_plan_covers_every_element_and_fits_the_card(call, rows, width, dtype,
     assert one_row.unit == found.unit or width == 1, "a new row count would compile"
 
 
+def test_only_a_single_stream_is_prefetched_outside_clusters():
+    def ahead(op, *args):
+        return plan(op, *args).params["rows"]["ahead"]
+
+    for width in (576, 4096, 4099, 16384):
+        x = phantom(1000, width)
+        assert not ahead(ck.add_rms_norm, x, x, x[0])
+    assert ahead(ck.layer_norm, x, x[0], x[0])
+    x = phantom(1000, 65536)
+    assert 2 * ahead(ck.add_rms_norm, x, x, x[0]) == ahead(ck.rms_norm, x, x[0])
+
+
 def test_the_quickest_access_is_chosen():
     def accesses(*args):
         parts = plan(ck.add_rms_norm, *args).kernel.split("Access::k")[1:]

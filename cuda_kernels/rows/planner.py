@@ -64,6 +64,11 @@ class Packing:
             accesses = {name: how.replace("kPacked", "kLoose") for name, how in accesses.items()}
         return cls(arrays, leading, width, vector, ragged, phase_mask, accesses)
 
+    @property
+    def streams(self) -> int:
+        read = (each for each in self.arrays if each.role == "row" and not each.written)
+        return sum(each.is_dense and not (each.shared or each.weight) for each in read)
+
     def words(self, weights: bool) -> int:
         """The registers that one pack of each input takes, with or without the weights."""
         copies = {"kPacked": 1, "kUniform": 0, "kNumber": 0}
@@ -113,6 +118,7 @@ def plan_kernel(
         2 * ceil_div(half + rest, vector) if paired else length,
         max(packing.words(weights=True), job.floats * vector),
         max(packing.words(weights=False), job.floats * vector),
+        packing.streams,
         packing.ragged,
         job.reduces,
         paired,

@@ -30,6 +30,7 @@ PACKS = {
     "narrow": (2, 4),
     "narrow, ragged": (1, 2, 3, 4, 5),
     "ordinary": (4,),
+    "ordinary, several streams": (2,),
     "ordinary, ragged": (3, 4, 5),
     "few_rows": (2,),
     "wide": (8,),
@@ -49,6 +50,7 @@ class Demand:
     length: int
     words: int  # registers that one pack of each input takes
     frugal_words: int  # the same, without the weights
+    streams: int  # inputs that are read from memory row by row
     ragged: bool
     reduces: bool = False
     paired: bool = False
@@ -150,8 +152,10 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
     needed = geometry.needed_registers(row)
     few = few and geometry.regime in ("few_rows", "wide")  # the others have one kernel for both
     crowded = needed > 64 and not few and (not row.ragged or 2 * needed * geometry.threads > 65536)
-    frugal = crowded or needed > geometry.most_registers
-    scarce = geometry.team == "kCluster" or needed > 64 or (row.ragged and row.reduces)
+    frugal = (crowded and row.streams <= 1) or needed > geometry.most_registers
+    # Several streams have enough in flight, and their prefetches would push each other out of L2.
+    slow = row.streams <= 1 and (needed > 64 or (row.ragged and row.reduces))
+    scarce = slow or geometry.team == "kCluster"
     able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
     able = able and geometry.lanes > LEAST_LANES
     ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
@@ -159,14 +163,15 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
         geometry,
         few=few,
         frugal=bool(target.tuning.get("frugal", frugal and row.frugal_words < row.words)),
-        ahead=ahead << 20 if able and target.card.capability >= 90 else 0,
+        ahead=(ahead << 20) // max(1, row.streams) if able and target.card.capability >= 90 else 0,
     )
 
 
 def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
-    names += [f"{regime}, ragged" * row.ragged, regime]
+    names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
+    names.append(regime)
     listed = next(PACKS[name] for name in names if name in PACKS)
     if regime == "tiled" and row.words < 4:
         listed = (4,)  # 8-bit input needs more loads in flight

@@ -9,7 +9,7 @@ together they would cost half as much again as the launch.
 from contextvars import ContextVar
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
@@ -22,7 +22,7 @@ from .launch cimport MAX_PARAMS, Launch
 from .ordering cimport Work, begin, choose_stream, end, listed
 from .scalars cimport real
 from .streams cimport Stream
-from .views cimport HOST, MAX_DIMS, NUMBER, OURS, View, view, view_number
+from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
 
 cdef enum:
     KEY_WORDS = MAX_OPERANDS * (1 + 2 * MAX_DIMS) + MAX_SCALARS + 1
@@ -33,7 +33,8 @@ MAX_PLANS = 1024  # for each op
 cdef object request = ContextVar("cuda_kernels.request", default=None)
 cdef Py_ssize_t requests = 0
 
-cdef object results = None  # that module, once a call has needed it
+# That module and that class, once a call has needed them.
+cdef object results = None, DeviceArray = None
 
 
 cdef object active_request():
@@ -101,8 +102,8 @@ cdef class Op:
         self.plans = {}
 
     cdef int setup(self) except -1:
-        global results
-        results = handwritten("results")
+        global results, DeviceArray
+        results, DeviceArray = handwritten("results"), handwritten("array").DeviceArray
         operation = self.operation
         if isinstance(operation, str):
             operation = handwritten("dispatch").named(operation)
@@ -160,7 +161,7 @@ cdef class Op:
 
         call.work.views, call.work.count, call.work.written = views, 0, self.inputs
         call.inputs, call.scalars, call.first = inputs, scalars, -1
-        call.many = isinstance(out, (tuple, list))
+        call.many = not is_ours(out) and isinstance(out, (tuple, list))
         try:
             for index in range(self.inputs):
                 add_view(self, &call, <object>inputs[index])
@@ -197,18 +198,30 @@ cdef inline int add_view(Op op, Call *call, object array) except -1:
     call.work.count += 1
     if array is None:
         return 0
-    cdef View made = view_number(array) if op.numbers >> index & 1 else None
-    if made is None:
-        made = view(array, labels(op, call), index)
-        if call.first < 0:
-            call.first, call.device = index, made.device
-        elif made.device != call.device:
-            raise results.wrong_device(
-                labels(op, call)[index], made.device, op.labels[call.first], call.device
-            )
-    Py_INCREF(made)
-    call.work.views[index] = <PyObject *>made
+    cdef PyObject *each
+    if is_ours(array):
+        each = <PyObject *>(<Holder>array)._view
+        Py_XINCREF(each)
+    else:
+        made = view_number(array) if op.numbers >> index & 1 else None
+        if made is None:
+            made = view(array, labels(op, call), index)
+        each = <PyObject *>made
+        Py_XINCREF(each)
+    call.work.views[index] = each
+    if (<View>each).library == NUMBER:
+        return 0
+    if call.first < 0:
+        call.first, call.device = index, (<View>each).device
+    elif (<View>each).device != call.device:
+        raise results.wrong_device(
+            labels(op, call)[index], (<View>each).device, op.labels[call.first], call.device
+        )
     return 0
+
+
+cdef inline bint is_ours(object array) noexcept:
+    return type(array) is DeviceArray and (<Holder>array)._view is not None
 
 
 cdef tuple described(Op op, Call *call):

@@ -17,13 +17,8 @@ cdef wrong_type(str op, str name, object value, str accepted):
     return TypeError(f"{op}: {name} is of type {type(value).__name__}; it must be {accepted}")
 
 
-cdef float real(str op, str name, object value, double least, bint optional) except? -1:
-    cdef double number
-    if type(value) is float:
-        number = value
-        if least <= number <= LARGEST:
-            return number
-    elif value is None and optional:
+cdef float any_real(str op, str name, object value, double least, bint optional) except? -1:
+    if value is None and optional:
         return NAN
     elif hasattr(value, "_as_scalar"):  # within `fuse`
         return value._as_scalar(op, name, least)
