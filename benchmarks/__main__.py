@@ -1,4 +1,4 @@
-"""Time the ops beside a copy, torch eager and torch.compile, for the docs."""
+"""Time the ops beside a copy, cuBLAS, torch eager and torch.compile, for the docs."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 
 import cuda_kernels as ck
 
-from . import host, record, report
+from . import host, products, record, report
 from .timing import Recording, plain_copies, race
 from .workloads import KINDS, SWEPT, WORKLOADS, Workload, compile_ahead, launches
 
@@ -27,6 +27,20 @@ def measure(workload: Workload) -> dict[str, object]:
     regime = workload.plan(inputs).regime
     print(f"{workload.name}: {times['ours'] / times['copy']:.3f} of {workload.target}", times)
     return {"name": workload.name, "regime": regime, "target": workload.target, "times": times}
+
+
+def measure_product(product: products.Product) -> dict[str, object]:
+    kind, inputs = products.KINDS[product.kind], product.inputs()
+    recordings = {"peer": Recording(product.peer_launches(inputs))}
+    with ck.force(kind.regime):
+        regime = product.plan(inputs).regime
+        recordings["ours"] = Recording(product.launches(inputs))
+    with ck.force(kind.regime, overlap=0):
+        recordings["ours, no overlap"] = Recording(product.launches(inputs))
+    times = {name: round(time, 2) for name, time in race(recordings, 9, products.REST).items()}
+    print(f"{product.name}: {times['peer'] / times['ours']:.3f} of {product.target}", times)
+    facts = {"peer": kind.peer, "operations": product.operations, "target": product.target}
+    return {"name": product.name, "regime": regime, **facts, "times": times}
 
 
 def sweep_widths() -> dict[str, dict[int, float]]:
@@ -49,10 +63,14 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     results = parser.parse_args().results
     kernels = [measure(workload) for workload in WORKLOADS]
+    matrices = [measure_product(product) for product in products.PRODUCTS]
     widths = sweep_widths()
     costs = {"warm": host.warm_calls(), "start": host.start_up()}
     print(costs)
-    record.write(results / "speed.json", {"kernels": kernels, "widths": widths, **costs})
+    record.write(
+        results / "speed.json",
+        {"kernels": kernels, "products": matrices, "widths": widths, **costs},
+    )
     report.write(results / "speed.json")
 
 

@@ -32,11 +32,15 @@ start = time.perf_counter()
 import cuda_kernels as ck
 imported = time.perf_counter()
 x, w = ck.zeros((32, 4096), "bfloat16"), ck.zeros(4096, "bfloat16")
+large = ck.zeros((4096, 4096), "bfloat16")
 ck.synchronize()
 ready = time.perf_counter()
 ck.rms_norm(x, w)
 ck.synchronize()
-print(imported - start, time.perf_counter() - ready)
+normed = time.perf_counter()
+ck.linear(large, large, w, activation="gelu", gate=w, residual=large)
+ck.synchronize()
+print(imported - start, normed - ready, time.perf_counter() - normed)
 """
 
 
@@ -49,7 +53,7 @@ def _time(call: Callable[[], Any]) -> float:
 
 
 def warm_calls() -> dict[str, float]:
-    """Microseconds to queue `rms_norm(x, w, out=y)` on one short row."""
+    """Microseconds to queue `rms_norm(x, w, out=y)` on one short row, or a small product."""
     x, w, y = (cupy.ones(shape, "float32") for shape in ((1, 256), 256, (1, 256)))
     ox, ow, oy = (ck.to_device(array) for array in (x, w, y))
     tx, tw, ty = (torch.as_tensor(array, device="cuda") for array in (x, w, y))
@@ -66,10 +70,13 @@ def warm_calls() -> dict[str, float]:
     bare = launch.Launch(module, symbol, params, plan.grid, plan.block, overlap=plan.overlap)
 
     fused = ck.fuse(lambda x, weight: ck.rms_norm(x, weight))
+    rows, matrix, product = (ck.zeros((count, 256), "bfloat16") for count in (128, 256, 128))
+    assert ck.explain(ck.linear, rows, matrix, out=product).maps
     calls: dict[str, Callable[[], Any]] = {
         "bare launch": lambda: bare(),
         "ours, DeviceArray": lambda: ck.rms_norm(ox, ow, out=oy),
         "ours, DeviceArray, fused": lambda: fused(ox, ow, out=oy),
+        "ours, DeviceArray, `linear`": lambda: ck.linear(rows, matrix, out=product),
         "CuPy RawKernel": lambda: raw((1,), (256,), (x, w, y, size)),
         "ours, CuPy": lambda: ck.rms_norm(x, w, out=y),
         "ours, torch": lambda: ck.rms_norm(tx, tw, out=ty),
@@ -89,8 +96,8 @@ def start_up() -> dict[str, float]:
                 [sys.executable, "-P", "-c", FIRST_CALL], env=environment
             )
         runs.append([1000 * float(word) for word in output.split()])
-    imported, first_call = (statistics.median(times) for times in zip(*runs, strict=True))
-    return {"import, after NumPy": imported, "first call, compiling": first_call}
+    names = ("import, after NumPy", "first call, compiling", "then a first `linear`, compiling")
+    return dict(zip(names, map(statistics.median, zip(*runs, strict=True)), strict=True))
 
 
 if __name__ == "__main__":

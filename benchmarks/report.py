@@ -34,6 +34,23 @@ def kernel_table(kernels: list[dict[str, Any]]) -> str:
     return table(("Microseconds, bfloat16", *columns, "ours / copy", "goal"), rows)
 
 
+def product_table(products: list[dict[str, Any]]) -> str:
+    columns = ("peer", "ours", "ours, no overlap")
+    rows = (
+        (
+            each["name"],
+            each["peer"],
+            *(f"{each['times'][column]:.1f}" for column in columns),
+            f"{each['operations'] / each['times']['ours'] / 1e6:.0f}",
+            f"**{each['times']['peer'] / each['times']['ours']:.3f}**",
+            f"{each['target']:.2f}" if each["target"] else "",
+        )
+        for each in products
+    )
+    header = ("Microseconds, m x n x k", "against", *columns, "our TFLOP/s", "peer / ours", "goal")
+    return table(header, rows)
+
+
 def plot_kernels(kernels: list[dict[str, Any]], path: Path) -> None:
     figure = Figure((8, 1 + 0.42 * len(kernels)), layout="constrained")
     axes, limit = figure.subplots(), 4.0
@@ -91,6 +108,7 @@ def write(source: Path) -> None:
         kernel_table(data["kernels"]),
         "![Time over a copy, for each width](widths.png)\n",
         width_table(data["widths"]),
+        product_table(data["products"]),
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),

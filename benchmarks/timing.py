@@ -1,6 +1,7 @@
 """Time kernels as replays of CUDA graphs over rotating inputs."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,8 +42,9 @@ class Recording:
         with torch.cuda.graph(self.graph):
             self.results = [launch() for launch in self.launches]
 
-    def microseconds(self) -> float:
-        """Replay twice and time the second, whose launch the first hides."""
+    def microseconds(self, rest: float = 0.0) -> float:
+        """Rest for some seconds, replay twice and time the second, whose launch the first hides."""
+        time.sleep(rest)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.graph.replay()
         start.record()
@@ -52,9 +54,13 @@ class Recording:
         return float(1000 * start.elapsed_time(end) / len(self.launches))
 
 
-def race(recordings: Mapping[str, Recording], replays: int = REPLAYS) -> dict[str, float]:
+def race(
+    recordings: Mapping[str, Recording], replays: int = REPLAYS, rest: float = 0.0
+) -> dict[str, float]:
     """Return each one's median time for a launch. They take turns, so drift affects all alike."""
-    rounds = [{n: each.microseconds() for n, each in recordings.items()} for _ in range(replays)]
+    rounds = [
+        {n: each.microseconds(rest) for n, each in recordings.items()} for _ in range(replays)
+    ]
     times = {name: statistics.median(each[name] for each in rounds) for name in recordings}
     if "memcpy" in times:
         times["copy"] = min(times.pop("memcpy"), times.pop("negation"))

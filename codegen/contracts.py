@@ -11,7 +11,7 @@ from clang.cindex import Cursor, CursorKind
 
 from .errors import SourceError
 from .layouts import layout
-from .model import REQUIRED, Array, Op, Scalar
+from .model import ERROR_SIZES, REQUIRED, Array, Op, Scalar
 from .parsing import DEVICE, HOST, error_at, parse
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -42,8 +42,8 @@ _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
     "float": ("real", {"default": (*_NUMBER, type(None)), "min": _NUMBER}),
     "long long": ("integer", {"default": int}),
     "bool": ("flag", {"default": bool}),
-    "Choice": ("choice", {"default": str, "choices": str}),
-    "DType": ("dtype", {"default": str, "choices": str}),
+    "Choice": ("choice", {"default": (str, type(None)), "choices": str}),
+    "DType": ("dtype", {"default": (str, type(None)), "choices": str}),
     "Size": ("size", {"default": (int, type(None))}),
 }
 _RESERVED = {"out", "stream", "arrays", "scalars", "check"}  # the wrappers' own names
@@ -163,16 +163,17 @@ def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
     keys = _keys(cursor, {**accepted, "keyword": bool}, ("choices",) if listed else ())
     if listed:
         text = keys["choices"]
-        keys["choices"] = _dtypes(cursor, text, []) if kind == "dtype" else tuple(text.split())
-        if not keys["choices"] or keys.get("default", keys["choices"][0]) not in keys["choices"]:
+        choices = _dtypes(cursor, text, []) if kind == "dtype" else tuple(text.split())
+        if not choices or keys.get("default") not in (None, *choices):
             raise error_at(cursor, f"{cursor.spelling}: the default must be among the choices")
+        keys["choices"] = choices
     return Scalar(_name(cursor, cursor.spelling), _doc(cursor), kind, **keys)
 
 
 def _op(struct: Cursor, family: str) -> Op:
     keys = _keys(struct, {**_OP_KEYS, "derived": str}, tuple(_OP_KEYS))
-    if keys["of"] not in ("element", "unit", "row"):
-        raise error_at(struct, f"of must be 'element', 'unit' or 'row', not {keys['of']!r}")
+    if keys["of"] not in ERROR_SIZES:
+        raise error_at(struct, f"of must be one of {tuple(ERROR_SIZES)}, not {keys['of']!r}")
     fields: list[Array | Scalar] = []
     for cursor in struct.type.get_fields():
         type = cursor.type.spelling.removeprefix("ck::")

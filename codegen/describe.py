@@ -3,14 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from .model import REQUIRED, Array, Op, Scalar
+from .model import ERROR_SIZES, REQUIRED, Array, Op, Scalar
 
 _TYPES = {"real": "float", "integer": "int", "flag": "bool", "dtype": "DTypeLike", "size": "int"}
-_SIZES = {
-    "element": "its size",
-    "unit": "its size, or of 1 if that is larger",
-    "row": "the largest size in its row",
-}
 
 
 def annotation(field: Array | Scalar) -> str:
@@ -46,7 +41,8 @@ def accepts(op: Op, field: Array | Scalar) -> str:
     """Say in a line what an argument takes, or what a result is."""
     if isinstance(field, Scalar):
         least = "" if field.min is None else f", at least {field.min}"
-        return _either(field.choices) or annotation(field).replace("|", "or") + least
+        choices = [str(choice) for choice in field.encoded]
+        return _either(choices) or annotation(field).replace("|", "or") + least
     arrays = {array.name for array in op.inputs}
     scalars = {scalar.name for scalar in op.scalars}
     dtypes = [
@@ -59,7 +55,7 @@ def accepts(op: Op, field: Array | Scalar) -> str:
 
 
 def _either(choices: Sequence[str]) -> str:
-    if len(choices) > 6:
+    if len(choices) > 8:
         return "any dtype"
     return " or ".join(filter(None, (", ".join(choices[:-1]), *choices[-1:])))
 
@@ -74,7 +70,7 @@ def meaning(field: Array | Scalar) -> str:
 def error_bound(op: Op) -> str:
     if not op.error:
         return "The only error is that of rounding to the result's dtype."
-    size = _SIZES[op.error_of]
+    size = ERROR_SIZES[op.error_of]
     return (
         f"Before its one rounding, a result differs from float64 by at most {op.error} of {size}."
     )

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from .layouts import Struct
 
 REQUIRED = ...  # the `default` of an argument that has none
+# What an op's error bound may be relative to.
+ERROR_SIZES = {
+    "element": "its size",
+    "unit": "its size, or of 1 if that is larger",
+    "row": "the largest size in its row",
+    "terms": "the sum of its terms' sizes, and in proportion for more than 256 terms",
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,11 @@ class Scalar:
     keyword: bool = True
     min: float | None = None
     choices: tuple[str, ...] = ()
+
+    @property
+    def encoded(self) -> tuple[str | None, ...]:
+        """The choices, by the number that stands for each."""
+        return (*self.choices, None) if self.choices and self.default is None else self.choices
 
 
 @dataclass(frozen=True)

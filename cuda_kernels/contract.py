@@ -39,7 +39,7 @@ class Operand:
 class Scalar:
     name: str
     kind: str
-    choices: tuple[str, ...] = ()
+    choices: tuple[str | None, ...] = ()
 
     @property
     def is_option(self) -> bool:
@@ -130,7 +130,7 @@ class Binding:
         self, contract: Contract, given: Sequence[Layout | None], options: Mapping[str, Any]
     ) -> None:
         names = [operand.name for operand in contract.operands]
-        self.contract, self.options = contract, options
+        self.contract, self.options = contract, dict(options)
         self.given = dict(zip(names, given, strict=True))
         self.labels = dict(zip(names, contract.labels, strict=True))
         self.taken: list[Operand] = []
@@ -144,6 +144,11 @@ class Binding:
     def dtypes(self, operand: Operand) -> list[str]:
         known = {name: layout.dtype for name, layout in self.given.items() if layout}
         return list(dict.fromkeys(known.get(n) or self.options.get(n, n) for n in operand.dtypes))
+
+    def dtype_of(self, name: str) -> str:
+        layout = self.given[name]
+        assert layout is not None
+        return layout.dtype
 
     def size(self, axis: str) -> int | None:
         return int(axis) if axis.isdecimal() else self.sizes.get(axis)

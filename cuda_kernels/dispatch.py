@@ -106,6 +106,7 @@ class Operation:
         target = target_of(device.card, request)
         while (plan := self.plan_for(call, target)).unit is not None:
             module, symbols = _load(device, plan.unit, target.card.capability)
+            field = call.contract.struct.field
             ready = launch.Launch(
                 module,
                 symbols[plan.kernel],
@@ -115,6 +116,7 @@ class Operation:
                 cluster=plan.cluster,
                 shared=plan.shared_memory,
                 overlap=plan.overlap,
+                maps=[(m, field(m.field).offset, field(m.operand).offset) for m in plan.maps],
             )
             if plan.cluster == 1 or ready.cluster_fits():
                 return Prepared(self, call, ready)

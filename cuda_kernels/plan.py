@@ -19,6 +19,19 @@ class Target:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How the copy engine sees an operand. Axes are listed innermost first."""
+
+    field: str  # of the kernel's parameter
+    operand: str
+    element: str  # "uint8", "uint16", or "tfloat32", which rounds float32 as it loads
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, from the second axis on
+    box: tuple[int, ...]  # what one instruction copies
+    swizzle: int  # the bytes of a row within which chunks are permuted, or 0
+
+
+@dataclass(frozen=True)
 class Plan:
     """What `explain` returns. The regimes "host" and "empty" launch nothing."""
 
@@ -32,6 +45,7 @@ class Plan:
     overlap: bool = False  # may start while the kernel ahead is ending
     unit: Unit | None = field(default=None, repr=False)
     params: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    maps: tuple[TensorMap, ...] = field(default=(), repr=False)
 
     @property
     def source(self) -> str:

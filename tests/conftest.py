@@ -58,4 +58,6 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_make_parametrize_id(val):
+    if type(val).__name__.endswith("Tile"):
+        return f"{val.rows}x{val.columns}"
     return val.name if type(val).__name__ == "Case" else None

@@ -19,7 +19,7 @@ def assert_no_spills(plans, arch):
     assert binary.local_bytes == dict.fromkeys(kernels, 0)
 
 
-@pytest.mark.parametrize("arch", cards.TYPICAL)
+@pytest.mark.parametrize("arch", cases.ARCHS)
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
     plans = []

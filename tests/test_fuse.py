@@ -157,6 +157,7 @@ TABLE = normal((3, 12), "bfloat16")
         (lambda x, t: x if x else t, "a branch"),
         (lambda x, t: x * W, "ndarray from outside"),
         (lambda x, t: W * x, "ndarray from outside"),
+        (lambda x, t: ck.silu(ck.linear(x, x)), "linear"),
         (lambda x, t: ck.silu(x, out=x), "silu with out="),
         (lambda x, t: ck.rms_norm(x, eps=x), "rms_norm with eps="),
         (lambda x, t: x.astype("int32"), "a cast to int32"),

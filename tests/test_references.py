@@ -8,6 +8,8 @@ from support import cases
 from support.numerics import FLOATS, as_tuple, assert_rounds_from, normal
 
 import cuda_kernels as ck
+from cuda_kernels import dispatch
+from cuda_kernels.fusion.trace import NOT_BY_ROWS
 
 torch = pytest.importorskip("torch")
 linalg = pytest.importorskip("scipy.linalg")
@@ -105,8 +107,10 @@ def doubles(value):
     return torch.tensor(value.astype("int64" if value.dtype.kind == "i" else "float64"))
 
 
-def test_every_op_has_a_case():
-    assert {case.op.__name__ for case in cases.CASES} == set(ck.runtime.ops.__all__)
+def test_every_row_op_has_a_case():
+    families = {name: dispatch.named(name).contract.family for name in ck.runtime.ops.__all__}
+    by_rows = {name for name, family in families.items() if family not in NOT_BY_ROWS}
+    assert {case.op.__name__ for case in cases.CASES} == by_rows
 
 
 @pytest.mark.parametrize("case", cases.CASES)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,21 +64,25 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_unit(unit: Unit, arch: str) -> Binary:
-    """Compile. While kernels spill, CK_SPILLED adds to their budgets: what they lack, then all."""
-    binary = _compile(unit, arch)
+    """Compile. A kernel may add the macro CK_SPILLED to its budget of registers.
+
+    It is 0 at first, and while kernels spill it becomes what they lack, then all there are.
+    """
+    binary = _compile(unit, arch, 0)
+    adapts = any("CK_SPILLED" in text for text in (unit.text, *unit.headers().values()))
     lacking = 8 * (max(binary.local_bytes.values(), default=0) // 32 + 1)
     for more in (lacking, 255):
-        if any(binary.local_bytes.values()):
-            binary = _compile(replace(unit, options=(*unit.options, f"-DCK_SPILLED={more}")), arch)
+        if adapts and any(binary.local_bytes.values()):
+            binary = _compile(unit, arch, more)
     return binary
 
 
-def _compile(unit: Unit, arch: str) -> Binary:
+def _compile(unit: Unit, arch: str, spilled: int) -> Binary:
     compiler = find()
     api, headers = compiler.api, unit.headers()
     if int(re.sub(r"\D", "", arch)) not in _checked(api.nvrtcGetSupportedArchs()):
         raise CompileError(f"NVRTC {compiler.version} does not know {arch}; install a newer one.")
-    options = [*OPTIONS, *unit.options, f"--gpu-architecture={arch}"]
+    options = [*OPTIONS, *unit.options, f"-DCK_SPILLED={spilled}", f"--gpu-architecture={arch}"]
     if api.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache would initialise the driver
 

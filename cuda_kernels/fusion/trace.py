@@ -10,6 +10,7 @@ from ..overrides import Request, asking
 from .values import Value, arithmetic, refuse, traced
 
 Inputs = dict[str, Value | None]
+NOT_BY_ROWS = ("linear",)  # families of ops
 
 
 @dataclass(eq=False)
@@ -22,6 +23,8 @@ class Tracer:
     ) -> Value | tuple[Value, ...]:
         """Check a call of an op as usual, and return its results' stand-ins."""
         name = operation.name
+        if operation.contract.family in NOT_BY_ROWS:
+            refuse(name, "it is no row op, so call it before or after the fused function")
         if passes_out:
             refuse(f"{name} with out= or stream=", "give those to the fused function's own call")
         contract = operation.contract

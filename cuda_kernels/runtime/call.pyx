@@ -356,6 +356,8 @@ cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
             memcpy(params + plan.scalar_slots[index], scalars + index, 8)
     begin(work)
     try:
+        if plan.launch.map_count:
+            plan.launch.write_maps(params)
         plan.launch.queue(params, (<Stream>work.stream).ptr)
         queued = True
     finally:

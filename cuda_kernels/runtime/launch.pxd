@@ -1,15 +1,30 @@
+from . cimport driver as cu
 from .devices cimport Device
-from .driver cimport CUfunction, CUlaunchAttribute, CUlaunchConfig, CUstream
 
 cdef enum:
     MAX_PARAMS = 4096
+    MAX_MAPS = 6
+    MAX_RANK = 5
+
+
+ctypedef struct Map:
+    int slot, address_slot  # where the map and its array's address are in the parameter
+    unsigned rank
+    cu.CUtensorMapDataType element
+    cu.CUtensorMapSwizzle swizzle
+    cu.cuuint64_t sizes[MAX_RANK]
+    cu.cuuint64_t strides[MAX_RANK]
+    cu.cuuint32_t box[MAX_RANK]
 
 
 cdef class Launch:
     cdef Device device
-    cdef CUfunction function
-    cdef CUlaunchConfig config
-    cdef CUlaunchAttribute attributes[2]
+    cdef cu.CUfunction function
+    cdef cu.CUlaunchConfig config
+    cdef cu.CUlaunchAttribute attributes[2]
     cdef readonly bytes params
+    cdef Map maps[MAX_MAPS]
+    cdef int map_count
 
-    cdef int queue(self, void *params, CUstream stream) except -1
+    cdef int write_maps(self, char *params) except -1
+    cdef int queue(self, void *params, cu.CUstream stream) except -1

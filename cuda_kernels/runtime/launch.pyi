@@ -1,3 +1,6 @@
+from collections.abc import Sequence
+
+from ..plan import TensorMap
 from ..typing import StreamLike
 from .devices import Device
 
@@ -17,6 +20,7 @@ class Launch:
         cluster: int = 1,
         shared: int = 0,
         overlap: bool = False,
+        maps: Sequence[tuple[TensorMap, int, int]] = (),
     ) -> None: ...
     def cluster_fits(self) -> bool: ...
     def __call__(self, stream: StreamLike | None = None) -> None: ...

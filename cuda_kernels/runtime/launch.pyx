@@ -1,10 +1,25 @@
 """Load a cubin, and launch one of its kernels."""
 
+from libc.string cimport memcpy
+
 from . cimport driver as cu
 from .streams cimport Stream, legacy, requested
 
 cdef unsigned PORTABLE_CLUSTER = 8
 cdef unsigned PORTABLE_SHARED = 48 * 1024
+cdef size_t MAP_ALIGNMENT = 128
+
+ELEMENTS = {
+    "uint8": <int>cu.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    "uint16": <int>cu.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    "tfloat32": <int>cu.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+}
+SWIZZLES = {
+    0: <int>cu.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: <int>cu.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: <int>cu.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: <int>cu.CU_TENSOR_MAP_SWIZZLE_128B,
+}
 
 
 cdef class Module:
@@ -24,16 +39,21 @@ cdef class Launch:
     """A kernel with its launch shape and the bytes of its one parameter.
 
     With `overlap`, it may start before the kernel ahead of it ends, so it must execute
-    `griddepcontrol.wait` before it touches memory.
+    `griddepcontrol.wait` before it touches memory. Each of `maps` is a `plan.TensorMap`, its
+    offset in the parameter, and that of its array's address.
     """
 
     def __init__(
         self, Module module not None, str symbol, bytes params not None, tuple grid,
-        unsigned block, *, unsigned cluster=1, unsigned shared=0, bint overlap=False,
+        unsigned block, *, unsigned cluster=1, unsigned shared=0, bint overlap=False, maps=(),
     ):
         cdef cu.CUlaunchAttribute *attribute = self.attributes
         if len(params) > MAX_PARAMS:
             raise ValueError(f"the parameter has {len(params)} bytes; {<int>MAX_PARAMS} fit")
+        if len(maps) > MAX_MAPS:
+            raise ValueError(f"the kernel has {len(maps)} tensor maps; {<int>MAX_MAPS} fit")
+        for self.map_count, entry in enumerate(maps, 1):
+            read_map(self.maps + self.map_count - 1, entry)
         self.device, self.params = module.device, params
         self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = grid
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = block, 1, 1
@@ -58,7 +78,7 @@ cdef class Launch:
             if shared > PORTABLE_SHARED // 2:  # static shared memory counts towards the limit
                 cu.cuFuncSetAttribute(
                     self.function, cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    self.device.card.dynamic_shared_memory,
+                    max(shared, self.device.card.dynamic_shared_memory),
                 )
 
     def cluster_fits(self):
@@ -77,9 +97,43 @@ cdef class Launch:
         finally:
             self.device.leave(pushed)
 
+    cdef int write_maps(self, char *params) except -1:
+        """Describe the arrays whose addresses `params` holds."""
+        cdef char room[256]
+        cdef cu.CUtensorMap *encoded = <cu.CUtensorMap *>(
+            <size_t>(room + MAP_ALIGNMENT) & ~(MAP_ALIGNMENT - 1)
+        )
+        cdef cu.cuuint32_t[MAX_RANK] steps = [1, 1, 1, 1, 1]
+        cdef void *address = NULL
+        cdef Map *each
+        cdef int index
+        for index in range(self.map_count):
+            each = self.maps + index
+            memcpy(&address, params + each.address_slot, sizeof(address))
+            cu.cuTensorMapEncodeTiled(
+                encoded, each.element, each.rank, address, each.sizes, each.strides, each.box,
+                steps, cu.CU_TENSOR_MAP_INTERLEAVE_NONE, each.swizzle,
+                cu.CU_TENSOR_MAP_L2_PROMOTION_L2_256B, cu.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+            memcpy(params + each.slot, encoded, sizeof(cu.CUtensorMap))
+        return 0
+
     cdef int queue(self, void *params, cu.CUstream stream) except -1:
         cdef cu.CUlaunchConfig config = self.config
         config.hStream = stream
         with nogil:
             cu.cuLaunchKernelEx(&config, self.function, &params, NULL)
         return 0
+
+
+cdef int read_map(Map *target, tuple entry) except -1:
+    source, target.slot, target.address_slot = entry
+    target.rank = len(source.sizes)
+    if target.rank > MAX_RANK:
+        raise ValueError(f"a tensor map has {target.rank} axes; {<int>MAX_RANK} fit")
+    target.element, target.swizzle = ELEMENTS[source.element], SWIZZLES[source.swizzle]
+    for axis in range(target.rank):
+        target.sizes[axis], target.box[axis] = source.sizes[axis], source.box[axis]
+        if axis:
+            target.strides[axis - 1] = source.strides[axis - 1]
+    return 0

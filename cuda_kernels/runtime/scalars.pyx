@@ -57,7 +57,7 @@ cdef long long size(str op, str name, object value, bint optional) except -1:
 
 
 cdef long long choice(str op, str name, object value, tuple choices) except -1:
-    if not isinstance(value, str):
+    if not isinstance(value, str) and not (value is None and None in choices):
         raise wrong_type(op, name, value, f"one of {choices}")
     if value not in choices:
         raise ValueError(f"{op}: {name} is {value!r}; it must be one of {choices}")
@@ -65,6 +65,6 @@ cdef long long choice(str op, str name, object value, tuple choices) except -1:
 
 
 cdef long long dtype(str op, str name, object value, tuple choices) except -1:
-    if type(value) is not str or value not in choices:
-        value = dtypes.named(value, f"{op}: {name}", choices)
+    if (value is not None and type(value) is not str) or value not in choices:
+        value = dtypes.named(value, f"{op}: {name}", [each for each in choices if each])
     return choices.index(value)

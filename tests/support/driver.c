@@ -118,6 +118,9 @@ DEFINE(cuModuleLoadData, (void** module, const char* image), NEEDS_CONTEXT; if (
 DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = FRESH; LOG("plan"))
 DEFINE(cuFuncSetAttribute, (void), )
 DEFINE(cuOccupancyMaxActiveClusters, (int* count, void* f, const CUlaunchConfig* c), *count = launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) <= rec_cluster)
+DEFINE(cuTensorMapEncodeTiled, (size_t* map, int type, unsigned rank, size_t address, size_t* sizes, size_t* strides, unsigned* box),
+       if (N(map) % 64 || address % 16 || strides[0] % 16 || box[0] > 256 || box[1] > 256) return CUDA_ERROR_INVALID_VALUE;
+       map[0] = address; LOG("map %zu %zu %zu %zu", address, sizes[0], sizes[1], strides[0]))
 DEFINE(cuLaunchKernelEx, (const CUlaunchConfig* c, void* f, void** params), NEEDS_CONTEXT;
        memcpy(rec_params, params[0], sizeof rec_params);
        LOG("launch %zu %zu %u %u %u %u %d", N(c->hStream), CONTEXT - 1, c->gridDimX, c->blockDimX,

@@ -6,11 +6,6 @@
 #define CK_ARCH __CUDA_ARCH__
 #endif
 
-// Registers to add to a kernel's budget, set by the build helper after an attempt that spilled.
-#ifndef CK_SPILLED
-#define CK_SPILLED 0
-#endif
-
 #define CK_INLINE __device__ __forceinline__
 #define CK_UNROLL _Pragma("unroll")
 #define CK_LOOP _Pragma("unroll 1")
@@ -33,7 +28,19 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool First, class A, class B>
+struct Chosen {
+  using Type = A;
+};
+template <class A, class B>
+struct Chosen<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Chosen<First, A, B>::Type;
+
 constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int most(int a, int b) { return a < b ? b : a; }
 
 CK_INLINE float infinity() { return __int_as_float(0x7f800000); }
 CK_INLINE float not_a_number() { return __int_as_float(0x7fffffff); }

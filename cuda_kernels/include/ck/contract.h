@@ -4,7 +4,8 @@
 //
 // CK_OP(name=, error=, of=, derived=)
 //   error, of  before rounding, a result is within `error` times a size from the float64 result:
-//              that of the "element", that or 1 if larger ("unit"), or the largest in its "row"
+//              that of the "element", that or 1 if larger ("unit"), the largest in its "row", or
+//              the sum of those of its "terms", for each 256 of them
 //   derived    axes that the function `check_<name>` of the family's plan.py works out
 //
 // In, Out: CK(shape=, dtype=, ...)
@@ -23,7 +24,8 @@
 //   float      finite, and at least `min`; with default=None, None arrives as NaN
 //   long long  any 64-bit integer
 //   bool, Choice (choices=), DType (choices=), Size (positive; None arrives as 0)
-//              options: the plan sees them, so a new value may compile a kernel
+//              options: the plan sees them, so a new value may compile a kernel. A Choice or a
+//              DType with default=None also takes None
 #pragma once
 
 #ifdef CK_CODEGEN
@@ -44,6 +46,18 @@ struct Array {
   long long strides[kMaxAxes];  // of the leading axes, innermost first
   long long begin, end;         // the array lies within [data + begin, data + end)
   long long rows, columns;      // of a table, whose size is not that of the call
+};
+
+// An array as the copy engine of sm_90 sees it. The launch writes those that the plan lists.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// Division by `value` as a multiplication, exact for dividends below 2^63 and `value` above 1.
+struct Divisor {
+  unsigned long long value;
+  unsigned long long multiplier;
+  int shift;
 };
 
 using In = Array;

@@ -4,7 +4,7 @@
 // `combine` must be commutative to the bit, so that all threads get the same total.
 #pragma once
 
-#include "ck/arch.cuh"
+#include "ck/barrier.cuh"
 
 namespace ck {
 
@@ -90,11 +90,11 @@ class ClusterReducer {
  public:
   CK_INLINE ClusterReducer() {
     if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      barrier(threadIdx.x).init(1);
+      publish_barriers();
     }
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    arrive_in_cluster();
   }
 
   template <class Op>
@@ -102,27 +102,23 @@ class ClusterReducer {
     using State = typename Op::State;
     const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
     const int blocks = __clusterSizeInBlocks(), count = blocks * warps;
-    const u32 arrived = barrier(round_ & 1);
+    const Barrier arrived = barrier(round_ & 1);
     float2* parts = storage().parts[round_ & 1];
     const float2 part = as_pair(reduce_lanes(op, state));
 
-    if (round_ == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(arrived),
-                   "r"(count * 8)
-                   : "memory");
-    }
+    if (round_ == 0) await_cluster();
+    if (threadIdx.x == 0) arrived.arrive_expecting(count * 8);
     if (lane < blocks) {
       const u32 slot =
           shared_address(parts + __clusterRelativeBlockRank() * warps + threadIdx.x / 32);
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
           :
-          : "r"(in_block(slot, lane)), "f"(part.x), "f"(part.y), "r"(in_block(arrived, lane))
+          : "r"(in_block(slot, lane)), "f"(part.x), "f"(part.y),
+            "r"(in_block(arrived.address, lane))
           : "memory");
     }
-    while (!has_passed(arrived, round_ >> 1 & 1)) {
-    }
+    arrived.wait(round_ >> 1 & 1);
     ++round_;
 
     state = op.identity();
@@ -147,21 +143,8 @@ class ClusterReducer {
     return one;
   }
 
-  static CK_INLINE u32 barrier(int which) { return shared_address(storage().barriers + which); }
-
-  static CK_INLINE u32 in_block(u32 address, int rank) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-  }
-
-  static CK_INLINE bool has_passed(u32 barrier, int parity) {
-    u32 passed;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-        : "=r"(passed)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-    return passed;
+  static CK_INLINE Barrier barrier(int which) {
+    return {shared_address(storage().barriers + which)};
   }
 
   int round_ = 0;

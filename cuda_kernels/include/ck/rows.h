@@ -5,13 +5,6 @@
 
 namespace ck {
 
-// Division by `value` as a multiplication, exact for dividends below 2^63 and `value` above 1.
-struct Divisor {
-  unsigned long long value;
-  unsigned long long multiplier;
-  int shift;
-};
-
 // Each row is cut into segments, and each segment goes to one team of threads.
 struct Rows {
   unsigned long long teams;  // that have work

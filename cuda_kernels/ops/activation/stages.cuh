@@ -1,41 +1,21 @@
 #pragma once
 
+#include "activation/functions.cuh"
 #include "ck/row/engine.cuh"
 
 namespace ck {
-
-// x · sigmoid(t). The exponential's argument is never positive, so nothing overflows.
-CK_INLINE float times_sigmoid(float x, float t) {
-  const float small = expf(-fabsf(t));
-  return x * quick_inverse(1.0f + small) * (t < 0.0f ? small : 1.0f);
-}
 
 template <class X>
 CK_INLINE auto silu(const X& x) {
   return map([](float v) { return times_sigmoid(v, v); }, x);
 }
 
-// Φ(-|x|) is exp(-x²/2) times a slowly varying function. That is a polynomial in 1 / (1 + 0.3 |x|),
-// fitted for the least relative error, 1.7e-7, up to where the exponential vanishes. erfcf would
-// take more time than the memory does.
-CK_INLINE float times_normal_distribution(float x) {
-  constexpr float kFit[] = {0.0354240084f, -0.156159504f, 0.204558452f, -0.052035403f,
-                            0.127692424f,  0.100175775f,  0.12071216f,  0.119632006f};
-  const float t = quick_inverse(fmaf(fabsf(x), 0.3f, 1.0f));
-  float sum = kFit[0];
-  CK_UNROLL
-  for (int i = 1; i < 8; ++i) sum = fmaf(sum, t, kFit[i]);
-  const float tail = sum * t * quick_exp2(x * x * (-0.5f * kLog2E));
-  return x * (x < 0.0f ? tail : 1.0f - tail);
-}
-
 template <bool Approximate, class X>
 CK_INLINE auto gelu(const X& x) {
-  // (1 + tanh(u)) / 2 is sigmoid(2u).
-  const auto by_tanh = [](float v) {
-    return times_sigmoid(v, v * fmaf(v * v, 0.0713548163f, 1.59576912f));
+  const auto one = [](float v) {
+    return Approximate ? times_tanh_distribution(v) : times_normal_distribution(v);
   };
-  return map([=](float v) { return Approximate ? by_tanh(v) : times_normal_distribution(v); }, x);
+  return map(one, x);
 }
 
 }  // namespace ck

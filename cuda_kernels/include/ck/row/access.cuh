@@ -1,38 +1,9 @@
 // Moving a thread's packs between an array and registers, by the quickest way its layout allows.
 #pragma once
 
-#include "ck/contract.h"
-#include "ck/pack.cuh"
+#include "ck/operand.cuh"
 
 namespace ck {
-
-enum class Access {
-  kAbsent,
-  kNumber,    // a Python number, whose bits stand in place of the address
-  kPacked,    // contiguous, and every pack is aligned
-  kLoose,     // contiguous, with packs at any element
-  kUniform,   // one value for the row
-  kStrided,   // element by element
-  kBytewise,  // the same, at any address
-};
-
-// A `Shared` array has one row, which serves all rows of the others.
-template <class T, Access How, bool Shared = false>
-struct Operand {
-  using Element = T;
-  static constexpr Access kAccess = How;
-  static constexpr bool kShared = Shared;
-  static constexpr bool kContiguous = How == Access::kPacked || How == Access::kLoose;
-
-  const Array& array;
-
-  CK_INLINE i64 step() const { return kContiguous ? sizeof(T) : array.step; }
-
-  static CK_INLINE T read(const char* from) {
-    return load_element<T, How != Access::kBytewise>(from);
-  }
-  static CK_INLINE void write(char* to, T x) { store_element<T, How != Access::kBytewise>(to, x); }
-};
 
 // Where a pack of N starts, in columns, and which of its elements exist: from `low` up to `high`.
 // Unless `Ragged`, that is all or none.

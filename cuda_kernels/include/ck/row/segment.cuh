@@ -7,10 +7,6 @@
 
 namespace ck {
 
-CK_INLINE u64 quotient(u64 dividend, const Divisor& divisor) {
-  return __umul64hi(dividend, divisor.multiplier) >> divisor.shift;
-}
-
 // A row of a table. If the index that picked it is out of range, nothing may be read.
 struct Pick {
   const char* start;

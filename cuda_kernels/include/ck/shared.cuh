@@ -1,0 +1,61 @@
+// Tiles in shared memory: their layout, and moving them to and from the tensor cores' registers.
+#pragma once
+
+#include "ck/arch.cuh"
+
+namespace ck {
+
+// The kernel's dynamic shared memory. In a kernel that declares no other, it is aligned for any
+// swizzle.
+template <class Storage>
+CK_INLINE Storage& dynamic_shared() {
+  extern __shared__ __align__(1024) char aligned_bytes[];
+  return *reinterpret_cast<Storage*>(aligned_bytes);
+}
+
+// Where a 16-byte chunk lies in a tile with rows of 32, 64 or 128 bytes. Chunks are permuted as TMA
+// and wgmma expect, so that the same chunk of eight rows takes all the banks.
+template <int RowBytes>
+CK_INLINE u32 swizzled(u32 row, u32 chunk) {
+  return row * RowBytes + (chunk ^ row * RowBytes / 128 % (RowBytes / 16)) * 16;
+}
+
+CK_INLINE void store_shared(u32 to, const u32* words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Four matrices of 8 rows by 16 bytes. Lane `l` names row `l % 8` of matrix `l / 8`, and holds
+// word `l % 4` of row `l / 4` of each.
+CK_INLINE void load_matrices(u32* words, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
+// From sm_90.
+CK_INLINE void store_matrices(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Start to copy `bytes` from an aligned address, and fill the chunk up with zeros (from sm_80).
+CK_INLINE void copy_chunk(u32 to, const char* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+// Make a group of this thread's copies since the last one.
+CK_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all but the latest `Pending` groups.
+template <int Pending>
+CK_INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace ck

@@ -1,0 +1,56 @@
+"""What `linear` accepts, beyond what its contract says."""
+
+from dataclasses import replace
+
+from ...contract import Binding
+from ...dtypes import FLOAT8_LARGEST
+from .reference import GATED
+
+FLOAT8 = tuple(FLOAT8_LARGEST)
+# For each dtype of `x`, those of `weight`.
+PARTNERS = {
+    "float32": ("float32",),
+    **{half: (half, "int8", *FLOAT8, "float32") for half in ("float16", "bfloat16")},
+    **dict.fromkeys(FLOAT8, FLOAT8),
+    "int8": ("int8",),
+}
+LONGEST_INT8 = (1 << 17) - 1  # terms of up to 2^14, whose sum must fit in int32
+
+
+def check_linear(binding: Binding) -> None:
+    """Settle the result's width and dtype, and refuse what does not go together."""
+    x, weight, *others = binding.contract.inputs
+    binding.take(x)
+    dtype, given, options = binding.dtype_of("x"), binding.given, binding.options
+    shape, k = getattr(given["weight"], "shape", ()), binding.sizes["k"]
+    if len(shape) == 2 and shape[0] == k != shape[1]:
+        raise binding.wrong_shape("weight", f"it must be (n, {k}), so pass its transpose")
+    binding.take(replace(weight, dtypes=PARTNERS[dtype]))
+    n = binding.sizes["n"]
+    if dtype == "int8" and k > LONGEST_INT8:
+        raise binding.wrong_shape("x", f"int8 sums are exact up to k = {LONGEST_INT8}, so split it")
+    gated = options["activation"] in GATED
+    if gated and n % 2:
+        accepted = f"{options['activation']} needs gate then up, so an even number of rows"
+        raise binding.wrong_shape("weight", accepted)
+    binding.sizes["p"] = n >> gated
+
+    if (scale := given["weight_scale"]) and len(scale.shape) == 1 and scale.shape[0] == n:
+        given["weight_scale"] = replace(scale, shape=(n, 1), strides=(*scale.strides, 0))
+    for name in ("x_scale", "weight_scale"):
+        if (scale := given[name]) and scale.shape[-1:] not in ((), (1,)):
+            rows = "..." if name == "x_scale" else n
+            accepted = f"it must be one scale, or ({rows}, 1) with one for each row and no groups"
+            raise binding.wrong_shape(name, accepted)
+    for operand in others:
+        binding.take(operand)
+
+    extras = [each.name for each in others if given[each.name]]
+    extras += ["activation"] if options["activation"] else []
+    if options["out_dtype"] == "int32" and (dtype != "int8" or extras):
+        found = f"with {extras[0]}" if dtype == "int8" else f"of {dtype}"
+        raise TypeError(
+            f"linear: out_dtype is 'int32' for a product {found}; "
+            "that is only for int8 with nothing applied, so choose a float dtype"
+        )
+    options["out_dtype"] = options["out_dtype"] or ("bfloat16" if "8" in dtype else dtype)

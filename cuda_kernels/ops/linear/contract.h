@@ -1,0 +1,52 @@
+#pragma once
+
+#include "ck/contract.h"
+
+namespace ck {
+
+// The sizes of a product, and how a plan shares it out.
+struct Product {
+  long long m, n, k;  // `n` counts the result's columns, which a gated activation halves
+  long long row_tiles, column_tiles;
+  int band;   // tiles go down this many rows of tiles before they go across
+  int ahead;  // bytes of each weight row to prefetch while the kernel ahead is ending
+  int x_box;  // rows of x that TMA loads for a tile: with few rows, not all that it has room for
+  int axes;   // leading axes
+  Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
+};
+
+/// Multiply by a weight matrix, with what surrounds that in the same kernel.
+///
+/// `y = residual + gate · activation(x · weightᵀ · x_scale · weight_scale + bias)`. A gated
+/// activation takes `weight`, `bias` and `weight_scale` stacked as gate then up, and `p` is `n /
+/// 2`; otherwise it is `n`. [Matrix products](linear.md) lists the pairs of dtypes, and the larger
+/// errors of fp8 and TF32.
+struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
+  TensorMap x_map, weight_map, gate_map, residual_map;
+  TensorMap y_map, y_rest_map;  // for boxes of 64 columns, and for what remains of a tile
+  Product product;
+  /// The rows to multiply.
+  In x CK(shape="... k", dtype="floats quantized");
+  /// A row for each column of the product.
+  In weight CK(shape="n k", dtype="floats quantized");
+  /// Added after the scales.
+  In bias CK(shape="n", dtype="floats", broadcast=True, optional=True);
+  /// `swiglu` and `geglu` are gated. `gelu` and `geglu` use the exact form.
+  Choice activation CK(choices="relu silu gelu gelu_tanh swiglu geglu", default=None);
+  /// One scale, or one for each row of `x`, as `quantize` returns them.
+  In x_scale CK(shape="... 1", dtype="floats", broadcast=True, optional=True, keyword=True, number=True);
+  /// One scale, or one for each row of `weight`; shape `(n,)` is taken too.
+  In weight_scale CK(shape="n 1", dtype="floats", broadcast=True, optional=True, keyword=True, number=True);
+  /// Multiplies the activation's result.
+  In gate CK(shape="... p", dtype="floats", broadcast=True, optional=True, keyword=True);
+  /// Added last.
+  In residual CK(shape="... p", dtype="floats", broadcast=True, optional=True, keyword=True);
+  /// By default that of `x`, or bfloat16 if `x` has 8 bits. int32 is for a bare int8 product.
+  DType out_dtype CK(choices="floats float8_e4m3fn float8_e5m2 int32", default=None);
+  /// Trade accuracy for speed: TF32 for float32, and fp8 sums left in the tensor cores.
+  bool fast CK(default=False);
+  /// The result.
+  Out y CK(shape="... p", dtype="out_dtype", may_be="residual");
+};
+
+}  // namespace ck

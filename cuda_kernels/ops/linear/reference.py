@@ -1,0 +1,47 @@
+from collections.abc import Callable
+
+import numpy as np
+
+from ...dtypes import exact
+from ..activation.reference import gelu, silu
+
+GATED = ("swiglu", "geglu")
+_ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
+    None: lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "silu": silu,
+    "gelu": lambda z: gelu(z, False),
+    "gelu_tanh": lambda z: gelu(z, True),
+    "swiglu": silu,
+    "geglu": lambda z: gelu(z, False),
+}
+
+
+def activate(z: np.ndarray, activation: str | None) -> np.ndarray:
+    if activation not in GATED:
+        return exact(_ACTIVATIONS[activation](z))
+    gate, up = np.split(z, 2, axis=-1)
+    return exact(_ACTIVATIONS[activation](gate) * up)
+
+
+def linear(
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    activation: str | None,
+    x_scale: np.ndarray | None,
+    weight_scale: np.ndarray | None,
+    gate: np.ndarray | None,
+    residual: np.ndarray | None,
+    out_dtype: str | None,
+    fast: bool,
+) -> np.ndarray:
+    z = exact(x) @ exact(weight).T
+    if x_scale is not None:
+        z = z * exact(x_scale)
+    if weight_scale is not None:
+        z = z * exact(weight_scale).reshape(-1)
+    y = activate(z if bias is None else z + exact(bias), activation)
+    if gate is not None:
+        y = y * exact(gate)
+    return y if residual is None else y + exact(residual)

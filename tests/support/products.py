@@ -1,0 +1,116 @@
+"""Arguments for `linear`, and its documented bound."""
+
+import numpy as np
+
+import cuda_kernels as ck
+from cuda_kernels import dispatch
+from cuda_kernels.dtypes import exact
+from cuda_kernels.ops.linear import reference, tiles
+
+from .numerics import assert_rounds_from, exact_results, normal, rounded
+
+E4, E5 = FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+REGIMES = ("hopper", "few_rows", "mma", "general")
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "swiglu", "geglu")
+# The dtypes of x and weight, and `fast`.
+TYPES = [
+    *(
+        (half, other, False)
+        for half in ("bfloat16", "float16")
+        for other in (half, "int8", *FLOAT8)
+    ),
+    *((x, weight, False) for x in FLOAT8 for weight in FLOAT8),
+    (E4, E4, True),
+    (E5, E4, True),
+    ("int8", "int8", False),
+    ("float32", "float32", True),
+    ("float32", "float32", False),
+    ("bfloat16", "float32", False),
+]
+TYPED_REGIMES = [
+    (regime, x, weight, fast)
+    for regime in REGIMES
+    for x, weight, fast in TYPES
+    if weight != "float32" or fast or regime in ("few_rows", "general")
+]
+
+
+# Every tile, with dtypes that take it.
+TILES = [
+    *(("hopper", "bfloat16", "bfloat16", tile) for tile in tiles.HOPPER),
+    *(("hopper", E4, E4, tile) for tile in tiles.HOPPER_TIGHT),
+    *(("hopper", "float16", "int8", tile) for tile in tiles.HOPPER_TIGHT),
+    *(("mma", "float16", "float16", tile) for tile in tiles.MMA),
+    *(
+        ("few_rows", "int8", "int8", tile)
+        for tile in dict.fromkeys(sum(tiles.FEW_ROWS_TILES.values(), ()))
+    ),
+    *(("general", "float32", "float32", tile) for tile in tiles.GENERAL),
+]
+
+
+def forcing(regime, tile, **more):
+    names = [name for name in tiles.FORCED if hasattr(tile, name)]
+    return ck.force(regime, **{name: getattr(tile, name) for name in names}, **more)
+
+
+def matrix(shape, dtype, seed=0):
+    return normal(shape, dtype, seed, 40 if dtype == "int8" else 1)
+
+
+def whole(shape, dtype, seed=0):
+    """Integers so small that every dtype holds them, and every way of summing is exact."""
+    return rounded(np.random.default_rng(seed).integers(-2, 3, shape), dtype)
+
+
+def everything(leading, n, k, x="bfloat16", weight=None, activation="gelu"):
+    """Keyword arguments with every part of the epilogue, for a result of `n` columns."""
+    rows, weight = n << (activation in reference.GATED), weight or x
+    unit = k**-0.5 / 40 ** [x, weight].count("int8")
+    return {
+        "x": matrix((*leading, k), x),
+        "weight": matrix((rows, k), weight, 1),
+        "bias": normal(rows, "bfloat16", 2),
+        "activation": activation,
+        "x_scale": 1 + np.abs(normal((*leading, 1), seed=3)),
+        "weight_scale": normal((rows, 1), seed=4, scale=unit),
+        "gate": normal((*leading, n), "bfloat16", 5),
+        "residual": normal((*leading, n), "bfloat16", 6),
+    }
+
+
+def error_of_sum(dtype, k, fast):
+    """The table of docs/linear.md: the error of a sum over the sum of its terms' sizes."""
+    base = dispatch.named("linear").contract.error
+    if dtype == "int8":
+        return base
+    extra = 0
+    if dtype in FLOAT8:
+        extra = 2.0**-13 * (k if fast else min(k, 128))
+    elif dtype == "float32" and fast:
+        extra = 1e-3
+    return base * max(1, k / 256) + extra
+
+
+def slack(x, weight, bias=None, **options):
+    """Carry the bound on each sum through the epilogue."""
+
+    def size(name, otherwise):
+        return otherwise if options.get(name) is None else np.abs(exact(options[name]))
+
+    linear = {name: options.get(name) for name in ("x_scale", "weight_scale")}
+    (z,) = exact_results(ck.linear, x, weight, bias, **linear)
+    sizes = [None if each is None else np.abs(exact(each)) for each in (x, weight, bias)]
+    (terms,) = exact_results(ck.linear, *sizes, **{name: size(name, None) for name in linear})
+    error = terms * error_of_sum(x.dtype.name, x.shape[-1], options.get("fast"))
+    if options.get("activation"):
+        error = error * 1.13  # the steepest that any of them is
+    if options.get("activation") in reference.GATED:
+        (gate, up), (of_gate, of_up) = np.split(np.abs(z), 2, -1), np.split(error, 2, -1)
+        error = of_gate * (up + of_up) + of_up * gate
+    return error * size("gate", 1) + 2.0**-23 * size("residual", 0)
+
+
+def assert_product(got, *args, **kwargs):
+    with np.errstate(all="ignore"):
+        assert_rounds_from(got, *exact_results(ck.linear, *args, **kwargs), slack(*args, **kwargs))
