@@ -22,8 +22,8 @@ def check_linear(binding: Binding) -> None:
     x, weight, *others = binding.contract.inputs
     binding.take(x)
     dtype, given, options = binding.dtype_of("x"), binding.given, binding.options
-    shape, k = getattr(given["weight"], "shape", ()), binding.sizes["k"]
-    if len(shape) == 2 and shape[0] == k != shape[1]:
+    layout, k = given["weight"], binding.sizes["k"]
+    if layout and len(layout.shape) == 2 and layout.shape[0] == k != layout.shape[1]:
         raise binding.wrong_shape("weight", f"it must be (n, {k}), so pass its transpose")
     binding.take(replace(weight, dtypes=PARTNERS[dtype]))
     n = binding.sizes["n"]

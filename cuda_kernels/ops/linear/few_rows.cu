@@ -56,6 +56,7 @@ class WarpSums {
       for (int i = 0; i < Steps; ++i) {
         CK_UNROLL
         for (int row = 0; row < kXRows; ++row) {
+          if (!kOnCores && !xs_[row]) continue;
           const Xs x = kOnCores ? steps[i].xs[row % Groups] : load_x(row, chunk + 4 * i, count);
           CK_UNROLL
           for (int tile = 0; tile < Tiles; ++tile)

@@ -181,8 +181,7 @@ def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
     fills = call.weight_rows // large.columns >= 3 * target.card.multiprocessors
     every = [each for pair in choices.values() for each in pair]
-    tile = _forced(every, target) or (large if fills else small)
-    return replace(tile, steps=1) if call.widens and not on_cores else tile  # for the registers
+    return _forced(every, target) or (large if fills else small)
 
 
 def general(call: Matrices, target: Target) -> Tile:
