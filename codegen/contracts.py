@@ -25,6 +25,7 @@ _DTYPE_SETS = {
     "any": _DTYPES,
 }
 
+_ARRAYS = ("In", "InOut", "Out")
 _NUMBER = (int, float)
 _ARRAY_KEYS = {"shape": str, "dtype": str}
 _INPUT_KEYS = {
@@ -34,8 +35,12 @@ _INPUT_KEYS = {
     "keyword": bool,
     "number": bool,
     "nullable": bool,
+    "generator": bool,
+    "min": _NUMBER,
+    "max": _NUMBER,
+    "default": _NUMBER,
 }
-_OUTPUT_KEYS = {**_ARRAY_KEYS, "may_be": str, "given": str}
+_OUTPUT_KEYS = {**_ARRAY_KEYS, "may_be": str, "given": str, "when": str}
 _OP_KEYS = {"name": str, "error": _NUMBER, "of": str}
 # For each C++ type of a scalar: its kind, and the keys it takes with the types of their values.
 _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -131,9 +136,8 @@ def _dtypes(cursor: Cursor, text: str, fields: list[str]) -> tuple[str, ...]:
     return names
 
 
-def _array(
-    cursor: Cursor, written: bool, earlier: list[Array | Scalar], derived: list[str]
-) -> Array:
+def _array(cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: list[str]) -> Array:
+    written = type == "Out"
     accepted = _OUTPUT_KEYS if written else _INPUT_KEYS
     keys = _keys(cursor, accepted, ("shape", "dtype"))
     inputs = [field for field in earlier if isinstance(field, Array) and not field.written]
@@ -154,6 +158,12 @@ def _array(
     for name in (*may_be, *keys.get("given", "").split()):
         if name not in (field.name for field in inputs):
             raise error_at(cursor, f"{name!r} is not an earlier input")
+    flags = [f.name for f in earlier if isinstance(f, Scalar) and f.kind == "flag"]
+    if "when" in keys and keys["when"] not in flags:
+        raise error_at(cursor, f"{keys['when']!r} is not an earlier bool")
+    if {"min", "max", "default"} & set(keys) and not keys.get("number"):
+        raise error_at(cursor, f"{cursor.spelling}: min, max and default need number=True")
+    keys |= {"preset": keys.pop("default", None), "changed": type == "InOut"}
     name = _name(cursor, cursor.spelling)
     return Array(name, _doc(cursor), written, shape, dtypes, may_be=may_be, **keys)
 
@@ -171,29 +181,32 @@ def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
 
 
 def _op(struct: Cursor, family: str) -> Op:
-    keys = _keys(struct, {**_OP_KEYS, "derived": str}, tuple(_OP_KEYS))
-    if keys["of"] not in ERROR_SIZES:
+    keys = _keys(struct, {**_OP_KEYS, "derived": str}, ("name",))
+    if ("error" in keys or "of" in keys) and keys.setdefault("of", "") not in ERROR_SIZES:
         raise error_at(struct, f"of must be one of {tuple(ERROR_SIZES)}, not {keys['of']!r}")
     fields: list[Array | Scalar] = []
     for cursor in struct.type.get_fields():
         type = cursor.type.spelling.removeprefix("ck::")
         if _annotation(cursor) is None:
-            if type in ("In", "Out"):
+            if type in _ARRAYS:
                 raise error_at(cursor, f"{cursor.spelling} needs CK(shape=..., dtype=...)")
             continue  # the plan fills it
         field: Array | Scalar
-        if type in ("In", "Out"):
-            field = _array(cursor, type == "Out", fields, keys.get("derived", "").split())
+        if type in _ARRAYS:
+            field = _array(cursor, type, fields, keys.get("derived", "").split())
         elif type in _SCALARS:
             field = _scalar(cursor, *_SCALARS[type])
         else:
-            raise error_at(cursor, f"an argument is In, Out, {', '.join(_SCALARS)}; not {type}")
+            raise error_at(cursor, f"an argument is In, Out, InOut, {', '.join(_SCALARS)}; not {type}")
         optional = any(not other.keyword and other.default is not REQUIRED for other in fields)
         if optional and type != "Out" and not field.keyword and field.default is REQUIRED:
             raise error_at(cursor, f"{field.name} is required but follows an optional argument")
         fields.append(field)
     name, params = _name(struct, keys["name"]), layout(struct.type)
-    op = Op(name, family, _doc(struct), keys["error"], keys["of"], tuple(fields), params)
-    if not op.inputs or op.inputs[0].may_be_none or not op.outputs:
-        raise error_at(struct, f"{op.name} needs a required In first, and an Out")
+    op = Op(name, family, _doc(struct), keys.get("error"), keys.get("of", ""), tuple(fields), params)
+    writes = op.outputs or any(each.changed for each in op.inputs)
+    if not op.inputs or op.inputs[0].may_be_none or not writes:
+        raise error_at(struct, f"{op.name} needs a required In first, and an Out or an InOut")
+    if any(each.when for each in op.outputs[:-1] or op.outputs):
+        raise error_at(struct, f"{op.name}: only the last of several results may have when=")
     return op

@@ -10,7 +10,7 @@ _TYPES = {"real": "float", "integer": "int", "flag": "bool", "dtype": "DTypeLike
 
 def annotation(field: Array | Scalar) -> str:
     if isinstance(field, Array):
-        name = "Array | float" if field.number else "Array"
+        name = "Generator" if field.generator else "Array | float" if field.number else "Array"
         name += " | None" * field.nullable
     elif field.kind == "choice":
         name = f"Literal[{', '.join(map(repr, field.choices))}]"
@@ -29,11 +29,14 @@ def signature(op: Op, typed: bool = False) -> str:
     parts = [spell(field.name, annotation(field), field.default) for field in op.arguments]
     parts.insert(sum(not field.keyword for field in op.arguments), "*")
     out = results(op, "Array" if len(op.outputs) == 1 else "Array | None")
-    parts += [spell("out", f"{out} | None", None), spell("stream", "StreamLike | None", None)]
+    out = "Any" if out == "Any" else f"{out} | None".removeprefix("None | ")
+    parts += [spell("out", out, None), spell("stream", "StreamLike | None", None)]
     return ", ".join(parts)
 
 
 def results(op: Op, type: str) -> str:
+    if not op.outputs or op.outputs[-1].when:
+        return "Any" if op.outputs else "None"
     return type if len(op.outputs) == 1 else f"tuple[{', '.join([type] * len(op.outputs))}]"
 
 
@@ -43,6 +46,8 @@ def accepts(op: Op, field: Array | Scalar) -> str:
         least = "" if field.min is None else f", at least {field.min}"
         choices = [str(choice) for choice in field.encoded]
         return _either(choices) or annotation(field).replace("|", "or") + least
+    if field.generator:
+        return "Generator, optional"
     arrays = {array.name for array in op.inputs}
     scalars = {scalar.name for scalar in op.scalars}
     dtypes = [
@@ -50,7 +55,9 @@ def accepts(op: Op, field: Array | Scalar) -> str:
         for name in field.dtypes
     ]
     shape = f"{'broadcast to ' if field.broadcast else ''}({', '.join(field.shape)})"
-    also = ", or a number" * field.number + ", optional" * field.optional
+    also = ", or a number" * field.number
+    also += f" from {field.min}" * (field.min is not None) + f" to {field.max}" * bool(field.max)
+    also += ", optional" * field.optional + f", if `{field.when}`" * bool(field.when)
     return f"array {shape} of {_either(dtypes)}{also}"
 
 
@@ -68,6 +75,8 @@ def meaning(field: Array | Scalar) -> str:
 
 
 def error_bound(op: Op) -> str:
+    if op.error is None:
+        return ""
     if not op.error:
         return "The only error is that of rounding to the result's dtype."
     size = ERROR_SIZES[op.error_of]
@@ -86,17 +95,16 @@ def docstring(op: Op) -> str:
         return "\n".join(entry(f"{f.name} : {accepts(op, f)}", meaning(f)) for f in fields)
 
     out = "array" if len(op.outputs) == 1 else "tuple of arrays"
+    where = "Where to write. By default results are allocated."
     text = "\n".join(
         [
             op.doc,
             "\nParameters\n----------",
             entries(op.arguments),
-            entry(f"out : {out}, optional", "Where to write. By default results are allocated."),
+            *[entry(f"out : {out}, optional", where)] * bool(op.outputs),
             entry("stream : stream, optional", "Where to run. By default the current stream."),
-            "\nReturns\n-------",
-            entries(op.outputs),
-            "\nNotes\n-----",
-            textwrap.fill(error_bound(op), 92),
+            *(["\nReturns\n-------", entries(op.outputs)] if op.outputs else []),
+            *(["\nNotes\n-----", textwrap.fill(error_bound(op), 92)] if error_bound(op) else []),
         ]
     )
     return text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')

@@ -28,6 +28,12 @@ class Array:
     number: bool = False
     may_be: tuple[str, ...] = ()
     given: str | None = None
+    changed: bool = False  # an input that is written too
+    generator: bool = False
+    when: str | None = None
+    min: float | None = None
+    max: float | None = None
+    preset: float | None = None  # the default of one that may be a number
 
     @property
     def may_be_none(self) -> bool:
@@ -35,7 +41,7 @@ class Array:
 
     @property
     def default(self) -> object:
-        return None if self.optional else REQUIRED
+        return self.preset if self.optional or self.preset is not None else REQUIRED
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Op:
     name: str
     family: str
     doc: str
-    error: float
+    error: float | None
     error_of: str
     fields: tuple[Array | Scalar, ...]
     struct: Struct

@@ -5,10 +5,18 @@ from .errors import CompileError, CudaError
 from .fusion.function import fuse
 from .machine import is_available, synchronize, trim_memory
 from .ops.rope.tables import rope_tables
+from .ops.sample.generator import Generator
 from .overrides import explain, force
 from .runtime.graphs import Graph
 from .runtime.ops import (
     adaln,
+    append_kv,
+    attention,
+    merge_attention,
+    paged_attention,
+    rope_append_kv,
+    sample,
+    varlen_attention,
     add_layer_norm,
     add_rms_norm,
     cast,
@@ -41,6 +49,14 @@ __all__ = [
     "Graph",
     "Stream",
     "adaln",
+    "Generator",
+    "append_kv",
+    "attention",
+    "merge_attention",
+    "paged_attention",
+    "rope_append_kv",
+    "sample",
+    "varlen_attention",
     "add_layer_norm",
     "add_rms_norm",
     "asarray",

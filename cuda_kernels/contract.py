@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .dtypes import unsupported
@@ -10,6 +10,7 @@ from .layout import Layout, Shape
 from .params import Struct
 
 MAX_BYTES = 1 << 56
+FLOAT32_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Operand:
     number: bool = False
     may_be: tuple[str, ...] = ()
     given: str | None = None
+    changed: bool = False
+    generator: bool = False
+    when: str | None = None
+    least: float | None = None
+    most: float | None = None
     label: str = ""  # what the caller calls it, if not `name`
 
     @property
@@ -62,7 +68,7 @@ class Contract:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     scalars: tuple[Scalar, ...]
-    error: float
+    error: float | None
     error_of: str
     struct: Struct
     always_tuple: bool = False  # even for one result
@@ -75,6 +81,11 @@ class Contract:
     def returns_tuple(self) -> bool:
         return len(self.outputs) > 1 or self.always_tuple
 
+    def under(self, options: Mapping[str, Any]) -> "Contract":
+        """Leave out the results that these options do not ask for."""
+        outputs = tuple(each for each in self.outputs if not each.when or options[each.when])
+        return replace(self, outputs=outputs)
+
     @property
     def labels(self) -> tuple[str, ...]:
         inputs = [each.label or each.name for each in self.inputs]
@@ -83,7 +94,7 @@ class Contract:
 
 def labels(op: str, inputs: Sequence[str], many: bool, results: int) -> tuple[str, ...]:
     """How errors name each input and each `out`."""
-    outs = [f"out[{index}]" for index in range(results)] if many else ["out"]
+    outs = [f"out[{index}]" for index in range(results)] if many else ["out"] * results
     return tuple(f"{op}: {name}" for name in (*inputs, *outs))
 
 
@@ -97,12 +108,31 @@ def check_result(label: str, out: Layout | None, wanted: Layout) -> Layout:
         raise unsupported(label, out.dtype, [wanted.dtype])
     if out.shape != wanted.shape:
         raise ValueError(f"{label} has shape {out.shape}; it must be {wanted.shape}")
-    if out.overlaps_itself():
+    check_writable(label, out)
+    return out
+
+
+def check_writable(label: str, layout: Layout) -> None:
+    if layout.overlaps_itself():
         raise ValueError(
-            f"{label} overlaps itself (shape {out.shape}, strides {out.strides}); "
+            f"{label} overlaps itself (shape {layout.shape}, strides {layout.strides}); "
             "each element needs its own memory"
         )
-    return out
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The values that an operand may have when it is a number."""
+
+    least: float
+    most: float = FLOAT32_LARGEST
+    whole: bool = False
+
+    def refusal(self, label: str, value: float) -> ValueError:
+        limits = "a whole number" if self.whole else "finite in float32"
+        limits += f" and at least {self.least}" * (self.least > -FLOAT32_LARGEST)
+        limits += f" and at most {self.most}" * (self.most < FLOAT32_LARGEST)
+        return ValueError(f"{label} is {value}; it must be {limits}")
 
 
 @dataclass(frozen=True)
@@ -115,7 +145,7 @@ class Call:
     leading: Shape
     sizes: Mapping[str, int]  # of the named axes
     options: Mapping[str, Any]
-    bounds: Mapping[str, float]  # the least value of some operands that are numbers
+    bounds: Mapping[str, Bound]  # of some operands that are numbers
 
     def __getitem__(self, name: str) -> Layout:
         layout = self.arrays[name]
@@ -165,7 +195,9 @@ class Binding:
             return
         if layout.is_number and not operand.number:
             raise TypeError(f"{label} is a number; it must be an array")
-        if layout.dtype not in self.dtypes(operand):
+        if operand.changed:
+            check_writable(label, layout)
+        if layout.dtype not in self.dtypes(operand) and not layout.is_number:
             advice = unsupported(label, layout.dtype, self.dtypes(operand))
             raise TypeError(f"{advice}; convert it with astype()")
 
@@ -210,4 +242,9 @@ class Binding:
             for operand in (*self.taken, *self.contract.outputs)
             if (given := self.given[operand.name])
         }
-        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options, {})
+        bounds = {
+            each.name: Bound(each.least, each.most or FLOAT32_LARGEST, "float32" not in each.dtypes)
+            for each in self.taken
+            if each.least is not None and (given := self.given[each.name]) and given.is_number
+        }
+        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options, bounds)

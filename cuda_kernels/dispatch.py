@@ -14,7 +14,7 @@ from .contract import Binding, Call, Contract, Scalar, labels
 from .dtypes import NAMES
 from .layout import Layout
 from .overrides import Request
-from .plan import Plan, Target
+from .plan import Plan, Scratch, Target
 from .runtime import devices, launch
 from .runtime.views import View
 
@@ -28,11 +28,17 @@ class Operation:
     `check_<name>` for what the contract cannot say.
     """
 
+    # A bit for each input that may be a number, that is written, or that is a generator's state.
+    numbers = changed = generators = 0
+
     def __init__(self, contract: Contract) -> None:
         self.contract, self.name = contract, contract.name
         self.scalars: Sequence[Scalar] = contract.scalars
         self.input_names = tuple(each.name for each in contract.inputs)
-        self.numbers = sum(each.number << index for index, each in enumerate(contract.inputs))
+        for index, each in enumerate(contract.inputs):
+            self.numbers |= each.number << index
+            self.changed |= each.changed << index
+            self.generators |= each.generator << index
 
     def _find(self, module: str, prefix: str = "") -> Any:
         found = import_module(f".ops.{self.contract.family}.{module}", __package__)
@@ -40,9 +46,10 @@ class Operation:
 
     def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
         """Check a call. `out` is None, a layout, or a tuple of either."""
-        names = [each.name for each in self.contract.outputs]
-        outs = spread_out(self.name, names, self.contract.returns_tuple, out)
-        binding = Binding(self.contract, [*inputs, *outs], options)
+        contract = self.contract.under(options)
+        names = [each.name for each in contract.outputs]
+        outs = spread_out(self.name, names, contract.returns_tuple, out)
+        binding = Binding(contract, [*inputs, *outs], options)
         (self._find("plan", "check_") or Binding.take_inputs)(binding)
         return binding.finish()
 
@@ -87,7 +94,7 @@ class Operation:
 
     def plan_for(self, call: Call, target: Target) -> Plan:
         results = (call.arrays[output.name] for output in call.contract.outputs)
-        if not any(layout and layout.nbytes for layout in results):
+        if not self.changed and not any(layout and layout.nbytes for layout in results):
             return Plan(self.name, "empty")
         return self.plan(call, target)
 
@@ -119,13 +126,15 @@ class Operation:
                 maps=[(m, field(m.field).offset, field(m.operand).offset) for m in plan.maps],
             )
             if plan.cluster == 1 or ready.cluster_fits():
-                return Prepared(self, call, ready)
+                return Prepared(self, call, ready, plan.scratch)
             target = replace(target, largest_cluster=plan.cluster // 2)
         return Prepared(self, call, None)
 
 
 def spread_out(op: str, results: Sequence[str], many: bool, out: Any) -> Sequence[Layout | None]:
     """Read `out` as one item for each result."""
+    if out is not None and not results:
+        raise TypeError(f"{op}: out must be None, as there is no result")
     if out is None or not (many or isinstance(out, tuple)):
         return [out] * len(results)
     if not many:
@@ -156,7 +165,7 @@ def _load(device: devices.Device, unit: Unit, capability: int) -> tuple[Any, Map
 class Prepared:
     """A checked call with its loaded kernel, in the terms that `runtime/call.pyx` reads."""
 
-    def __init__(self, operation: Operation, call: Call, ready: launch.Launch | None) -> None:
+    def __init__(self, operation: Operation, call: Call, ready: launch.Launch | None, scratch: Scratch | None = None) -> None:
         contract = call.contract
         self.operation, self.call, self.launch = operation, call, ready
         names = [each.name for each in contract.operands]
@@ -167,7 +176,11 @@ class Prepared:
             else names.index(output.given or "")
             for output in contract.outputs
         )
-        self.bounds = tuple((names.index(name), least) for name, least in call.bounds.items())
+        self.bounds = tuple(
+            (names.index(name), bound.least, bound.most, bound.whole, bound)
+            for name, bound in call.bounds.items()
+        )
+        self.scratch = scratch and (contract.struct.field("scratch").offset, *scratch)
         self.scalar_slots = [contract.struct.field(each.name).offset for each in contract.scalars]
         self.operands = []
         for operand in contract.operands:

@@ -1,8 +1,8 @@
 """Plans: which kernel a call gets, and how it is launched."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .build.units import Unit
 from .cards import Card
@@ -17,6 +17,16 @@ class Target:
     tuning: Mapping[str, int] = field(default_factory=dict)  # forced
     largest_cluster: int = 16  # lowered when the card cannot place one
 
+    @property
+    def overlaps(self) -> bool:
+        return self.card.overlaps_launches and bool(self.tuning.get("overlap", 1))
+
+    def choose(self, op: str, regimes: Collection[str], usual: str) -> str:
+        """Return the forced regime, which must be one of the op's, or else the usual one."""
+        if self.regime is not None and self.regime not in regimes:
+            raise ValueError(f"{op} has no regime {self.regime!r}; it has {', '.join(regimes)}")
+        return self.regime or usual
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -29,6 +39,14 @@ class TensorMap:
     strides: tuple[int, ...]  # in bytes, from the second axis on
     box: tuple[int, ...]  # what one instruction copies
     swizzle: int  # the bytes of a row within which chunks are permuted, or 0
+    offset: int = 0  # in bytes, from the operand's first element to the map's origin
+
+
+class Scratch(NamedTuple):
+    """Memory for one launch alone, in bytes."""
+
+    size: int
+    zeroed: int  # at its start. The kernel must leave these zero, for a graph's next replay
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,7 @@ class Plan:
     cluster: int = 1
     shared_memory: int = 0
     overlap: bool = False  # may start while the kernel ahead is ending
+    scratch: Scratch | None = None
     unit: Unit | None = field(default=None, repr=False)
     params: Mapping[str, Any] = field(default_factory=dict, repr=False)
     maps: tuple[TensorMap, ...] = field(default=(), repr=False)

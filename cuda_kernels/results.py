@@ -9,6 +9,7 @@ import numpy as np
 from . import dtypes
 from .array import DeviceArray, host_array
 from .layout import Shape
+from .ops.sample.generator import Generator, default_generator
 from .runtime import buffers, streams
 from .runtime.views import View
 from .typing import Array, StreamLike
@@ -62,6 +63,14 @@ def wrong_device(label: str, device: int, first: str, other: int) -> Exception:
     return ValueError(f"{message}; copy them to one device")
 
 
+def state_of(generator: object, device: int, label: str) -> Array:
+    """Return the state that a call on this device, or on the host, draws from."""
+    if not isinstance(generator, Generator | None):
+        kind = type(generator).__name__
+        raise TypeError(f"{label} is of type {kind}; it must be this package's Generator(seed)")
+    return (generator or default_generator())._state(device)
+
+
 def check_stream(stream: StreamLike) -> None:
     """Host calls ignore their stream, but refuse what a device call would."""
     streams.requested(stream)
@@ -89,7 +98,7 @@ def run_on_host(
         for index, layout in layouts.items()
         if layout
     }
-    if any(result.size for result in rounded.values()):
+    if prepared.operation.changed or any(result.size for result in rounded.values()):
         with np.errstate(all="ignore"):
             exact = prepared.operation.reference(call, arguments)
         for index, result in rounded.items():

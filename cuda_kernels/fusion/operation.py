@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import dispatch, runtime
 from ..build.units import Unit
-from ..contract import Call, Contract, Operand, check_result
+from ..contract import Bound, Call, Contract, Operand, check_result
 from ..dtypes import exact
 from ..layout import Layout
 from ..params import Field, Struct
@@ -84,7 +84,7 @@ class FusedOperation(dispatch.Operation):
             struct=_struct(list(given), constants),
             always_tuple=traced.returns_tuple,
         )
-        bounds = {self.fields[name]: least for name, least in traced.bounds}
+        bounds = {self.fields[name]: Bound(least) for name, least in traced.bounds}
         return FusedCall(contract, given, given, (), {}, {}, bounds, traced, lowering)
 
     def plan(self, call: Call, target: Target) -> Plan:

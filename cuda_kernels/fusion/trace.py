@@ -10,7 +10,7 @@ from ..overrides import Request, asking
 from .values import Value, arithmetic, refuse, traced
 
 Inputs = dict[str, Value | None]
-NOT_BY_ROWS = ("linear",)  # families of ops
+NOT_BY_ROWS = ("linear", "attention", "cache", "merge", "sample")  # families of ops
 
 
 @dataclass(eq=False)

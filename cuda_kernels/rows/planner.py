@@ -183,7 +183,7 @@ def plan_kernel(
         geometry.threads,
         geometry.cluster,
         geometry.shared_memory,
-        overlap=target.card.overlaps_launches and bool(target.tuning.get("overlap", 1)),
+        overlap=target.overlaps,
         unit=unit(tuple(dict.fromkeys(map(kernel, both)))),
         params={"rows": rows, **(values or {})}
         | {array.name: array.params() for array in packing.arrays},

@@ -9,7 +9,7 @@ from . import handwritten
 
 from . cimport devices, dlpack
 from . cimport driver as cu
-from .memory cimport allocate, sweep
+from .memory cimport allocate, allocate_aside, sweep
 from .ordering cimport Ordered, release_captures
 from .streams cimport LEGACY_HANDLE, capturing, device_for, legacy, order, requested
 from .views cimport HOST, MAX_DIMS, view
@@ -42,6 +42,34 @@ def empty(tuple shape, str dtype, size_t size, device, stream):
     return new_view(
         device_for(chosen, device), shape, dtypes.NAMES.index(dtype), size, chosen or legacy()
     )
+
+
+cdef View made_aside(Device device, tuple shape, str dtype, size_t size, bytes start):
+    """Make an array that begins with `start`, at once and outside any capture."""
+    cdef View result = View.__new__(View)
+    cdef const char *source = start
+    cdef size_t count = len(start)
+    result.code, result.device = dtypes.NAMES.index(dtype), device.ordinal
+    result.place("shape", shape, None)
+    result.memory = allocate_aside(device, size)
+    result.ptr = result.memory.ptr
+    with device.scope(), nogil:
+        cu.cuMemcpyHtoDAsync(result.ptr, source, count, device.spare)
+        cu.cuStreamSynchronize(device.spare)
+    return result
+
+
+cdef View lasting_scratch(Device device, Stream stream, size_t size, size_t zeroed):
+    """Make scratch as an array, or return None where the pool can lend it in stream order."""
+    with device.scope():
+        if device.pool != NULL and not capturing(stream.ptr):
+            return None
+    return made_aside(device, (size,), "uint8", size, bytes(zeroed))
+
+
+def words(bytes content not None, int device):
+    """Put 64-bit words on a card. Unlike a transfer, this works during a capture."""
+    return made_aside(devices.get(device), (len(content) // 8,), "uint64", len(content), content)
 
 
 def adopt(array, str label):

@@ -16,11 +16,11 @@ from libc.string cimport memcmp, memcpy, memset
 from . import handwritten
 
 from . cimport devices
-from .buffers cimport new_view
+from .buffers cimport lasting_scratch, new_view
 from .devices cimport Device
 from .launch cimport MAX_PARAMS, Launch
-from .ordering cimport Work, begin, choose_stream, end, listed
-from .scalars cimport real
+from .memory cimport borrow_scratch, return_scratch
+from .ordering cimport Work, begin, choose_stream, end, is_written, listed
 from .streams cimport Stream
 from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
 
@@ -69,6 +69,8 @@ cdef class Prepared:
     cdef size_t params_size
     cdef tuple results, bounds
     cdef bint many
+    cdef int scratch_slot
+    cdef size_t scratch, zeroed  # bytes
     cdef Py_ssize_t count  # of inputs and results
     cdef int slots[MAX_OPERANDS]  # where each array's address goes in the parameter
     cdef int scalar_slots[MAX_SCALARS]
@@ -81,8 +83,9 @@ cdef class Prepared:
         self.source, self.launch, self.results = source, source.launch, source.results
         self.many, self.bounds = source.call.contract.returns_tuple, source.bounds or None
         self.count = len(source.operands)
-        if self.count > MAX_OPERANDS:
+        if self.count + bool(source.scratch) > MAX_OPERANDS:
             raise too_many(source.operation)
+        self.scratch_slot, self.scratch, self.zeroed = source.scratch or (0, 0, 0)
         self.key, self.key_data, self.key_size = key, key, len(key)
         if self.launch is not None:
             self.params, self.params_size = self.launch.params, len(self.launch.params)
@@ -113,6 +116,7 @@ cdef class Op:
         for index, scalar in enumerate(operation.scalars):
             self.kinds[index] = ord("o" if scalar.is_option else scalar.kind[0])
         self.operation, self.numbers = operation, operation.numbers
+        self.changed, self.generators = operation.changed, operation.generators
         self.tuple_labels = operation.labels(True, MAX_OPERANDS)
         self.labels = operation.labels(False, 1)
         return 0
@@ -160,6 +164,7 @@ cdef class Op:
             return asked.tracer.record(self.operation, arrays, self.values(scalars), passes_out)
 
         call.work.views, call.work.count, call.work.written = views, 0, self.inputs
+        call.work.changed = self.changed
         call.inputs, call.scalars, call.first = inputs, scalars, -1
         call.many = not is_ours(out) and isinstance(out, (tuple, list))
         try:
@@ -196,6 +201,8 @@ cdef inline int add_view(Op op, Call *call, object array) except -1:
     cdef Py_ssize_t index = call.work.count
     call.work.views[index] = NULL
     call.work.count += 1
+    if op.generators >> index & 1 and call.first >= 0:
+        array = results.state_of(array, call.device, op.labels[index])
     if array is None:
         return 0
     cdef PyObject *each
@@ -290,7 +297,7 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
         for index in range(len(outs)):
             if outs[index] is None:
                 outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
-    return tuple(outs) if plan.many else outs[0]
+    return tuple(outs) if plan.many else outs[0] if outs else None
 
 
 cdef int check_values(Op op, Prepared plan, Call *call) except -1:
@@ -298,22 +305,24 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     cdef Work *work = &call.work
     cdef Py_ssize_t i, j
     cdef int64_t distance
+    cdef double least, most, number
     if plan.bounds is not None:
-        for i, least in plan.bounds:
-            name = op.operation.input_names[i]
-            real(op.operation.name, name, (<View>work.views[i]).number, least, False)
-    for i in range(work.written, work.count):
-        if work.views[i] == NULL:
+        for i, least, most, whole, bound in plan.bounds:
+            number = (<View>work.views[i]).number
+            if not least <= number <= most or (whole and number % 1):
+                raise bound.refusal(labels(op, call)[i], number)
+    for i in range(0 if work.changed else work.written, work.count):
+        if work.views[i] == NULL or not is_written(work, i):
             continue
-        if plan.stand_ins[i] >= 0:
+        if i >= work.written and plan.stand_ins[i] >= 0:
             if (<View>work.views[i]).ptr != (<View>work.views[plan.stand_ins[i]]).ptr:
                 name = op.operation.input_names[plan.stand_ins[i]]
                 raise ValueError(f"{labels(op, call)[i]} must be None or {name} itself")
             continue
         if (<View>work.views[i]).readonly:
-            raise ValueError(f"{labels(op, call)[i]} is read-only; pass a writable array, or none")
-        for j in range(i):
-            if work.views[j] == NULL:
+            raise ValueError(f"{labels(op, call)[i]} is read-only; pass a writable array")
+        for j in range(max(i, work.written)):
+            if work.views[j] == NULL or j == i:
                 continue
             distance = <int64_t>((<View>work.views[j]).ptr - (<View>work.views[i]).ptr)
             if distance == 0 and plan.in_place[i] >> j & 1:
@@ -343,6 +352,8 @@ cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
     cdef char params[MAX_PARAMS]
     cdef Py_ssize_t index
     cdef bint queued = False
+    cdef View lasting = None
+    cdef size_t borrowed = 0
     if plan.launch is None:
         return 0
     memcpy(params, plan.params, plan.params_size)
@@ -354,12 +365,26 @@ cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
             memcpy(params + plan.scalar_slots[index], scalars + index, 4)
         elif op.kinds[index] == b"i":
             memcpy(params + plan.scalar_slots[index], scalars + index, 8)
+    if plan.scratch:
+        lasting = lasting_scratch(<Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed)
+        if lasting is not None:  # one more result, so that a graph keeps it
+            Py_INCREF(lasting)
+            work.views[work.count] = <PyObject *>lasting
+            work.count += 1
+            memcpy(params + plan.scratch_slot, &lasting.ptr, 8)
     begin(work)
     try:
+        if plan.scratch and lasting is None:
+            borrowed = borrow_scratch(<Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed)
+            memcpy(params + plan.scratch_slot, &borrowed, 8)
         if plan.launch.map_count:
             plan.launch.write_maps(params)
         plan.launch.queue(params, (<Stream>work.stream).ptr)
         queued = True
     finally:
-        end(work, queued)
+        try:
+            if borrowed:
+                return_scratch(borrowed, <Stream>work.stream)
+        finally:
+            end(work, queued)
     return 0

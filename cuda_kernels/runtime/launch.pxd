@@ -9,6 +9,7 @@ cdef enum:
 
 ctypedef struct Map:
     int slot, address_slot  # where the map and its array's address are in the parameter
+    long long offset
     unsigned rank
     cu.CUtensorMapDataType element
     cu.CUtensorMapSwizzle swizzle

@@ -104,15 +104,15 @@ cdef class Launch:
             <size_t>(room + MAP_ALIGNMENT) & ~(MAP_ALIGNMENT - 1)
         )
         cdef cu.cuuint32_t[MAX_RANK] steps = [1, 1, 1, 1, 1]
-        cdef void *address = NULL
+        cdef size_t address = 0
         cdef Map *each
         cdef int index
         for index in range(self.map_count):
             each = self.maps + index
             memcpy(&address, params + each.address_slot, sizeof(address))
             cu.cuTensorMapEncodeTiled(
-                encoded, each.element, each.rank, address, each.sizes, each.strides, each.box,
-                steps, cu.CU_TENSOR_MAP_INTERLEAVE_NONE, each.swizzle,
+                encoded, each.element, each.rank, <void *>(address + each.offset), each.sizes,
+                each.strides, each.box, steps, cu.CU_TENSOR_MAP_INTERLEAVE_NONE, each.swizzle,
                 cu.CU_TENSOR_MAP_L2_PROMOTION_L2_256B, cu.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
             memcpy(params + each.slot, encoded, sizeof(cu.CUtensorMap))
@@ -128,7 +128,7 @@ cdef class Launch:
 
 cdef int read_map(Map *target, tuple entry) except -1:
     source, target.slot, target.address_slot = entry
-    target.rank = len(source.sizes)
+    target.rank, target.offset = len(source.sizes), source.offset
     if target.rank > MAX_RANK:
         raise ValueError(f"a tensor map has {target.rank} axes; {<int>MAX_RANK} fit")
     target.element, target.swizzle = ELEMENTS[source.element], SWIZZLES[source.swizzle]

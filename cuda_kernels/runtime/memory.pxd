@@ -21,5 +21,8 @@ cdef class Memory(Uses):
 
 
 cdef Memory allocate(Device device, size_t size, Stream stream)
+cdef Memory allocate_aside(Device device, size_t size)
 cdef int hold(Device device, Stream stream, object value) except -1
 cpdef int sweep() except -1
+cdef size_t borrow_scratch(Device device, Stream stream, size_t size, size_t zeroed) except 0
+cdef int return_scratch(size_t scratch, Stream stream) except -1

@@ -109,27 +109,59 @@ cdef bint release(Memory memory) except -1:
 cdef Memory allocate(Device device, size_t size, Stream stream):
     """Allocate for use on `stream`. During a capture the memory is made outside the graph."""
     cdef Memory memory = Memory.__new__(Memory)
-    cdef bint aside
     memory.device = device
     memory.home = stream if stream.durable else legacy()
     if not size:
         return memory
     sweep()
     with device.scope():
-        aside = capturing(stream.ptr)
-        if aside:
-            memory.home = legacy()
-        with nogil:
-            if device.pool == NULL:
-                cu.cuMemAlloc(&memory.ptr, size)
-            elif aside:
-                cu.cuMemAllocFromPoolAsync(&memory.ptr, size, device.pool, device.spare)
-                cu.cuStreamSynchronize(device.spare)
-            else:
-                cu.cuMemAllocFromPoolAsync(&memory.ptr, size, device.pool, stream.ptr)
-        if not aside:
-            memory.after(stream, True)
+        if capturing(stream.ptr):
+            return allocate_aside(device, size)
+        take(memory, size, stream.ptr)
+        memory.after(stream, True)
     return memory
+
+
+cdef Memory allocate_aside(Device device, size_t size):
+    """Allocate memory that any stream may use at once, without waiting for any."""
+    cdef Memory memory = Memory.__new__(Memory)
+    memory.device, memory.home = device, legacy()
+    with device.scope():
+        take(memory, size, device.spare)
+        with nogil:
+            cu.cuStreamSynchronize(device.spare)
+    return memory
+
+
+cdef int take(Memory memory, size_t size, cu.CUstream stream) except -1:
+    cdef cu.CUmemoryPool pool = memory.device.pool
+    with nogil:
+        if pool == NULL:
+            cu.cuMemAlloc(&memory.ptr, size)
+        else:
+            cu.cuMemAllocFromPoolAsync(&memory.ptr, size, pool, stream)
+    return 0
+
+
+cdef size_t borrow_scratch(Device device, Stream stream, size_t size, size_t zeroed) except 0:
+    """Take memory from the pool for the next work on `stream`, which is not capturing."""
+    cdef cu.CUdeviceptr scratch = 0
+    with device.scope():
+        with nogil:
+            cu.cuMemAllocFromPoolAsync(&scratch, size, device.pool, stream.ptr)
+        try:
+            with nogil:
+                cu.cuMemsetD8Async(scratch, 0, zeroed, stream.ptr)
+        except BaseException:
+            return_scratch(scratch, stream)
+            raise
+    return scratch
+
+
+cdef int return_scratch(size_t scratch, Stream stream) except -1:
+    with nogil:
+        cu.cuMemFreeAsync(scratch, stream.ptr)
+    return 0
 
 
 cdef int hold(Device device, Stream stream, object value) except -1:

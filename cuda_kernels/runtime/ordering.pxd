@@ -20,6 +20,7 @@ ctypedef struct Work:
     PyObject **views  # NULL where an array is absent
     Py_ssize_t count
     Py_ssize_t written  # views from this index on are written
+    unsigned changed  # and so is each earlier one whose bit is set
     PyObject *device
     PyObject *stream
     PyObject *capture  # or NULL
@@ -33,6 +34,10 @@ cdef class Ordered:
     cdef tuple views
     cdef Stream stream
     cdef CUstream ptr
+
+
+cdef inline bint is_written(Work *work, Py_ssize_t index) noexcept:
+    return index >= work.written or (index < 32 and work.changed >> index & 1)
 
 
 cdef Stream choose_stream(Work *work, Device device, object stream)

@@ -123,7 +123,7 @@ cdef int wait_for_arrays(Work *work) except -1:
         work.capture = NULL if capture is None else <PyObject *>capture
     for index in range(work.count):
         if needs_tracking(work, index):
-            uses_of(work, index).before(<Stream>work.stream, index >= work.written)
+            uses_of(work, index).before(<Stream>work.stream, is_written(work, index))
     return 0
 
 
@@ -148,10 +148,10 @@ cdef int note_arrays(Work *work) except -1:
         if view == NULL:
             continue
         if needs_tracking(work, index):
-            uses_of(work, index).after(<Stream>work.stream, index >= work.written)
+            uses_of(work, index).after(<Stream>work.stream, is_written(work, index))
         if work.capture != NULL:
             written = (<Capture>work.capture).views
-            written[<View>view] = index >= work.written or written.get(<View>view, False)
+            written[<View>view] = is_written(work, index) or written.get(<View>view, False)
         # These producers may reuse dropped memory without waiting for any stream.
         unordered |= (<View>view).origin in (JAX, DLPACK, INTERFACE)
     if unordered and work.capture == NULL:

@@ -53,6 +53,15 @@ CK_INLINE void arrive_in_cluster() {
 }
 CK_INLINE void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+// The block's numbered barriers, besides that of __syncthreads, which is 0. `threads` counts those
+// that wait and those that only arrive.
+CK_INLINE void await_numbered(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+CK_INLINE void arrive_at_numbered(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // A place in a ring of buffers. Each side keeps its own.
 template <int Stages>
 struct Cursor {

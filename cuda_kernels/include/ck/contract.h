@@ -1,14 +1,16 @@
 // The notation of contract headers. An op is a struct marked CK_OP, which is also the one
 // parameter of its kernels. Fields marked CK are the op's arguments and results, in order; the
-// launch plan fills the others. Marks hold Python literals, and /// comments become the docs.
+// launch plan fills the others, and the launch one named `scratch` if the plan asks for that.
+// Marks hold Python literals, and /// comments become the docs.
 //
 // CK_OP(name=, error=, of=, derived=)
 //   error, of  before rounding, a result is within `error` times a size from the float64 result:
 //              that of the "element", that or 1 if larger ("unit"), the largest in its "row", or
-//              the sum of those of its "terms", for each 256 of them
+//              the sum of those of its "terms", for each 256 of them. Without these, the op's own
+//              text must give its bound
 //   derived    axes that the function `check_<name>` of the family's plan.py works out
 //
-// In, Out: CK(shape=, dtype=, ...)
+// In, InOut, Out: CK(shape=, dtype=, ...)
 //   shape      axes by name or number; a first "..." stands for leading axes, which broadcast
 //   dtype      dtype names, the sets "floats", "quantized", "indices" and "any", or an earlier
 //              field, meaning its dtype
@@ -16,9 +18,12 @@
 //   optional   (In) may be None, which is its default
 //   nullable   (In) may be None, but has no default
 //   keyword    (In) is keyword-only
-//   number     (In) may be a Python number
+//   number     (In) may be a Python number, which `min` and `max` may limit and `default` give
+//   generator  (InOut) is the state of a `Generator`, which the caller passes instead
+//   when       (Out) a bool without which this last result is left out
 //   given      (Out) an optional input that, when passed, is returned in its place
 //   may_be     (Out) the inputs that it may overwrite in place
+// An InOut is an argument that the op changes, and takes the keys of an In.
 //
 // Scalars: CK(default=, keyword=, ...), keyword-only unless keyword=False
 //   float      finite, and at least `min`; with default=None, None arrives as NaN
@@ -60,7 +65,15 @@ struct Divisor {
   int shift;
 };
 
+// The leading axes of a call, after merging.
+struct Leading {
+  long long count;  // of rows
+  int axes;
+  Divisor sizes[kMaxAxes - 1];  // of all but the outermost, innermost first
+};
+
 using In = Array;
+using InOut = Array;
 using Out = Array;
 using Choice = long long;
 using DType = long long;

@@ -63,6 +63,17 @@ CK_INLINE typename Op::State reduce_lanes(Op op, typename Op::State state, int l
   return state;
 }
 
+// The sum over this lane and those before it. The whole warp must call it.
+template <class T>
+CK_INLINE T running_sum(T own) {
+  CK_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, own, distance);
+    if (threadIdx.x % 32 >= distance) own += before;
+  }
+  return own;
+}
+
 // Rounds alternate between two buffers, so each needs one barrier.
 class BlockReducer {
  public:

@@ -35,6 +35,14 @@ CK_INLINE void load_matrices(u32* words, u32 row) {
                : "memory");
 }
 
+// The same, each transposed as a matrix of 16-bit elements.
+CK_INLINE void load_transposed(u32* words, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
 // From sm_90.
 CK_INLINE void store_matrices(u32 row, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

@@ -32,6 +32,15 @@ CK_INLINE void load_box(u32 to, const TensorMap& map, int column, int row, Barri
       : "memory");
 }
 
+// The same for an array of four axes.
+CK_INLINE void load_box(u32 to, const TensorMap& map, int4 at, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address)
+      : "memory");
+}
+
 // Only for a box that no other block reads: any policy slows those that several do.
 CK_INLINE void load_box(u32 to, const TensorMap& map, int column, int row, Barrier landed,
                         ReadOnce policy) {

@@ -14,6 +14,10 @@ struct SharedMatrix {
 
   CK_INLINE explicit SharedMatrix(u32 address) : low(address >> 4 & 0x3fff) {}
 
+  // For a B that lies transposed, with a row for each step of the depth. Its columns past the first
+  // 128 bytes are in further panels of such rows.
+  CK_INLINE SharedMatrix(u32 address, int panel_bytes) : low((address >> 4 & 0x3fff) | panel_bytes << 12) {}
+
   // Further on by whole groups of 8 rows, and by steps of 32 bytes along the rows.
   CK_INLINE SharedMatrix operator+(int bytes) const {
     SharedMatrix moved = *this;
@@ -105,9 +109,24 @@ CK_INLINE void raise_registers() {
                : CK_SUMS_##count(kind)                                                        \
                : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}))
 
+#define CK_WGMMA_HELD(types, rest, n, count, a0, a1, a2, a3, b_place, add_place)              \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_place ", 0;"                       \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" CK_PLACES_##count "},"       \
+               "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_place ", add" rest "; }"      \
+               : CK_SUMS_##count("+f")                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}))
+
+#define CK_ANY_HELD_WIDTH(...)                                           \
+  if constexpr (Count == 16) CK_WGMMA_HELD(__VA_ARGS__, 32, 16, 16, 17, 18, 19, 20, 21); \
+  else if constexpr (Count == 32) CK_WGMMA_HELD(__VA_ARGS__, 64, 32, 32, 33, 34, 35, 36, 37); \
+  else if constexpr (Count == 64) CK_WGMMA_HELD(__VA_ARGS__, 128, 64, 64, 65, 66, 67, 68, 69); \
+  else if constexpr (Count == 128) CK_WGMMA_HELD(__VA_ARGS__, 256, 128, 128, 129, 130, 131, 132, 133); \
+  else static_assert(Count < 0, "list this width here")
+
 #define CK_ANY_WIDTH(...)                                                \
   if constexpr (Count == 16) CK_WGMMA(__VA_ARGS__, 32, 16, 16, 17, 18); \
   else if constexpr (Count == 32) CK_WGMMA(__VA_ARGS__, 64, 32, 32, 33, 34); \
+  else if constexpr (Count == 40) CK_WGMMA(__VA_ARGS__, 80, 40, 40, 41, 42); \
   else if constexpr (Count == 56) CK_WGMMA(__VA_ARGS__, 112, 56, 56, 57, 58); \
   else if constexpr (Count == 64) CK_WGMMA(__VA_ARGS__, 128, 64, 64, 65, 66); \
   else if constexpr (Count == 88) CK_WGMMA(__VA_ARGS__, 176, 88, 88, 89, 90); \
@@ -137,6 +156,20 @@ CK_INLINE void wgmma(SumOf<A> (&sums)[Count], SharedMatrix a, SharedMatrix b, bo
     CK_ANY_WIDTH("k32.f32.e5m2.e4m3", "+f", ", 1, 1");
   } else {
     CK_ANY_WIDTH("k32.f32.e5m2.e5m2", "+f", ", 1, 1");
+  }
+}
+
+// The same with A in four registers, laid out as in mma.cuh, which must not change until the product
+// has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
+template <class T, int Count>
+CK_INLINE void wgmma_held(float (&sums)[Count], const u32* a, SharedMatrix b, bool add) {
+  if constexpr (kSame<T, bf16>) {
+    CK_ANY_HELD_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 1");
+  } else if constexpr (kSame<T, f16>) {
+    CK_ANY_HELD_WIDTH("k16.f32.f16.f16", ", 1, 1, 1");
+  } else {
+    static_assert(kSame<T, e4m3>);
+    CK_ANY_HELD_WIDTH("k32.f32.e4m3.e4m3", ", 1, 1");
   }
 }
 

@@ -6,13 +6,12 @@ namespace ck {
 
 // The sizes of a product, and how a plan shares it out.
 struct Product {
+  Leading leading;
   long long m, n, k;  // `n` counts the result's columns, which a gated activation halves
   long long row_tiles, column_tiles;
   int band;   // tiles go down this many rows of tiles before they go across
   int ahead;  // bytes of each weight row to prefetch while the kernel ahead is ending
   int x_box;  // rows of x that TMA loads for a tile: with few rows, not all that it has room for
-  int axes;   // leading axes
-  Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
 };
 
 /// Multiply by a weight matrix, with what surrounds that in the same kernel.

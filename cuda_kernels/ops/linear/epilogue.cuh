@@ -36,17 +36,6 @@ CK_INLINE float activate(float x) {
   }
 }
 
-template <class O>
-CK_INLINE float read_term(const Array& array, i64 offset, float otherwise) {
-  if constexpr (O::kAccess == Access::kAbsent) {
-    return otherwise;
-  } else if constexpr (O::kAccess == Access::kNumber) {
-    return __uint_as_float(reinterpret_cast<u64>(array.data));
-  } else {
-    return widen(O::read(array.data + offset));
-  }
-}
-
 template <class T>
 struct alignas(2 * sizeof(T)) Two {
   T first, second;
@@ -83,18 +72,18 @@ struct Epilogue {
 
   CK_INLINE ColumnTerms column_terms(i64 weight_row) const {
     const i64 scale = weight_row * p.weight_scale.strides[0];
-    return {read_term<typename P::WeightScale>(p.weight_scale, scale, 1.0f),
-            read_term<typename P::Bias>(p.bias, weight_row * p.bias.step, 0.0f)};
+    return {read_value<typename P::WeightScale>(p.weight_scale, scale, 1.0f),
+            read_value<typename P::Bias>(p.bias, weight_row * p.bias.step, 0.0f)};
   }
 
   CK_INLINE float row_scale(i64 row) const {
     if constexpr (!kPresent<typename P::XScale>) return 1.0f;
-    return read_term<typename P::XScale>(p.x_scale, row_offset(p.product, p.x_scale, row), 1.0f);
+    return read_value<typename P::XScale>(p.x_scale, row_offset(p.product.leading, p.x_scale, row), 1.0f);
   }
 
   CK_INLINE RowStarts row_starts(i64 row) const {
     RowStarts starts{p.gate.data, p.residual.data, p.y.data};
-    for_each_axis(p.product, min(row, p.product.m - 1), [&](int axis, i64 index) {
+    for_each_axis(p.product.leading, row, [&](int axis, i64 index) {
       starts.gate += index * p.gate.strides[axis];
       starts.residual += index * p.residual.strides[axis];
       starts.y += index * p.y.strides[axis];

@@ -33,7 +33,7 @@ class WarpSums {
     CK_UNROLL
     for (int i = 0; i < kXRows; ++i) {
       const i64 row = top + (kOnCores ? 8 * i + g : i);
-      xs_[i] = row < p.product.m ? p.x.data + row_offset(p.product, p.x, row) : nullptr;
+      xs_[i] = row < p.product.m ? p.x.data + row_offset(p.product.leading, p.x, row) : nullptr;
     }
   }
 

@@ -75,7 +75,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
     const i64 top = tile / product.column_tiles * Size;
     const i64 first = tile % product.column_tiles * Columns::kResults;
     Fetcher<typename P::X, Sum, Size, kDepth> x(
-        p.x, [&](int row) { return row_offset(product, p.x, top + row); });
+        p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
     Fetcher<typename P::Weight, Sum, Size, kDepth> weight(p.weight, [&](int column) {
       return Columns::weight_row(product, first, column) * p.weight.strides[0];
     });

@@ -111,7 +111,7 @@ CK_INLINE void prefetch_tail(const Product& product, const Array& array, typenam
   __nanosleep(nanoseconds / 64 * (1 + blockIdx.x % 16));
   CK_LOOP
   for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
-    const char* start = array.data + row_offset(product, array, corner.top + row);
+    const char* start = array.data + row_offset(product.leading, array, corner.top + row);
     CK_LOOP
     for (int at = 0; at < bytes; at += 128) prefetch_line(start + i64{corner.first} * kSize + at);
   }

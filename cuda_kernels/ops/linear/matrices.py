@@ -8,6 +8,7 @@ from typing import Any
 from ...contract import Call
 from ...layout import Layout
 from ...rows.arrays import MAX_AXES, RowArray, divisor, merge_axes, operand_type
+from ..simple import LeadingAxes, has_aligned_rows
 from .checks import FLOAT8
 from .reference import GATED
 
@@ -28,19 +29,13 @@ class Matrices:
     @classmethod
     def of(cls, call: Call) -> "Matrices":
         present = {name: RowArray(name, layout) for name, layout in call.arrays.items() if layout}
-        by_row = merge_axes([present[name] for name in BY_ROW if name in present], False)
-        *leading, k = by_row[0].layout.shape
-        if len(leading) > MAX_AXES:
-            raise ValueError(
-                f"linear: these strides leave {len(leading)} leading axes that cannot be merged, "
-                f"and {MAX_AXES} is the limit; copy an array in parts, or drop an axis"
-            )
-        arrays = present | {array.name: array for array in by_row}
+        axes = LeadingAxes.of("linear", [present[name] for name in BY_ROW if name in present])
+        arrays = present | {array.name: array for array in axes.arrays}
         if "bias" in arrays:
             bias = call["bias"]
             arrays["bias"] = RowArray("bias", bias.broadcast_to((1, *bias.shape)))
         fast = call.options["fast"] and call["x"].dtype in ("float32", *FLOAT8)
-        return cls(arrays, math.prod(leading), call.sizes["p"], k, call.options["activation"], fast)
+        return cls(arrays, axes.count, call.sizes["p"], call.sizes["k"], call.options["activation"], fast)
 
     def __getitem__(self, name: str) -> Layout:
         return self.arrays[name].layout
@@ -66,11 +61,6 @@ class Matrices:
     def suits_tensor_cores(self) -> bool:
         return self["weight"].dtype != "float32" or self.fast
 
-    def has_aligned_rows(self, name: str, alignment: int = 16) -> bool:
-        array = self.arrays[name]
-        starts = (array.layout.misalignment, *array.layout.strides[:-1])
-        return array.is_dense and not any(start % alignment for start in starts)
-
     def pitch(self, name: str) -> int | None:
         """The bytes between rows, if the copy engine can take the array as one matrix."""
         layout = self[name]
@@ -78,7 +68,7 @@ class Matrices:
         axes = replace(layout, shape=layout.shape[:-1], strides=layout.strides[:-1]).axes
         pitch = axes[-1][1] if axes else length + -length % 16
         even = all(outer == size * inner for (_, outer), (size, inner) in zip(axes, axes[1:]))  # noqa: B905, RUF007
-        return pitch if even and self.has_aligned_rows(name) and length <= pitch < 1 << 40 else None
+        return pitch if even and has_aligned_rows(self.arrays[name]) and length <= pitch < 1 << 40 else None
 
     def access(self, name: str) -> str:
         array = self.arrays[name]
@@ -86,10 +76,10 @@ class Matrices:
         if layout.is_number:
             return "kNumber"
         if name in ("x", "weight"):
-            packed = self.has_aligned_rows(name) and max(map(abs, layout.extent)) < PACKED_REACH
+            packed = has_aligned_rows(array) and max(map(abs, layout.extent)) < PACKED_REACH
         else:
             paired = name in ("gate", "residual", "y") and self.n % 2 == 0
-            packed = paired and self.has_aligned_rows(name, 2 * layout.itemsize)
+            packed = paired and has_aligned_rows(array, 2 * layout.itemsize)
         if packed:
             return "kPacked"
         dense = array.is_dense and name in ("x", "weight")
@@ -109,16 +99,13 @@ class Matrices:
     def params(
         self, row_tiles: int, column_tiles: int, band: int = 1, **more: int
     ) -> dict[str, Any]:
-        leading = self["x"].shape[:-1]
-        product = {
+        product = LeadingAxes([self.arrays["x"]]).params() | {
             "m": self.m,
             "n": self.n,
             "k": self.k,
             "row_tiles": row_tiles,
             "column_tiles": column_tiles,
             "band": min(band, row_tiles),
-            "axes": len(leading),
-            "sizes": [divisor(size) for size in leading[:0:-1]],
         }
         return {"product": product | more} | {
             name: each.params() for name, each in self.arrays.items()

@@ -91,7 +91,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
   const Place place = place_of(product, blockIdx.x);
   const int top = place.row * Rows, first = place.column * Tile::kResults;
   const Filler<typename P::X, A, Rows, kThreads> x(
-      p.x, [&](int row) { return row_offset(product, p.x, top + row); });
+      p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
   const Filler<typename P::Weight, B, Columns, kThreads> weight(p.weight, [&](int column) {
     return Tile::weight_row(product, first, column) * p.weight.strides[0];
   });

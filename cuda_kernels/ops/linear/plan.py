@@ -8,6 +8,7 @@ from ...build.units import Unit, read_source
 from ...cards import Card
 from ...contract import Call
 from ...plan import Plan, Target, TensorMap
+from ..simple import spell, unit_of
 from . import tiles
 from .checks import check_linear
 from .matrices import LARGEST_TILED, Matrices
@@ -36,10 +37,6 @@ def _tensor_map(call: Matrices, role: str, box: tuple[int, int]) -> TensorMap:
     return TensorMap(f"{role}_map", name, element, sizes, (pitch,), box, swizzle)
 
 
-def _spell(*arguments: object) -> str:
-    return ", ".join(str(each).lower() for each in arguments)
-
-
 def _hopper(call: Matrices, target: Target, problem: str) -> Plan:
     tile = tiles.hopper(call, target)
     depth = 128 // call["x"].itemsize
@@ -49,8 +46,8 @@ def _hopper(call: Matrices, target: Target, problem: str) -> Plan:
     results = (tile.columns >> call.gated) * bool(tile.buffers)
     widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
     boxes |= {name: (width, 16) for name, width in widths.items() if width}
-    shape = _spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
-    shape += ", " + _spell(tile.held, "gate" in boxes, "residual" in boxes)
+    shape = spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
+    shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes)
     shared, band = tile.shared_memory(call), tiles.BAND_ROWS // (tile.rows * tile.down)
     clusters = min(tile.count(call), target.card.multiprocessors // tile.cluster)
     ahead = tiles.prefetched(call, tile, target)
@@ -72,7 +69,7 @@ def _mma(call: Matrices, target: Target, problem: str) -> Plan:
     return Plan(
         "linear",
         "mma",
-        f"ck::kernels::linear_mma<{problem}, {_spell(*astuple(tile))}>",
+        f"ck::kernels::linear_mma<{problem}, {spell(*astuple(tile))}>",
         (tile.count(call), 1, 1),
         32 * tile.down * tile.across,
         shared_memory=tile.shared_memory,
@@ -85,7 +82,7 @@ def _few_rows(call: Matrices, target: Target, problem: str) -> Plan:
     return Plan(
         "linear",
         "few_rows",
-        f"ck::kernels::linear_few_rows<{problem}, {_spell(*astuple(tile))}>",
+        f"ck::kernels::linear_few_rows<{problem}, {spell(*astuple(tile))}>",
         (tile.count(call), 1, 1),
         32 * tile.warps,
         shared_memory=tile.shared_memory,
@@ -153,8 +150,7 @@ def _choose(call: Matrices, target: Target) -> str:
     if target.regime is None:
         wanted = list(REGIMES)[not _has_few_rows(call, target.card) :]
         return next(each for each in wanted if not _lacks(each, call, target.card))
-    if target.regime not in REGIMES:
-        raise ValueError(f"linear has no regime {target.regime!r}; it has {', '.join(REGIMES)}")
+    target.choose("linear", REGIMES, "")
     if lacking := _lacks(target.regime, call, target.card):
         raise ValueError(f"linear: the regime {target.regime} needs {lacking}")
     return target.regime
@@ -164,9 +160,4 @@ def linear(call: Call, target: Target) -> Plan:
     matrices = Matrices.of(call)
     regime = _choose(matrices, target)
     plan = REGIMES[regime](matrices, target, matrices.problem(call))
-    name = f"linear/{regime}.cu"
-    return replace(
-        plan,
-        overlap=target.card.overlaps_launches and bool(target.tuning.get("overlap", 1)),
-        unit=Unit(name, f"{read_source(name)}\n{call.contract.struct.proof()}", (plan.kernel,)),
-    )
+    return replace(plan, overlap=target.overlaps, unit=unit_of(call, f"{regime}.cu", plan.kernel))

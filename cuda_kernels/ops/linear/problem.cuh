@@ -33,33 +33,9 @@ struct Problem {
   static constexpr bool kWidens = sizeof(WeightElement) < sizeof(XElement);
 };
 
-template <class O>
-constexpr bool kPresent = O::kAccess != Access::kAbsent;
-
 // The type that weights have by the time they are multiplied.
 template <class P>
 using MultipliedWeight = Either<P::kWidens, typename P::XElement, typename P::WeightElement>;
-
-// Call `visit(axis, index)` for each leading axis of a row.
-template <class Visit>
-CK_INLINE void for_each_axis(const Product& product, u64 row, Visit visit) {
-  int axis = 0;
-  CK_LOOP
-  for (; axis + 1 < product.axes; ++axis) {
-    const u64 outer = quotient(row, product.sizes[axis]);
-    visit(axis, static_cast<i64>(row - outer * product.sizes[axis].value));
-    row = outer;
-  }
-  visit(axis, static_cast<i64>(row));
-}
-
-// A row past the last reads as the last, here and below: its results are never stored.
-CK_INLINE i64 row_offset(const Product& product, const Array& array, i64 row) {
-  i64 offset = 0;
-  for_each_axis(product, min(row, product.m - 1),
-                [&](int axis, i64 index) { offset += index * array.strides[axis]; });
-  return offset;
-}
 
 // A tile takes `Columns` rows of the weight. Under a gated activation its first half are gates and
 // its second half their partners, so that one thread ends with both.

@@ -1,0 +1,142 @@
+#pragma once
+
+#include "ck/contract.h"
+
+namespace ck {
+
+// The sizes of a call, and how a plan shares it out. The plan gives every array the strides of its
+// token, head and sequence, in that order; a cache's are those of its place in a page, head and page.
+struct Heads {
+  int batch;
+  int queries, keys;  // of each sequence; of all where they are packed; that a block table can name
+  int heads, kv_heads, group, dim;
+  int causal, window;  // the window is 2^30 if there is none
+  int tiles;           // of queries, for each head: in each sequence, or in all where packed
+  int paired;          // Hopper: a block takes a late tile and an early one together
+  int ranges, unit;    // decoding: the keys are shared out in this many ranges of whole units
+  long long pages;
+  Divisor page_size;
+};
+
+/// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
+///
+/// With fewer `kv_heads`, each serves `heads / kv_heads` neighbouring heads. `dim` may be up to 256.
+/// [Attention](attention.md) gives the error bounds and the quickest layouts.
+struct CK_OP(name="attention") Attention {
+  TensorMap q_map, k_map, v_map;
+  Heads sizes;
+  /// The queries.
+  In q CK(shape="batch queries heads dim", dtype="floats float8_e4m3fn");
+  /// The keys.
+  In k CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The values.
+  In v CK(shape="batch keys kv_heads dim", dtype="q");
+  /// A query sees no later key. The last query is aligned with the last key.
+  bool causal CK(default=False);
+  /// Multiplies the scores. By default `1 / sqrt(dim)`.
+  float scale CK(default=None);
+  /// True attends, or a float is added to the score.
+  In mask CK(shape="batch heads queries keys", dtype="bool floats", broadcast=True, optional=True, keyword=True);
+  /// A query sees only the last `window` keys, its own included. This implies `causal`.
+  Size window CK(default=None);
+  /// Scores become `softcap · tanh(score / softcap)`, before the mask.
+  float softcap CK(default=None, min=1e-6);
+  /// Return `(y, lse)`.
+  bool return_lse CK(default=False);
+  /// The queries are `q` times this: one number, or one for each head or row.
+  In q_scale CK(shape="batch queries heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// The stored keys are multiplied by this.
+  In k_scale CK(shape="batch 1 kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// The stored values are multiplied by this.
+  In v_scale CK(shape="batch 1 kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// By default that of `q`, or bfloat16 if `q` has 8 bits.
+  DType out_dtype CK(choices="floats", default=None);
+  /// The weighted values. A query that sees no key gets zeros.
+  Out y CK(shape="batch queries heads dim", dtype="out_dtype");
+  /// The natural logarithm of each query's sum of `exp(score)`.
+  Out lse CK(shape="batch queries heads", dtype="float32", when="return_lse");
+};
+
+/// `attention` for sequences of different lengths, packed end to end.
+///
+/// Offsets must not decrease. Queries outside all sequences get zeros, and a sequence whose keys are
+/// out of range gets NaN.
+struct CK_OP(name="varlen_attention") VarlenAttention {
+  TensorMap q_map, k_map, v_map;
+  Heads sizes;
+  /// The queries.
+  In q CK(shape="queries heads dim", dtype="floats float8_e4m3fn");
+  /// The keys.
+  In k CK(shape="keys kv_heads dim", dtype="q");
+  /// The values.
+  In v CK(shape="keys kv_heads dim", dtype="q");
+  /// Where each sequence's queries start, and then where the last one's end.
+  In query_start CK(shape="offsets", dtype="indices");
+  /// The same for the keys.
+  In key_start CK(shape="offsets", dtype="indices");
+  /// A query sees no later key. The last query is aligned with the last key.
+  bool causal CK(default=False);
+  /// Multiplies the scores. By default `1 / sqrt(dim)`.
+  float scale CK(default=None);
+  /// A query sees only the last `window` keys, its own included. This implies `causal`.
+  Size window CK(default=None);
+  /// Scores become `softcap · tanh(score / softcap)`.
+  float softcap CK(default=None, min=1e-6);
+  /// Return `(y, lse)`.
+  bool return_lse CK(default=False);
+  /// The queries are `q` times this: one number, or one for each head or row.
+  In q_scale CK(shape="queries heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// The stored keys are multiplied by this.
+  In k_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// The stored values are multiplied by this.
+  In v_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// By default that of `q`, or bfloat16 if `q` has 8 bits.
+  DType out_dtype CK(choices="floats", default=None);
+  /// The weighted values. A query that sees no key gets zeros.
+  Out y CK(shape="queries heads dim", dtype="out_dtype");
+  /// The natural logarithm of each query's sum of `exp(score)`.
+  Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
+};
+
+/// `attention` to a paged cache, for decoding, prefill or a mix of both.
+///
+/// Lengths and tables are read on the device, so one captured graph serves as sequences grow. A page
+/// or a length out of range gives NaN in the rows that it feeds.
+struct CK_OP(name="paged_attention") PagedAttention {
+  Heads sizes;
+  char* scratch;
+  /// The new tokens' queries: one for each sequence, unless `query_start` is given.
+  In q CK(shape="queries heads dim", dtype="floats");
+  /// The keys, with any outer strides.
+  In k_cache CK(shape="pages page_size kv_heads dim", dtype="q float8_e4m3fn float8_e5m2");
+  /// The values.
+  In v_cache CK(shape="pages page_size kv_heads dim", dtype="k_cache");
+  /// Each sequence's pages, in order. Entries for keys that no query sees are ignored.
+  In block_table CK(shape="batch width", dtype="indices");
+  /// Each sequence's number of keys, the new tokens' included.
+  In seq_lens CK(shape="batch", dtype="indices");
+  /// `batch + 1` offsets into `q`, as for `varlen_attention`.
+  In query_start CK(shape="offsets", dtype="indices", optional=True, keyword=True);
+  /// A query sees no later key. The last query is aligned with the last key.
+  bool causal CK(default=True);
+  /// Multiplies the scores. By default `1 / sqrt(dim)`.
+  float scale CK(default=None);
+  /// A query sees only the last `window` keys, its own included. This implies `causal`.
+  Size window CK(default=None);
+  /// Scores become `softcap · tanh(score / softcap)`.
+  float softcap CK(default=None, min=1e-6);
+  /// Return `(y, lse)`.
+  bool return_lse CK(default=False);
+  /// The stored keys are multiplied by this.
+  In k_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// The stored values are multiplied by this.
+  In v_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
+  /// By default that of `q`, or bfloat16 if `q` has 8 bits.
+  DType out_dtype CK(choices="floats", default=None);
+  /// The weighted values. A query that sees no key gets zeros.
+  Out y CK(shape="queries heads dim", dtype="out_dtype");
+  /// The natural logarithm of each query's sum of `exp(score)`.
+  Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
+};
+
+}  // namespace ck

@@ -1,0 +1,124 @@
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...dtypes import exact
+
+_SCORES_AT_ONCE = 1 << 22
+
+Results = np.ndarray | tuple[np.ndarray, np.ndarray]
+
+
+def _scaled(array: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
+    return exact(array) if scale is None else exact(array) * exact(scale)
+
+
+def attend(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    mask: np.ndarray | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    **_: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """One sequence, in float64. `mask` is `[heads, queries, keys]`."""
+    (queries, heads, dim), keys = q.shape, len(k)
+    y, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
+    rows = max(_SCORES_AT_ONCE // max(keys, 1), 1)
+    for head, block in np.ndindex(heads, -(-queries // rows)):
+        own, kv_head = slice(block * rows, (block + 1) * rows), head // (heads // k.shape[1])
+        scores = q[own, head] @ k[:, kv_head].T * (dim**-0.5 if scale is None else scale)
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+        if mask is not None:
+            part = mask[head, own]
+            added = np.where(part, 0, -np.inf) if part.dtype == bool else exact(part)
+            scores = np.where(added == -np.inf, -np.inf, scores + added)
+        if causal or window:
+            behind = np.arange(keys - queries, keys)[own, None] - np.arange(keys)
+            scores[(behind < 0) | (behind >= (window or np.inf))] = -np.inf
+        peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        sums = weights.sum(axis=-1, keepdims=True)
+        y[own, head] = np.where(sums == 0, 0, weights @ v[:, kv_head] / sums)
+        lse[own, head] = (peak + np.log(sums))[:, 0]
+    return y, lse
+
+
+def attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    mask: np.ndarray | None,
+    q_scale: np.ndarray | None,
+    k_scale: np.ndarray | None,
+    v_scale: np.ndarray | None,
+    **options: Any,
+) -> Results:
+    q, k, v = _scaled(q, q_scale), _scaled(k, k_scale), _scaled(v, v_scale)
+    batch, queries, heads, _ = q.shape
+    y, lse = np.zeros(q.shape), np.zeros(q.shape[:3])
+    masks = None if mask is None else np.broadcast_to(mask, (batch, heads, queries, k.shape[1]))
+    for i in range(batch):
+        y[i], lse[i] = attend(q[i], k[i], v[i], None if masks is None else masks[i], **options)
+    return (y, lse) if options["return_lse"] else y
+
+
+def _sequences(query_start: np.ndarray, queries: int) -> Iterator[tuple[int, slice]]:
+    starts = query_start.clip(0, queries).tolist()
+    return ((i, slice(*starts[i : i + 2])) for i in range(len(starts) - 1))
+
+
+def varlen_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    query_start: np.ndarray,
+    key_start: np.ndarray,
+    q_scale: np.ndarray | None,
+    k_scale: np.ndarray | None,
+    v_scale: np.ndarray | None,
+    **options: Any,
+) -> Results:
+    q, k, v = _scaled(q, q_scale), _scaled(k, k_scale), _scaled(v, v_scale)
+    y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+    for i, own in _sequences(query_start, len(q)):
+        first, end = key_start[i : i + 2]
+        if 0 <= first <= end <= len(k):
+            y[own], lse[own] = attend(q[own], k[first:end], v[first:end], None, **options)
+        else:
+            y[own] = lse[own] = np.nan
+    return (y, lse) if options["return_lse"] else y
+
+
+def paged_attention(
+    q: np.ndarray,
+    k_cache: np.ndarray,
+    v_cache: np.ndarray,
+    block_table: np.ndarray,
+    seq_lens: np.ndarray,
+    query_start: np.ndarray | None,
+    k_scale: np.ndarray | None,
+    v_scale: np.ndarray | None,
+    **options: Any,
+) -> Results:
+    pages, page_size = k_cache.shape[:2]
+    y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+    for i, own in _sequences(np.arange(len(q) + 1) if query_start is None else query_start, len(q)):
+        length = int(seq_lens[i])
+        if not 0 <= length <= block_table.shape[1] * page_size:
+            y[own] = lse[own] = np.nan
+            continue
+        first = max(length - len(q[own]) + 1 - options["window"], 0) if options["window"] else 0
+        entries, offsets = np.divmod(np.arange(first, length), page_size)
+        named = block_table[i, entries]
+        valid = (named >= 0) & (named < pages)
+        k, v = (np.full((len(named), *k_cache.shape[2:]), fill) for fill in (np.nan, 0.0))
+        k[valid] = _scaled(k_cache[named[valid], offsets[valid]], k_scale)
+        v[valid] = _scaled(v_cache[named[valid], offsets[valid]], v_scale)
+        y[own], lse[own] = attend(exact(q[own]), k, v, None, **options)
+    return (y, lse) if options["return_lse"] else y

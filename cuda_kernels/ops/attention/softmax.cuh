@@ -1,0 +1,186 @@
+// Masking and the online softmax, for every regime. A lane has two rows of scores, laid out as the
+// sums of mma.cuh, and four lanes share those rows.
+#pragma once
+
+#include "attention/problem.cuh"
+
+namespace ck::attention {
+
+// Weights are rounded to T, and `Keys` scores of each row come at a time.
+CK_INLINE float rough_exp2(float x) {
+  asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x));
+  const float whole = x + 12583039.0f, part = x - (whole - 12583039.0f);
+  return fmaf(fmaf(fmaf(part, 0.05517f, 0.24261f), part, 0.69326f), part, 0.99993f) * __uint_as_float(__float_as_uint(whole) << 23);
+}
+template <class P, class T, int Keys, int Poly = 0>
+class Softmax {
+  using Mask = typename P::Mask;
+  static constexpr int kCount = Keys / 2;
+
+ public:
+  // Weights are this power of two too large, so that a narrow type keeps more of the small ones.
+  static constexpr float kRaised = kSame<T, f16> || kSame<T, e4m3> ? 8.0f : 0.0f;
+
+  // The largest score so far, and this lane's part of the sum of the weights relative to that.
+  float peaks[2], sums[2];
+
+  CK_INLINE Softmax(const Arguments& a, const Sequence& sequence, const Row* rows, int kv_head)
+      : a_(a), last_key_(sequence.keys - 1) {
+    const i64 of_keys = offset_of(a.k_scale, 0, kv_head, sequence.index);
+    const float scale = (a.scale == a.scale ? a.scale : 1.0f / sqrtf(a.sizes.dim)) *
+                        read_value<typename P::KScale>(a.k_scale, of_keys, 1.0f);
+    CK_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const i64 own =
+          offset_of(a.q_scale, sequence.first_query + rows[r].query, rows[r].head, sequence.index);
+      scales_[r] = scale * read_value<typename P::QScale>(a.q_scale, own, 1.0f);
+      horizons_[r] = max(sequence.horizon(a.sizes, rows[r].query), 0);
+      masks_[r] = a.mask.data + offset_of(a.mask, rows[r].query, rows[r].head, sequence.index);
+      peaks[r] = -infinity();
+      sums[r] = sequence.broken ? not_a_number() : 0.0f;
+    }
+    const bool positive = scales_[0] > 0.0f && scales_[1] > 0.0f;
+    plain_ = __all_sync(kAllLanes, positive) && a.softcap != a.softcap &&
+             (P::kKeysAlone || !kPresent<Mask>);
+  }
+
+  // Start to load what `weigh` will need.
+  CK_INLINE void look_ahead(int first_key) {
+    CK_UNROLL
+    for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
+      key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
+  }
+
+  // Turn products into weights, and return what the earlier weights must be multiplied by.
+  CK_INLINE float2 weigh(float (&scores)[kCount], int first_key) {
+    const int own_key = first_key + threadIdx.x % 4 * 2;
+    float scales[2] = {scales_[0], scales_[1]};  // that the scores still lack
+    bool masked = false;
+    CK_UNROLL
+    for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i) masked |= addend(key_mask_[i]) != 0.0f;
+    const bool at_edge = first_key + Keys > horizons_[0] || first_key < horizons_[1] - a_.sizes.window;
+    if (__any_sync(kAllLanes, !plain_ || masked || at_edge)) {
+      if (!plain_ || (P::kKeysAlone && __any_sync(kAllLanes, masked))) {
+        transform(scores, own_key);
+        scales[0] = scales[1] = 1.0f;
+      }
+      CK_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const u32 behind = horizons_[row(i)] - 1 - own_key - key(i);
+        if (behind >= a_.sizes.window) scores[i] = -infinity();
+      }
+    }
+
+    float factors[2], bases[2];
+    CK_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      float best[2] = {fmaxf(scores[2 * r], scores[2 * r + 1]), -infinity()};
+      CK_UNROLL
+      for (int i = 4 + 2 * r; i < kCount; i += 4) {
+        best[0] = fmaxf(best[0], scores[i]), best[1] = fmaxf(best[1], scores[i + 1]);
+      }
+      float peak = fmaxf(best[0], best[1]);
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+      peak = fmaxf(__fmul_rn(peak, scales[r]), peaks[r]);
+      bases[r] = peak == -infinity() ? 0.0f : peak;
+      factors[r] = quick_exp2((peaks[r] - bases[r]) * kLog2E);
+      peaks[r] = peak;
+    }
+    // One multiply-add takes the peak off and changes the base, unless the peak is too large for that.
+    if (__any_sync(kAllLanes, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > 256.0f)) {
+      CK_UNROLL
+      for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], scales[row(i)]) - bases[row(i)];
+      scales[0] = scales[1] = 1.0f, bases[0] = bases[1] = 0.0f;
+    }
+    float added[2][2] = {{sums[0] * factors[0]}, {sums[1] * factors[1]}};
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float start = fmaf(bases[row(i)], -kLog2E, kRaised);
+      const float power = fmaf(scores[i], scales[row(i)] * kLog2E, start);
+      scores[i] = Poly && i / 4 % most(Poly, 1) == 0 ? rough_exp2(power) : quick_exp2(power);
+      added[row(i)][i % 2] = i < 4 && i % 2 ? scores[i] : added[row(i)][i % 2] + scores[i];
+    }
+    sums[0] = added[0][0] + added[0][1], sums[1] = added[1][0] + added[1][1];
+    return {factors[0], factors[1]};
+  }
+
+  // Give each lane its rows' whole sums.
+  CK_INLINE void close() {
+    CK_UNROLL
+    for (float& sum : sums) {
+      sum += __shfl_xor_sync(kAllLanes, sum, 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    }
+  }
+
+  static CK_INLINE float log_sum(float peak, float sum) {
+    return sum == 0.0f ? -infinity() : peak + logf(sum * exp2f(-kRaised));
+  }
+
+ private:
+  static constexpr int kMaskWords = (Keys + 31) / 32;
+  using MaskElement = typename Mask::Element;
+
+  static constexpr int row(int i) { return i / 2 % 2; }
+  static constexpr int key(int i) { return i / 4 * 8 + i % 2; }  // from the lane's first
+
+  CK_INLINE MaskElement read_mask(int r, int key) const {
+    return Mask::read(masks_[r] + min(key, last_key_) * a_.mask.step);
+  }
+
+  static CK_INLINE float addend(MaskElement element) {
+    if constexpr (kSame<MaskElement, boolean>) {
+      return element.bits ? 0.0f : -infinity();
+    } else {
+      return widen(element);
+    }
+  }
+
+  CK_INLINE void transform(float (&scores)[kCount], int own_key) const {
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) scores[i] *= scales_[row(i)];
+    if (a_.softcap == a_.softcap) {
+      const float inverse = quick_inverse(a_.softcap);
+      CK_UNROLL
+      for (float& score : scores) score = a_.softcap * hyperbolic_tangent(score * inverse);
+    }
+    CK_UNROLL
+    for (int i = 0; i < kPresent<Mask> * kCount; ++i) {
+      if (P::kKeysAlone && row(i)) continue;
+      const int lane = key(i) % 32 + threadIdx.x % 4 * 2;
+      const float added = P::kKeysAlone ? __shfl_sync(kAllLanes, addend(key_mask_[key(i) / 32]), lane)
+                                        : addend(read_mask(row(i), own_key + key(i)));
+      CK_UNROLL
+      for (int j = i; j <= i + 2 * P::kKeysAlone; j += 2)
+        scores[j] = added == -infinity() ? added : scores[j] + added;
+    }
+  }
+
+  static CK_INLINE float hyperbolic_tangent(float x) {
+    if constexpr (kSame<T, float>) return tanhf(x);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+
+  const Arguments& a_;
+  float scales_[2];
+  int horizons_[2], last_key_;  // the second row's horizon is never before the first's
+  bool plain_;                  // scores need nothing but a positive scale, short of a key mask
+  const char* masks_[2];
+  MaskElement key_mask_[kMaskWords];
+};
+
+template <int Count>
+CK_INLINE void multiply_rows(float (&values)[Count], float2 factors) {
+  CK_UNROLL
+  for (int i = 0; i < Count; ++i) values[i] *= i / 2 % 2 ? factors.y : factors.x;
+}
+
+// After the first few steps, most leave all of a warp's peaks as they were.
+template <int Count>
+CK_INLINE void rescale_rows(float (&values)[Count], float2 factors) {
+  if (__any_sync(kAllLanes, factors.x != 1.0f || factors.y != 1.0f)) multiply_rows(values, factors);
+}
+
+}  // namespace ck::attention

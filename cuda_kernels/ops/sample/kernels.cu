@@ -1,0 +1,190 @@
+// A block takes a row. With a small top-k it reads the row about once, and goes on with a short list.
+#include "ck/cache.cuh"
+#include "ck/operand.cuh"
+#include "sample/contract.h"
+#include "sample/random.cuh"
+#include "sample/select.cuh"
+
+namespace ck {
+
+// Packs are the same whatever the layout, so that a view draws as its copy does.
+template <class O>
+struct LogitRow {
+  static constexpr int kLength = 16 / sizeof(typename O::Element);
+  static constexpr int kAtOnce = (O::kAccess == Access::kPacked ? 32 : 16) / kLength;
+  using Logits = Pack<typename O::Element, kLength>;
+
+  O operand;
+  const char* start;
+  int width;
+
+  CK_INLINE int packs() const { return (width + kLength - 1) / kLength; }
+
+  CK_INLINE int whole_packs() const { return width / kLength; }
+
+  CK_INLINE Logits load_whole(int index) const {
+    return load_run<kLength>(operand, start, index * kLength, kLength);
+  }
+
+  CK_INLINE Logits load(int index) const {
+    const int count = min(width - index * kLength, kLength);
+    Logits pack = load_run<kLength>(operand, start, index * kLength, count);
+    pack.keep(0, count, Logits::of([](int) { return -infinity(); }));
+    return pack;
+  }
+};
+
+// The best logits of a row in the order of their ids, in shared memory.
+template <int Capacity>
+struct ShortList {
+  static constexpr int kLength = 1, kAtOnce = 1;
+
+  int count, ids[Capacity];
+  float logits[Capacity];
+
+  CK_INLINE int packs() const { return count; }
+  CK_INLINE int whole_packs() const { return count; }
+  CK_INLINE Pack<float, 1> load(int index) const { return {{__float_as_uint(logits[index])}}; }
+  CK_INLINE Pack<float, 1> load_whole(int index) const { return load(index); }
+
+  // Take the logits from `least` up, if they fit. `own_peak` is the largest of this thread's.
+  template <class Row>
+  CK_INLINE bool gather(const Row& row, float least, float own_peak) {
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    if (own_peak >= least) {
+      for_each_logit(row, threadIdx.x, row.packs(), Capacity, [&](int id, float logit) {
+        if (logit < least || logit == -infinity()) return;
+        const int place = atomicAdd(&count, 1);
+        if (place < Capacity) ids[place] = id, logits[place] = logit;
+      });
+    }
+    __syncthreads();
+    if (count > Capacity) return false;
+    const bool holds = threadIdx.x < count;
+    const int id = holds ? ids[threadIdx.x] : 0;
+    const float logit = holds ? logits[threadIdx.x] : 0.0f;
+    int place = 0;
+    for (int i = 0; i < (holds ? count : 0); ++i) place += ids[i] < id;
+    __syncthreads();
+    if (holds) ids[place] = id, logits[place] = logit;
+    __syncthreads();
+    return true;
+  }
+};
+
+struct Settings {
+  float peak, temperature, top_p, min_p;
+  int top_k;  // 0 keeps all
+  double random;
+};
+
+template <int Threads, class Source>
+CK_INLINE int choose(const Source& source, const Settings& settings, Selector<Threads>& selector,
+                     BlockReducer& reducer) {
+  const auto each = [&](auto visit) {
+    for_each_logit(source, threadIdx.x, source.packs(), Threads,
+                   [&](int, float logit) { visit(logit); });
+  };
+  const float rate = fmaxf(fminf(kLog2E / settings.temperature, 3e38f), 1e-37f);
+  float least = -3.4028235e38f, lightest = 0.0f;  // the logit and the weight that are still kept
+  const auto weight = [&](float logit) {
+    const float w = logit == settings.peak ? 1.0f : quick_exp2((logit - settings.peak) * rate);
+    return logit >= least && w >= lightest ? w : 0.0f;
+  };
+  if (settings.top_k) {
+    least = selector.edge([&](auto take) { each([&](float logit) { take(logit, logit >= least); }); },
+                          [&](u32 total) { return min(u32(settings.top_k), total); });
+  }
+  if (settings.top_p < 1.0f) {
+    float sum = 0.0f;
+    each([&](float logit) { sum += weight(logit); });
+    const float units = 0x1p31f / reducer.reduce(Sum{}, sum);
+    const auto mass = [&](float logit) { return __float2uint_rn(weight(logit) * units); };
+    least = selector.edge(
+        [&](auto take) { each([&](float logit) { take(logit, mass(logit)); }); },
+        [&](u32 total) { return max(__double2uint_ru(double{settings.top_p} * total), 1u); });
+  }
+  lightest = settings.min_p > 0.0f ? fminf(settings.min_p, 1.0f) : 0.0f;
+  return selector.draw(source, weight, settings.random);
+}
+
+struct Greatest {
+  using State = float;
+  static CK_INLINE float identity() { return -infinity(); }
+  static CK_INLINE float combine(float a, float b) { return fmaxf(a, b); }
+};
+
+}  // namespace ck
+
+namespace ck::kernels {
+
+template <int Threads, class Logits, class Temperature, class TopK, class TopP, class MinP,
+          class Ids>
+__global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sample p) {
+  __shared__ Selector<Threads> selector;
+  __shared__ ShortList<Threads> list;
+  __shared__ GeneratorState state;
+  BlockReducer reducer;
+  // One multiprocessor cannot keep enough loads on their way, so few rows are asked for whole.
+  if (gridDim.x <= 32 && p.logits.step == sizeof(typename Logits::Element)) {
+    const char* start = p.logits.data + row_offset(p.leading, p.logits, blockIdx.x);
+    for (int at = 128 * threadIdx.x; at < p.logits.columns * p.logits.step; at += 128 * Threads)
+      prefetch_line(start + at);
+  }
+  await_earlier_kernels();
+  if (threadIdx.x == 0) state = read_and_advance(reinterpret_cast<GeneratorState*>(p.rng.data));
+
+  CK_LOOP
+  for (i64 index = blockIdx.x; index < p.leading.count; index += gridDim.x) {
+    const auto offset = [&](const Array& array) { return row_offset(p.leading, array, index); };
+    const LogitRow<Logits> row{{p.logits}, p.logits.data + offset(p.logits), int(p.logits.columns)};
+    const float top_k = read_value<TopK>(p.top_k, offset(p.top_k), 0.0f);
+    Settings settings{0.0f, read_value<Temperature>(p.temperature, offset(p.temperature), 1.0f),
+                      read_value<TopP>(p.top_p, offset(p.top_p), 1.0f),
+                      read_value<MinP>(p.min_p, offset(p.min_p), 0.0f),
+                      top_k > 0 && top_k < row.width ? int(top_k) : 0};
+
+    float own_peak = -infinity();
+    bool has_nan = false;
+    for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int, float logit) {
+      own_peak = fmaxf(own_peak, logit);
+      has_nan |= logit != logit;
+    });
+    has_nan = __syncthreads_or(has_nan);
+    settings.peak = reducer.reduce(Greatest{}, own_peak);
+    bool has_finite = fabsf(settings.peak) < infinity();
+    if (settings.peak == infinity()) {
+      for_each_logit(row, threadIdx.x, row.packs(), Threads,
+                     [&](int, float logit) { has_finite |= fabsf(logit) < infinity(); });
+      has_finite = __syncthreads_or(has_finite);
+    }
+    settings.random = uniform(state.seed, state.calls, index);
+
+    int id = -1;
+    if (has_nan || !has_finite || !(settings.temperature >= 0.0f)) {
+    } else if (settings.temperature == 0.0f) {
+      float earliest = -infinity();  // the id, negated; float32 holds them all
+      if (own_peak == settings.peak) {
+        for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int at, float logit) {
+          if (logit == settings.peak) earliest = fmaxf(earliest, -at);
+        });
+      }
+      id = -reducer.reduce(Greatest{}, earliest);
+    } else {
+      // The k-th best of the threads' peaks is no better than the k-th best logit.
+      const bool listed =
+          kPresent<TopK> && settings.top_k && settings.top_k <= Threads / 2 &&
+          list.gather(row,
+                      selector.edge([&](auto take) { take(own_peak, 1); },
+                                    [&](u32) { return settings.top_k; }),
+                      own_peak);
+      if (!kPresent<TopK>) settings.top_k = 0;
+      id = listed ? list.ids[choose(list, settings, selector, reducer)]
+                  : choose(row, settings, selector, reducer);
+    }
+    if (threadIdx.x == 0) Ids::write(p.ids.data + offset(p.ids), id);
+  }
+}
+
+}  // namespace ck::kernels

@@ -1,0 +1,179 @@
+"""The paged cache: attending to it, and appending to it."""
+
+import numpy as np
+import pytest
+from support import guarded
+from support.attention import E4, E5, assert_attends, cache, offsets
+from support.numerics import assert_rounds_from, normal
+
+import cuda_kernels as ck
+from cuda_kernels.dtypes import exact
+
+pytestmark = pytest.mark.gpu
+every_regime = pytest.mark.parametrize("regime", ["decode", "mma", "general"])
+UNEVEN = [0, 1, 15, 16, 17, 5000, 0, 255, 256, 257, 1025]
+
+
+def check(*args, regime=None, offsets=(), **options):
+    with ck.force(regime):
+        got = guarded.run(ck.paged_attention, *args, return_lse=True, regime=regime, offsets=offsets, **options)
+    assert_attends(ck.paged_attention, got, *args, **options)
+    return got
+
+
+def on_device(*arrays):
+    return [ck.to_device(each) for each in arrays]
+
+
+@every_regime
+@pytest.mark.parametrize("dim", [32, 64, 80, 128, 256])
+def test_uneven_lengths(regime, dim):
+    pages = cache(UNEVEN, 16, 2, dim)
+    for spread in (0.1, 10):
+        q = normal((len(UNEVEN), 6, dim), "bfloat16", 9, spread)
+        first = check(q, *pages, regime=regime)
+    assert check(q, *pages, regime=regime)[0].tobytes() == first[0].tobytes()
+
+
+@every_regime
+@pytest.mark.parametrize("page_size", [1, 3, 16, 100, 256])
+def test_page_sizes_and_groups(regime, page_size):
+    lengths = [page_size - 1, page_size, page_size + 1, 1300]
+    for heads in (2, 18, 70):
+        check(normal((4, heads, 64), "float16"), *cache(lengths, page_size, 2, 64, "float16"), regime=regime)
+
+
+@every_regime
+@pytest.mark.parametrize(("dtype", "stored", "dim"), [("bfloat16", E4, 128), ("float16", E5, 64), ("float16", E4, 32)])
+def test_8_bit_caches(regime, dtype, stored, dim):
+    scales = {"k_scale": 0.5, "v_scale": np.float32([[2], [0.1]])}
+    check(normal((len(UNEVEN), 8, dim), dtype), *cache(UNEVEN, 16, 2, dim, stored), regime=regime, **scales)
+
+
+@every_regime
+def test_a_window_ignores_the_pages_behind_it(regime):
+    k, v, table, lengths = cache([3000, 700, 20], 16, 1, 64)
+    table[0, :143] = -1
+    y, _ = check(normal((3, 3, 64), "bfloat16"), k, v, table, lengths, regime=regime, window=705, softcap=4.0)
+    assert not np.isnan(y).any()
+
+
+@pytest.mark.parametrize("regime", ["mma", "general"])
+@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 40}], ids=str)
+def test_prefill_and_decode_in_one_batch(regime, options):
+    new, lengths = [1, 130, 0, 1, 17, 5], [900, 130, 40, 1, 300, 2]
+    q = normal((sum(new) + 4, 9, 64), "bfloat16")
+    check(q, *cache(lengths, 16, 3, 64), regime=regime, query_start=offsets(new), **options)
+
+
+@every_regime
+def test_pages_and_lengths_out_of_range(regime):
+    k, v, table, lengths = cache([40, 2000, 40, 40, 40, 40], 16, 2, 64)
+    table, lengths = table.astype(np.int64), lengths.astype(np.int64)
+    table[0, 2], table[1, 77], table[2, 0], lengths[3], lengths[4] = len(k), -1, 1 << 32, -1, 1 << 32
+    y, _ = check(normal((6, 4, 64), "bfloat16"), k, v, table, lengths, regime=regime)
+    assert np.isnan(y).all((1, 2)).tolist() == [True] * 5 + [False]
+
+
+def test_a_bad_page_spoils_only_the_queries_that_see_it():
+    k, v, table, lengths = cache([100], 16, 1, 64)
+    table[0, 5] = 999
+    y, _ = check(normal((100, 1, 64), "bfloat16"), k, v, table, lengths, query_start=offsets([100]))
+    assert np.isnan(y).any((1, 2)).tolist() == [False] * 80 + [True] * 20
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (1, 0, 3, 2, 4)], ids=["vLLM", "NHD", "HND"])
+def test_other_libraries_caches_as_views(order):
+    k, v, table, lengths = cache([700, 33], 16, 2, 128)
+    both = ck.to_device(np.stack([k, v]).transpose(order).copy()).transpose(*np.argsort(order).tolist())
+    q, new = normal((2, 8, 128), "bfloat16"), normal((2, 2, 2, 128), "bfloat16", 1)
+    slots = table[[0, 1], lengths // 16] * 16 + lengths % 16
+    ck.append_kv(*ck.to_device(new), *both, ck.to_device(slots))
+    ck.append_kv(*new, k, v, slots)
+    y = ck.paged_attention(ck.to_device(q), *both, *on_device(table, lengths + 1))
+    assert_attends(ck.paged_attention, y.numpy(), q, k, v, table, lengths + 1)
+
+
+def test_float32_and_unaligned_caches():
+    check(normal((2, 4, 48)), *cache([300, 5], 8, 2, 48, "float32"))
+    check(normal((2, 4, 50), "float16"), *cache([3000, 5], 8, 2, 50, "float16"), offsets=[2, 1, 4, 1, 1])
+
+
+@every_regime
+def test_a_batch_above_65535(regime):
+    v, pages = normal((70000, 1, 1, 32), "bfloat16"), np.arange(70000, dtype=np.int32)[::-1]
+    with ck.force(regime):
+        y = ck.paged_attention(*on_device(v[:, 0], v, v, pages[:, None], pages % 2))
+    assert np.array_equal(y.numpy(), exact(v[::-1, 0]) * (pages % 2)[:, None, None])
+
+
+def test_one_graph_serves_as_sequences_grow():
+    k, v, table, _ = cache([9000, 9000], 16, 2, 64)
+    q = normal((2, 6, 64), "bfloat16")
+    placed = on_device(q, k, v, table, np.int32([0, 0]))
+    with ck.Graph() as graph:
+        y = ck.paged_attention(*placed)
+    for lengths in np.int32([[1, 0], [513, 9000], [9000, 600], [9000, 9000], [2, 3]]):
+        placed[4][...] = ck.to_device(lengths)
+        graph.launch()
+        assert_attends(ck.paged_attention, y.numpy(), q, k, v, table, lengths)
+
+
+def test_two_streams_at_once():
+    pages = cache([20000], 16, 1, 128)
+    queries = [normal((1, 4, 128), "bfloat16", seed) for seed in range(2)]
+    placed, streams = on_device(*pages), [ck.Stream(), ck.Stream()]
+    assert ck.explain(ck.paged_attention, ck.to_device(queries[0]), *placed).scratch
+    pairs = list(zip(on_device(*queries), streams, strict=True))
+    results = [[ck.paged_attention(q, *placed, stream=s) for q, s in pairs] for _ in range(50)]
+    for q, own in zip(queries, zip(*results, strict=True), strict=True):
+        assert len({each.numpy().tobytes() for each in own}) == 1
+        assert_attends(ck.paged_attention, own[0].numpy(), q, *pages)
+
+
+def append_on_both(op, arrays, stored, dim, offset, **options):
+    """Return the result and the caches from the device, and from the host in float32."""
+    slots = np.int64([5, -1, 0, 29, 30, 1 << 40, 17])
+    start = [normal((6, 5, 2, dim), stored, seed) for seed in (7, 8)]
+    wide = [each.astype(np.float32) for each in start]
+    want = op(*(a.astype(np.float32) if "float" in a.dtype.name else a for a in arrays), *wide, slots, **options)
+    placed = [guarded.Guarded(each, offset) for each in (*arrays, *start, slots)]
+    options = {name: ck.to_device(a) if isinstance(a, np.ndarray) else a for name, a in options.items()}
+    got = op(*(each.array for each in placed), **options)
+    return [(None if got is None else got.numpy(), want), *zip([each.read() for each in placed[-3:-1]], wide, strict=True)]
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16",) * 2, ("float32", "float16"), ("float16", E4)])
+@pytest.mark.parametrize(("dim", "offset"), [(128, 0), (21, 1)])
+def test_appending(dtype, stored, dim, offset):
+    arrays = [normal((7, 2, dim), dtype, seed, 100) for seed in range(2)]
+    scales = {"k_scale": 0.3, "v_scale": np.float32([[1], [7]])} if stored == E4 else {}
+    nothing, *caches = append_on_both(ck.append_kv, arrays, stored, dim, offset, **scales)
+    assert nothing == (None, None)
+    for got, want in caches:
+        assert_rounds_from(got, want, 2e-7 * np.abs(want))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("dim", "rotated", "stored"), [(64, 64, "bfloat16"), (80, 24, E4), (21, 6, "bfloat16")])
+def test_rotating_and_appending(interleaved, dim, rotated, stored):
+    q, k, v = (normal((7, heads, dim), "bfloat16", seed) for seed, heads in enumerate([6, 2, 2]))
+    arrays = [q, k, v, *ck.rope_tables(50, rotated), np.int32([3, 49, 0, 50, 7, -1, 20])]
+    for got, want in append_on_both(ck.rope_append_kv, arrays, stored, dim, 0, interleaved=interleaved):
+        assert_rounds_from(got, want, 1e-6 * np.abs(np.nan_to_num(want)).max(-1, keepdims=True))
+
+
+@pytest.mark.sanitized
+@every_regime
+@pytest.mark.parametrize("stored", ["bfloat16", E4])
+def test_a_decoding_step_in_exact_allocations(regime, stored):
+    k, v, table, lengths = cache([1100, 7], 16, 3, 64, stored)
+    fused, slots = normal((2, 15, 64), "bfloat16"), table[[0, 1], lengths // 16] * 16 + lengths % 16
+    arrays = on_device(fused, *ck.rope_tables(1101, 64), lengths, k, v, slots)
+    q = arrays[0][:, :9]
+    ck.rope_append_kv(q, arrays[0][:, 9:12], arrays[0][:, 12:], *arrays[1:], out=q)
+    arguments = [q, *arrays[4:6], *on_device(table, lengths + 1)]
+    with ck.force(regime):
+        y = ck.paged_attention(*arguments).numpy()
+    assert not np.isnan(y).any()
+    assert_attends(ck.paged_attention, y, *(each.numpy() for each in arguments))
