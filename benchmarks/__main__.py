@@ -1,14 +1,15 @@
-"""Time the ops beside a copy, cuBLAS, torch eager and torch.compile, for the docs."""
+"""Time the ops beside a copy, cuBLAS, cuDNN and torch, for the docs."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import cuda_kernels as ck
 
-from . import host, products, record, report
-from .timing import Recording, plain_copies, race
+from . import attention, host, products, record, report
+from .timing import Launch, Recording, plain_copies, race
 from .workloads import KINDS, SWEPT, WORKLOADS, Workload, compile_ahead, launches
 
 
@@ -29,18 +30,46 @@ def measure(workload: Workload) -> dict[str, object]:
     return {"name": workload.name, "regime": regime, "target": workload.target, "times": times}
 
 
+def race_peer(
+    work: products.Product | attention.Attention,
+    peer: str,
+    regime: str | None,
+    theirs: list[Launch],
+    ours: list[Launch],
+) -> dict[str, object]:
+    recordings = {"peer": Recording(theirs)}
+    with ck.force(regime):
+        recordings["ours"] = Recording(ours)
+    with ck.force(regime, overlap=0):
+        recordings["ours, no overlap"] = Recording(ours)
+    times = {name: round(time, 2) for name, time in race(recordings, 9, products.REST).items()}
+    print(f"{work.name}: {times['peer'] / times['ours']:.3f} of {work.target}", times)
+    facts = {"peer": peer, "operations": work.operations, "target": work.target}
+    return {"name": work.name, **facts, "times": times}
+
+
 def measure_product(product: products.Product) -> dict[str, object]:
     kind, inputs = products.KINDS[product.kind], product.inputs()
-    recordings = {"peer": Recording(product.peer_launches(inputs))}
-    with ck.force(kind.regime):
-        regime = product.plan(inputs).regime
-        recordings["ours"] = Recording(product.launches(inputs))
-    with ck.force(kind.regime, overlap=0):
-        recordings["ours, no overlap"] = Recording(product.launches(inputs))
-    times = {name: round(time, 2) for name, time in race(recordings, 9, products.REST).items()}
-    print(f"{product.name}: {times['peer'] / times['ours']:.3f} of {product.target}", times)
-    facts = {"peer": kind.peer, "operations": product.operations, "target": product.target}
-    return {"name": product.name, "regime": regime, **facts, "times": times}
+    theirs, ours = product.peer_launches(inputs), product.launches(inputs)
+    return race_peer(product, kind.peer, kind.regime, theirs, ours)
+
+
+def measure_attention(work: attention.Attention) -> dict[str, object]:
+    inputs = work.inputs()
+    return race_peer(
+        work, work.peer, work.regime, work.peer_launches(inputs), work.launches(inputs)
+    )
+
+
+def measure_read(read: attention.Read) -> dict[str, object]:
+    ours = [partial(read.op, **arguments) for arguments in read.inputs()]
+    recordings = {name: Recording(each) for name, each in plain_copies(read.moved).items()}
+    recordings["ours"] = Recording(ours)
+    with ck.force(overlap=0):
+        recordings["ours, no overlap"] = Recording(ours)
+    times = {name: round(time, 2) for name, time in race(recordings, 7).items()}
+    print(f"{read.name}: {times['ours'] / times['copy']:.3f} of {read.target}", times)
+    return {"name": read.name, "target": read.target, "times": times}
 
 
 def sweep_widths() -> dict[str, dict[int, float]]:
@@ -62,15 +91,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     results = parser.parse_args().results
-    kernels = [measure(workload) for workload in WORKLOADS]
-    matrices = [measure_product(product) for product in products.PRODUCTS]
-    widths = sweep_widths()
+    figures = {
+        "products": [measure_product(each) for each in products.PRODUCTS],
+        "attention": [measure_attention(each) for each in attention.ATTENTION],
+        "reads": [measure_read(each) for each in attention.READS],
+        "kernels": [measure(each) for each in WORKLOADS],
+        "widths": sweep_widths(),
+    }
     costs = {"warm": host.warm_calls(), "start": host.start_up()}
     print(costs)
-    record.write(
-        results / "speed.json",
-        {"kernels": kernels, "products": matrices, "widths": widths, **costs},
-    )
+    record.write(results / "speed.json", figures | costs)
     report.write(results / "speed.json")
 
 

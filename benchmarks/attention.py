@@ -1,4 +1,4 @@
-"""The attention, decoding and sampling that are timed, each with its peer and the speed to reach."""
+"""The attention, decoding and sampling that are timed, each with its peer and its goal."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cuda_kernels as ck
 
-from .timing import Launch, copies_needed, random
+from .timing import ROTATED_BYTES, Launch, copies_needed, random
 
 HEADS, KV_HEADS, PAGE_SIZE = 32, 8, 16
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
@@ -21,8 +21,8 @@ Arguments = dict[str, Any]
 
 def _torch(backend: str, q: Any, k: Any, v: Any, causal: bool, mask: Any = None) -> Any:
     with sdpa_kernel(BACKENDS[backend]):
-        by_head = (each.transpose(1, 2) for each in (q, k, v))
-        return functional.scaled_dot_product_attention(*by_head, mask, is_causal=causal)  # type: ignore[call-overload,misc]
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,16 @@ class Attention:
         if self.variant == "key mask":  # the last twentieth is padding
             kept = torch.arange(self.length, device="cuda") < self.length * 0.95
             options["mask"] = kept.repeat(self.batch, 1, 1, 1)
-        count = copies_needed(8 * self.batch * self.length * HEADS * self.dim)
+        count = max(2, -(-ROTATED_BYTES // (8 * self.batch * self.length * HEADS * self.dim)))
         return [{name: random(*shape) for name in "qkv"} | options for _ in range(count)]
 
     def launches(self, inputs: list[Arguments]) -> list[Launch]:
         if self.variant == "fp8":
             scales = {f"{name}_scale": 1 / 64 for name in "qkv"}
             narrow = partial(ck.quantize, dtype="float8_e4m3fn", scale=1 / 64)
-            inputs = [each | scales | {name: narrow(each[name])[0] for name in "qkv"} for each in inputs]
+            inputs = [
+                each | scales | {name: narrow(each[name])[0] for name in "qkv"} for each in inputs
+            ]
         return [partial(ck.attention, **each) for each in inputs]
 
     def peer_launches(self, inputs: list[Arguments]) -> list[Launch]:

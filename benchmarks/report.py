@@ -12,6 +12,7 @@ from .record import RESULTS, ROOT
 
 PAGE = ROOT / "docs/speed.md"
 MARK = "<!-- `python -m benchmarks` writes all below this line. -->\n"
+TIMES = ("copy", "ours", "ours, no overlap")
 COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
 
 
@@ -20,8 +21,7 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def kernel_table(kernels: list[dict[str, Any]]) -> str:
-    columns = ("copy", "ours", "ours, no overlap", "torch.compile", "torch eager")
+def kernel_table(kernels: list[dict[str, Any]], title: str, columns: Iterable[str]) -> str:
     rows = (
         (
             each["name"],
@@ -31,10 +31,10 @@ def kernel_table(kernels: list[dict[str, Any]]) -> str:
         )
         for each in kernels
     )
-    return table(("Microseconds, bfloat16", *columns, "ours / copy", "goal"), rows)
+    return table((title, *columns, "ours / copy", "goal"), rows)
 
 
-def product_table(products: list[dict[str, Any]]) -> str:
+def peer_table(products: list[dict[str, Any]], title: str) -> str:
     columns = ("peer", "ours", "ours, no overlap")
     rows = (
         (
@@ -47,7 +47,7 @@ def product_table(products: list[dict[str, Any]]) -> str:
         )
         for each in products
     )
-    header = ("Microseconds, m x n x k", "against", *columns, "our TFLOP/s", "peer / ours", "goal")
+    header = (title, "against", *columns, "our TFLOP/s", "peer / ours", "goal")
     return table(header, rows)
 
 
@@ -104,11 +104,20 @@ def write(source: Path) -> None:
     parts = [
         f"{data['card']}, driver {data['driver']}, NVRTC {data['nvrtc']}, "
         f"torch {data['packages']['torch']}, sources `{data['sources']}`.\n",
+        "### Row ops\n",
         "![Time over a copy, for each op](speed.png)\n",
-        kernel_table(data["kernels"]),
+        kernel_table(
+            data["kernels"], "Microseconds, bfloat16", (*TIMES, "torch.compile", "torch eager")
+        ),
         "![Time over a copy, for each width](widths.png)\n",
         width_table(data["widths"]),
-        product_table(data["products"]),
+        "### Matrix products\n",
+        peer_table(data["products"], "Microseconds, m x n x k"),
+        "### Attention\n",
+        peer_table(data["attention"], "Microseconds, batch x length x dim"),
+        "### Decoding and sampling\n",
+        kernel_table(data["reads"], "Microseconds", TIMES),
+        "### The host\n",
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),

@@ -197,13 +197,17 @@ def _op(struct: Cursor, family: str) -> Op:
         elif type in _SCALARS:
             field = _scalar(cursor, *_SCALARS[type])
         else:
-            raise error_at(cursor, f"an argument is In, Out, InOut, {', '.join(_SCALARS)}; not {type}")
+            raise error_at(
+                cursor, f"an argument is In, Out, InOut, {', '.join(_SCALARS)}; not {type}"
+            )
         optional = any(not other.keyword and other.default is not REQUIRED for other in fields)
         if optional and type != "Out" and not field.keyword and field.default is REQUIRED:
             raise error_at(cursor, f"{field.name} is required but follows an optional argument")
         fields.append(field)
     name, params = _name(struct, keys["name"]), layout(struct.type)
-    op = Op(name, family, _doc(struct), keys.get("error"), keys.get("of", ""), tuple(fields), params)
+    op = Op(
+        name, family, _doc(struct), keys.get("error"), keys.get("of", ""), tuple(fields), params
+    )
     writes = op.outputs or any(each.changed for each in op.inputs)
     if not op.inputs or op.inputs[0].may_be_none or not writes:
         raise error_at(struct, f"{op.name} needs a required In first, and an Out or an InOut")

@@ -247,4 +247,6 @@ class Binding:
             for each in self.taken
             if each.least is not None and (given := self.given[each.name]) and given.is_number
         }
-        return Call(self.contract, self.given, arrays, self.leading, self.sizes, self.options, bounds)
+        return Call(
+            self.contract, self.given, arrays, self.leading, self.sizes, self.options, bounds
+        )

@@ -165,7 +165,13 @@ def _load(device: devices.Device, unit: Unit, capability: int) -> tuple[Any, Map
 class Prepared:
     """A checked call with its loaded kernel, in the terms that `runtime/call.pyx` reads."""
 
-    def __init__(self, operation: Operation, call: Call, ready: launch.Launch | None, scratch: Scratch | None = None) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        call: Call,
+        ready: launch.Launch | None,
+        scratch: Scratch | None = None,
+    ) -> None:
         contract = call.contract
         self.operation, self.call, self.launch = operation, call, ready
         names = [each.name for each in contract.operands]

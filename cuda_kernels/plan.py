@@ -21,6 +21,13 @@ class Target:
     def overlaps(self) -> bool:
         return self.card.overlaps_launches and bool(self.tuning.get("overlap", 1))
 
+    def check_tuning(self, op: str, **accepted: Collection[int]) -> None:
+        """Refuse forced values other than these and `overlap`."""
+        accepted["overlap"] = (0, 1)
+        for name, value in self.tuning.items():
+            if value not in accepted.get(name, ()):
+                raise ValueError(f"{op} cannot be forced to {name}={value!r}; it takes {accepted}")
+
     def choose(self, op: str, regimes: Collection[str], usual: str) -> str:
         """Return the forced regime, which must be one of the op's, or else the usual one."""
         if self.regime is not None and self.regime not in regimes:

@@ -101,6 +101,8 @@ def test_a_contract_reaches_wrapper_stub_and_page(root, run):
         ("Rows rows;", "long rows;", "no portable layout"),
         ('name="rms_norm"', 'name="cast"', "declared twice"),
         ('of="element"', 'of="column"', "of must be"),
+        ('may_be="x"', 'when="eps"', "not an earlier bool"),
+        ('dtype="floats"', 'dtype="floats", min=0', "need number=True"),
     ],
 )
 def test_a_bad_contract_is_located_and_changes_nothing(root, run, old, new, message):

@@ -7,17 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cases, products
-from support.numerics import assert_rounds_from, normal
+from support.numerics import assert_rounds_from, blank, normal
 from support.products import E4, everything
 
 import cuda_kernels as ck
 from cuda_kernels import cards, dispatch
 from cuda_kernels.build import nvrtc
-from cuda_kernels.dtypes import exact, numpy_dtype
-
-
-def blank(*shape, dtype="bfloat16"):
-    return np.empty(shape, numpy_dtype(dtype))
+from cuda_kernels.dtypes import exact
 
 
 def plan(*args, like="sm_90a", regime=None, **kwargs):

@@ -80,6 +80,7 @@ def plan_simple(
 ) -> Plan:
     """Plan the op's kernel in `kernels.cu`: a template of threads, operands, then constants."""
     op, by_name = call.contract.name, {array.name: array for array in arrays}
+    target.check_tuning(op)
     if not blocks:
         return Plan(op, "empty")
     operands = (each.name for each in call.contract.operands if not each.generator)

@@ -233,15 +233,12 @@ def choose(row: Demand, few: bool, target: Target) -> Geometry:
 
 
 def _check_tuning(op: str, target: Target) -> None:
-    accepted = {
-        "packs": range(1, 17),
-        "threads": range(WARP, MAX_THREADS + 1, WARP),
-        "cluster": (2, 4, 8, 16),
-        "registers": range(32, 256),
-        "frugal": (0, 1),
-        "ahead": range(64),
-        "overlap": (0, 1),
-    }
-    for name, value in target.tuning.items():
-        if value not in accepted.get(name, ()):
-            raise ValueError(f"{op} cannot be forced to {name}={value!r}; it takes {accepted}")
+    target.check_tuning(
+        op,
+        packs=range(1, 17),
+        threads=range(WARP, MAX_THREADS + 1, WARP),
+        cluster=(2, 4, 8, 16),
+        registers=range(32, 256),
+        frugal=(0, 1),
+        ahead=range(64),
+    )

@@ -366,7 +366,9 @@ cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
         elif op.kinds[index] == b"i":
             memcpy(params + plan.scalar_slots[index], scalars + index, 8)
     if plan.scratch:
-        lasting = lasting_scratch(<Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed)
+        lasting = lasting_scratch(
+            <Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed
+        )
         if lasting is not None:  # one more result, so that a graph keeps it
             Py_INCREF(lasting)
             work.views[work.count] = <PyObject *>lasting
@@ -375,7 +377,9 @@ cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
     begin(work)
     try:
         if plan.scratch and lasting is None:
-            borrowed = borrow_scratch(<Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed)
+            borrowed = borrow_scratch(
+                <Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed
+            )
             memcpy(params + plan.scratch_slot, &borrowed, 8)
         if plan.launch.map_count:
             plan.launch.write_maps(params)

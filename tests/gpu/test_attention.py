@@ -41,14 +41,18 @@ def test_other_head_sizes(dim, dtype):
 
 
 @every_regime
-@pytest.mark.parametrize(("dim", "dtype"), [(64, "bfloat16"), (128, "float16"), (256, "bfloat16"), (128, E4)])
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(64, "bfloat16"), (128, "float16"), (256, "bfloat16"), (128, E4)]
+)
 def test_lengths_around_tile_edges(regime, dim, dtype):
     """With equal scores, lse counts the keys that each query saw."""
     edges = [edge + off for edge in (32, 64, 80, 128, 176, 192, 256) for off in (-1, 0, 1)]
     for queries, keys in zip([1, *edges], [*edges[::-1], 1], strict=True):
         q, k, v = dense(1, queries, keys, 1, 1, dim, dtype, spread=0)
         _, lse = check(q, k, v, regime=regime, causal=bool(queries % 2))
-        seen = (np.arange(queries) + keys - queries + 1).clip(0) if queries % 2 else [keys] * queries
+        seen = (
+            (np.arange(queries) + keys - queries + 1).clip(0) if queries % 2 else [keys] * queries
+        )
         assert np.array_equal(np.rint(np.exp(lse[0, :, 0])), seen)
 
 
@@ -56,7 +60,10 @@ def test_lengths_around_tile_edges(regime, dim, dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_8_bits_with_scales(regime, dim):
     q, k, v = dense(2, 200, 700, 4, 2, dim, "float32")
-    (q, q_scale), (k, _), (v, _) = ck.quantize(q, E4), *(ck.quantize(a, E4, scale=0.02) for a in (k, v))
+    (q, q_scale), (k, _), (v, _) = (
+        ck.quantize(q, E4),
+        *(ck.quantize(a, E4, scale=0.02) for a in (k, v)),
+    )
     v_scale = np.float32([0.02, 0.01, -0.03, 1]).reshape(2, 1, 2, 1)
     scales = {"q_scale": q_scale, "k_scale": 0.02, "v_scale": v_scale}
     y, _ = check(q, k, v, regime=regime, **scales)
@@ -99,7 +106,9 @@ def test_options(regime, options):
 
 @every_regime
 @pytest.mark.parametrize("dtype", ["bool", "float32"])
-@pytest.mark.parametrize("shape", [(2, 1, 1, 400), (4, 1, 400), (150, 400), (2, 4, 150, 400), (150, 1)])
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 1, 400), (4, 1, 400), (150, 400), (2, 4, 150, 400), (150, 1)]
+)
 def test_masks(regime, dtype, shape):
     mask = normal(shape, seed=5, scale=2)
     mask[..., 128:256] = 0
@@ -181,7 +190,9 @@ LENGTHS = st.one_of(st.integers(0, 3), st.integers(0, 400))
 @every_regime
 @pytest.mark.parametrize("dtype", ["bfloat16", E4])
 @settings(max_examples=12)
-@given(st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=6), st.sampled_from([None, 0, 50]))
+@given(
+    st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=6), st.sampled_from([None, 0, 50])
+)
 def test_packed_sequences(regime, dtype, lengths, window):
     """Between and around the sequences lie queries that none has, and keys that hold NaN."""
     queries, keys = zip(*lengths, strict=True)
@@ -217,7 +228,10 @@ def test_merging(dtype, dim):
     assert_rounds_from(lse, want_lse, 1e-6 * np.maximum(np.abs(want_lse), 1))
     placed = [ck.to_device(each) for each in (a, lse_a, b, lse_b)]
     ck.merge_attention(*placed, out=(placed[0], placed[3]))
-    assert (placed[0].numpy().tobytes(), placed[3].numpy().tobytes()) == (y.tobytes(), lse.tobytes())
+    assert (placed[0].numpy().tobytes(), placed[3].numpy().tobytes()) == (
+        y.tobytes(),
+        lse.tobytes(),
+    )
 
 
 @pytest.mark.sanitized
@@ -228,7 +242,9 @@ def test_exact_allocations(regime, dtype):
     q, k, v = dense(1, 131, 391, 2, 1, 64, dtype)
     mask, starts = normal(391) > -1, (offsets([100, 31]), offsets([130, 261]))
     with ck.force(regime):
-        y, lse = ck.attention(*map(ck.to_device, (q, k, v)), mask=ck.to_device(mask), return_lse=True)
+        y, lse = ck.attention(
+            *map(ck.to_device, (q, k, v)), mask=ck.to_device(mask), return_lse=True
+        )
         packed = ck.varlen_attention(*map(ck.to_device, (q[0], k[0], v[0], *starts)))
     assert_attends(ck.attention, y.numpy(), q, k, v, mask=mask)
     assert_attends(ck.varlen_attention, packed.numpy(), q[0], k[0], v[0], *starts)

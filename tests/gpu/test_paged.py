@@ -16,7 +16,9 @@ UNEVEN = [0, 1, 15, 16, 17, 5000, 0, 255, 256, 257, 1025]
 
 def check(*args, regime=None, offsets=(), **options):
     with ck.force(regime):
-        got = guarded.run(ck.paged_attention, *args, return_lse=True, regime=regime, offsets=offsets, **options)
+        got = guarded.run(
+            ck.paged_attention, *args, return_lse=True, regime=regime, offsets=offsets, **options
+        )
     assert_attends(ck.paged_attention, got, *args, **options)
     return got
 
@@ -40,21 +42,34 @@ def test_uneven_lengths(regime, dim):
 def test_page_sizes_and_groups(regime, page_size):
     lengths = [page_size - 1, page_size, page_size + 1, 1300]
     for heads in (2, 18, 70):
-        check(normal((4, heads, 64), "float16"), *cache(lengths, page_size, 2, 64, "float16"), regime=regime)
+        check(
+            normal((4, heads, 64), "float16"),
+            *cache(lengths, page_size, 2, 64, "float16"),
+            regime=regime,
+        )
 
 
 @every_regime
-@pytest.mark.parametrize(("dtype", "stored", "dim"), [("bfloat16", E4, 128), ("float16", E5, 64), ("float16", E4, 32)])
+@pytest.mark.parametrize(
+    ("dtype", "stored", "dim"), [("bfloat16", E4, 128), ("float16", E5, 64), ("float16", E4, 32)]
+)
 def test_8_bit_caches(regime, dtype, stored, dim):
     scales = {"k_scale": 0.5, "v_scale": np.float32([[2], [0.1]])}
-    check(normal((len(UNEVEN), 8, dim), dtype), *cache(UNEVEN, 16, 2, dim, stored), regime=regime, **scales)
+    check(
+        normal((len(UNEVEN), 8, dim), dtype),
+        *cache(UNEVEN, 16, 2, dim, stored),
+        regime=regime,
+        **scales,
+    )
 
 
 @every_regime
 def test_a_window_ignores_the_pages_behind_it(regime):
     k, v, table, lengths = cache([3000, 700, 20], 16, 1, 64)
     table[0, :143] = -1
-    y, _ = check(normal((3, 3, 64), "bfloat16"), k, v, table, lengths, regime=regime, window=705, softcap=4.0)
+    y, _ = check(
+        normal((3, 3, 64), "bfloat16"), k, v, table, lengths, regime=regime, window=705, softcap=4.0
+    )
     assert not np.isnan(y).any()
 
 
@@ -70,7 +85,13 @@ def test_prefill_and_decode_in_one_batch(regime, options):
 def test_pages_and_lengths_out_of_range(regime):
     k, v, table, lengths = cache([40, 2000, 40, 40, 40, 40], 16, 2, 64)
     table, lengths = table.astype(np.int64), lengths.astype(np.int64)
-    table[0, 2], table[1, 77], table[2, 0], lengths[3], lengths[4] = len(k), -1, 1 << 32, -1, 1 << 32
+    table[0, 2], table[1, 77], table[2, 0], lengths[3], lengths[4] = (
+        len(k),
+        -1,
+        1 << 32,
+        -1,
+        1 << 32,
+    )
     y, _ = check(normal((6, 4, 64), "bfloat16"), k, v, table, lengths, regime=regime)
     assert np.isnan(y).all((1, 2)).tolist() == [True] * 5 + [False]
 
@@ -82,10 +103,14 @@ def test_a_bad_page_spoils_only_the_queries_that_see_it():
     assert np.isnan(y).any((1, 2)).tolist() == [False] * 80 + [True] * 20
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (1, 0, 3, 2, 4)], ids=["vLLM", "NHD", "HND"])
+@pytest.mark.parametrize(
+    "order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (1, 0, 3, 2, 4)], ids=["vLLM", "NHD", "HND"]
+)
 def test_other_libraries_caches_as_views(order):
     k, v, table, lengths = cache([700, 33], 16, 2, 128)
-    both = ck.to_device(np.stack([k, v]).transpose(order).copy()).transpose(*np.argsort(order).tolist())
+    both = ck.to_device(np.stack([k, v]).transpose(order).copy()).transpose(
+        *np.argsort(order).tolist()
+    )
     q, new = normal((2, 8, 128), "bfloat16"), normal((2, 2, 2, 128), "bfloat16", 1)
     slots = table[[0, 1], lengths // 16] * 16 + lengths % 16
     ck.append_kv(*ck.to_device(new), *both, ck.to_device(slots))
@@ -96,7 +121,11 @@ def test_other_libraries_caches_as_views(order):
 
 def test_float32_and_unaligned_caches():
     check(normal((2, 4, 48)), *cache([300, 5], 8, 2, 48, "float32"))
-    check(normal((2, 4, 50), "float16"), *cache([3000, 5], 8, 2, 50, "float16"), offsets=[2, 1, 4, 1, 1])
+    check(
+        normal((2, 4, 50), "float16"),
+        *cache([3000, 5], 8, 2, 50, "float16"),
+        offsets=[2, 1, 4, 1, 1],
+    )
 
 
 @every_regime
@@ -136,14 +165,26 @@ def append_on_both(op, arrays, stored, dim, offset, **options):
     slots = np.int64([5, -1, 0, 29, 30, 1 << 40, 17])
     start = [normal((6, 5, 2, dim), stored, seed) for seed in (7, 8)]
     wide = [each.astype(np.float32) for each in start]
-    want = op(*(a.astype(np.float32) if "float" in a.dtype.name else a for a in arrays), *wide, slots, **options)
+    want = op(
+        *(a.astype(np.float32) if "float" in a.dtype.name else a for a in arrays),
+        *wide,
+        slots,
+        **options,
+    )
     placed = [guarded.Guarded(each, offset) for each in (*arrays, *start, slots)]
-    options = {name: ck.to_device(a) if isinstance(a, np.ndarray) else a for name, a in options.items()}
+    options = {
+        name: ck.to_device(a) if isinstance(a, np.ndarray) else a for name, a in options.items()
+    }
     got = op(*(each.array for each in placed), **options)
-    return [(None if got is None else got.numpy(), want), *zip([each.read() for each in placed[-3:-1]], wide, strict=True)]
+    return [
+        (None if got is None else got.numpy(), want),
+        *zip([each.read() for each in placed[-3:-1]], wide, strict=True),
+    ]
 
 
-@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16",) * 2, ("float32", "float16"), ("float16", E4)])
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [("bfloat16",) * 2, ("float32", "float16"), ("float16", E4)]
+)
 @pytest.mark.parametrize(("dim", "offset"), [(128, 0), (21, 1)])
 def test_appending(dtype, stored, dim, offset):
     arrays = [normal((7, 2, dim), dtype, seed, 100) for seed in range(2)]
@@ -155,11 +196,15 @@ def test_appending(dtype, stored, dim, offset):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("dim", "rotated", "stored"), [(64, 64, "bfloat16"), (80, 24, E4), (21, 6, "bfloat16")])
+@pytest.mark.parametrize(
+    ("dim", "rotated", "stored"), [(64, 64, "bfloat16"), (80, 24, E4), (21, 6, "bfloat16")]
+)
 def test_rotating_and_appending(interleaved, dim, rotated, stored):
     q, k, v = (normal((7, heads, dim), "bfloat16", seed) for seed, heads in enumerate([6, 2, 2]))
     arrays = [q, k, v, *ck.rope_tables(50, rotated), np.int32([3, 49, 0, 50, 7, -1, 20])]
-    for got, want in append_on_both(ck.rope_append_kv, arrays, stored, dim, 0, interleaved=interleaved):
+    for got, want in append_on_both(
+        ck.rope_append_kv, arrays, stored, dim, 0, interleaved=interleaved
+    ):
         assert_rounds_from(got, want, 1e-6 * np.abs(np.nan_to_num(want)).max(-1, keepdims=True))
 
 

@@ -51,8 +51,12 @@ def test_the_hosts_draws(dtype, width):
     """Rounding moves a draw only if it falls within about 1e-6 of an edge; none of these does."""
     logits = normal((6, width), dtype, scale=5)
     names = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    settings = {name: np.array([each.get(name, off) for each in SETTINGS]) for name, off in names.items()}
-    settings = {name: a if name == "top_k" else a.astype(np.float32) for name, a in settings.items()}
+    settings = {
+        name: np.array([each.get(name, off) for each in SETTINGS]) for name, off in names.items()
+    }
+    settings = {
+        name: a if name == "top_k" else a.astype(np.float32) for name, a in settings.items()
+    }
     for seed in (0, (1 << 64) - 1):
         want = ck.sample(logits, rng=ck.Generator(seed), **settings)
         assert np.array_equal(draw(logits, seed, **settings), want)

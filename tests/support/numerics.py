@@ -19,6 +19,10 @@ def normal(shape, dtype="float32", seed=0, scale=1.0):
     return rounded(np.random.default_rng(seed).standard_normal(shape) * scale, dtype)
 
 
+def blank(*shape, dtype="bfloat16"):
+    return np.zeros(shape, dtypes.numpy_dtype(dtype))
+
+
 def as_tuple(value):
     return value if isinstance(value, tuple) else (value,)
 

@@ -1,7 +1,7 @@
 // Tiles in shared memory: their layout, and moving them to and from the tensor cores' registers.
 #pragma once
 
-#include "ck/arch.cuh"
+#include "ck/cache.cuh"
 
 namespace ck {
 
@@ -55,6 +55,26 @@ CK_INLINE void copy_chunk(u32 to, const char* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(bytes)
                : "memory");
+}
+
+// The same for a chunk that is whole, or else all zeros. This takes fewer instructions. `Once`
+// means that it will not be read again soon.
+template <bool Once>
+CK_INLINE void copy_whole_chunk(u32 to, const char* from, bool exists) {
+  if constexpr (Once) {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+        "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+            to),
+        "l"(from), "r"(int{exists}), "l"(ReadOnce{}.bits)
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+        "l"(from), "r"(int{exists})
+        : "memory");
+  }
 }
 
 // Make a group of this thread's copies since the last one.

@@ -16,7 +16,8 @@ struct SharedMatrix {
 
   // For a B that lies transposed, with a row for each step of the depth. Its columns past the first
   // 128 bytes are in further panels of such rows.
-  CK_INLINE SharedMatrix(u32 address, int panel_bytes) : low((address >> 4 & 0x3fff) | panel_bytes << 12) {}
+  CK_INLINE SharedMatrix(u32 address, int panel_bytes)
+      : low((address >> 4 & 0x3fff) | panel_bytes << 12) {}
 
   // Further on by whole groups of 8 rows, and by steps of 32 bytes along the rows.
   CK_INLINE SharedMatrix operator+(int bytes) const {
@@ -126,7 +127,6 @@ CK_INLINE void raise_registers() {
 #define CK_ANY_WIDTH(...)                                                \
   if constexpr (Count == 16) CK_WGMMA(__VA_ARGS__, 32, 16, 16, 17, 18); \
   else if constexpr (Count == 32) CK_WGMMA(__VA_ARGS__, 64, 32, 32, 33, 34); \
-  else if constexpr (Count == 40) CK_WGMMA(__VA_ARGS__, 80, 40, 40, 41, 42); \
   else if constexpr (Count == 56) CK_WGMMA(__VA_ARGS__, 112, 56, 56, 57, 58); \
   else if constexpr (Count == 64) CK_WGMMA(__VA_ARGS__, 128, 64, 64, 65, 66); \
   else if constexpr (Count == 88) CK_WGMMA(__VA_ARGS__, 176, 88, 88, 89, 90); \
@@ -159,8 +159,8 @@ CK_INLINE void wgmma(SumOf<A> (&sums)[Count], SharedMatrix a, SharedMatrix b, bo
   }
 }
 
-// The same with A in four registers, laid out as in mma.cuh, which must not change until the product
-// has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
+// The same with A in four registers, laid out as in mma.cuh, which must not change until the
+// product has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
 template <class T, int Count>
 CK_INLINE void wgmma_held(float (&sums)[Count], const u32* a, SharedMatrix b, bool add) {
   if constexpr (kSame<T, bf16>) {

@@ -3,7 +3,9 @@
 from ...contract import Binding
 
 LARGEST_DIM = 256
-LONGEST = (1 << 30) - 1024  # queries times grouped heads, keys, and sequences: kernels count in 32 bits
+LONGEST = (
+    1 << 30
+) - 1024  # queries times grouped heads, keys, and sequences: kernels count in 32 bits
 
 
 def check_attention(binding: Binding) -> None:
@@ -15,7 +17,9 @@ def check_attention(binding: Binding) -> None:
         raise binding.wrong_shape(keys, f"its heads must divide the {sizes['heads']} of q")
     group = sizes["heads"] // max(sizes["kv_heads"], 1)
     if max(sizes["queries"] * group, sizes.get("batch", 0), sizes.get("offsets", 0)) > LONGEST:
-        raise binding.wrong_shape("q", "it must have under 2^30 sequences, or queries for a key head")
+        raise binding.wrong_shape(
+            "q", "it must have under 2^30 sequences, or queries for a key head"
+        )
     if sizes.get("keys", 0) > LONGEST:
         raise binding.wrong_shape(keys, "it must have under 2^30 keys")
     dtype = binding.dtype_of("q")
@@ -27,7 +31,9 @@ def check_attention(binding: Binding) -> None:
 def check_varlen_attention(binding: Binding) -> None:
     check_attention(binding)
     if not binding.sizes["offsets"]:
-        raise binding.wrong_shape("query_start", "it must have one more entry than there are sequences")
+        raise binding.wrong_shape(
+            "query_start", "it must have one more entry than there are sequences"
+        )
 
 
 def check_paged_attention(binding: Binding) -> None:
@@ -37,7 +43,9 @@ def check_paged_attention(binding: Binding) -> None:
         accepted = f"it must have one token for each of {batch} sequences, or come with query_start"
         raise binding.wrong_shape("q", accepted)
     if sizes.get("offsets", batch + 1) != batch + 1:
-        raise binding.wrong_shape("query_start", f"it must be ({batch + 1},), as there are {batch} sequences")
+        raise binding.wrong_shape(
+            "query_start", f"it must be ({batch + 1},), as there are {batch} sequences"
+        )
     if not sizes["page_size"]:
         raise binding.wrong_shape("k_cache", "a page must hold at least one token")
     if sizes["width"] * sizes["page_size"] > LONGEST:

@@ -5,7 +5,8 @@
 namespace ck {
 
 // The sizes of a call, and how a plan shares it out. The plan gives every array the strides of its
-// token, head and sequence, in that order; a cache's are those of its place in a page, head and page.
+// token, head and sequence, in that order; a cache's are those of its place in a page, head and
+// page.
 struct Heads {
   int batch;
   int queries, keys;  // of each sequence; of all where they are packed; that a block table can name
@@ -20,8 +21,8 @@ struct Heads {
 
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
 ///
-/// With fewer `kv_heads`, each serves `heads / kv_heads` neighbouring heads. `dim` may be up to 256.
-/// [Attention](attention.md) gives the error bounds and the quickest layouts.
+/// With fewer `kv_heads`, each serves `heads / kv_heads` neighbouring heads. `dim` may be up to
+/// 256. [Attention](attention.md) gives the error bounds and the quickest layouts.
 struct CK_OP(name="attention") Attention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
@@ -59,8 +60,8 @@ struct CK_OP(name="attention") Attention {
 
 /// `attention` for sequences of different lengths, packed end to end.
 ///
-/// Offsets must not decrease. Queries outside all sequences get zeros, and a sequence whose keys are
-/// out of range gets NaN.
+/// Offsets must not decrease. Queries outside all sequences get zeros, and a sequence whose keys
+/// are out of range gets NaN.
 struct CK_OP(name="varlen_attention") VarlenAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
@@ -100,8 +101,8 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
 
 /// `attention` to a paged cache, for decoding, prefill or a mix of both.
 ///
-/// Lengths and tables are read on the device, so one captured graph serves as sequences grow. A page
-/// or a length out of range gives NaN in the rows that it feeds.
+/// Lengths and tables are read on the device, so one captured graph serves as sequences grow. A
+/// page or a length out of range gives NaN in the rows that it feeds.
 struct CK_OP(name="paged_attention") PagedAttention {
   Heads sizes;
   char* scratch;

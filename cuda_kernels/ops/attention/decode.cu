@@ -37,27 +37,31 @@ struct StoredPart {
 namespace ck::kernels {
 
 template <class P, class T, int Dim, int Warps, int Keys, int Stages>
-__global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
-    const __grid_constant__ PagedAttention p) {
+__global__ __launch_bounds__(32 * Warps,
+                             1) void attention_decode(const __grid_constant__ PagedAttention p) {
   using namespace attention;
   using QLoader = Loader<typename P::Q, T, Dim, 16, 32 * Warps>;
-  using KLoader = Loader<typename P::K, T, Dim, Keys, 32>;
-  using VLoader = Loader<typename P::V, T, Dim, Keys, 32>;
+  using KLoader = Loader<typename P::K, T, Dim, Keys, 32, true>;
+  using VLoader = Loader<typename P::V, T, Dim, Keys, 32, true>;
   using OwnSoftmax = Softmax<P, T, Keys>;
   using Stored = StoredPart<Dim>;
   constexpr int kStageBytes = KLoader::kLandingBytes + VLoader::kLandingBytes;
   constexpr int kSpareBytes = (KLoader::kWidens || VLoader::kWidens) * KLoader::kTileBytes;
   constexpr int kRingBytes = Stages * kStageBytes + kSpareBytes;
+  constexpr int kStride = Warps * Keys;
   static_assert(16 * sizeof(Stored) <= kRingBytes);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   char* const queries = &dynamic_shared<char>();
-  const auto ring_of = [&](int which) { return queries + QLoader::kTileBytes + which * kRingBytes; };
+  const auto ring_of = [&](int which) {
+    return queries + QLoader::kTileBytes + which * kRingBytes;
+  };
   char *const ring = ring_of(warp), *const spare = ring + Stages * kStageBytes;
 
-  // Neighbouring blocks read the same pages, for different heads.
   const Arguments a = arguments_of(p);
   const Heads& sizes = a.sizes;
-  const int lanes = sizes.kv_heads * sizes.tiles, range = blockIdx.x / lanes, own = blockIdx.x % lanes;
+  // Neighbouring blocks read the same pages, for different heads.
+  const int lanes = sizes.kv_heads * sizes.tiles, range = blockIdx.x / lanes,
+            own = blockIdx.x % lanes;
   const int kv_head = own / sizes.tiles, skipped = own % sizes.tiles * 16;
   const int rows = min(sizes.group - skipped, 16), first_head = kv_head * sizes.group + skipped;
   const auto row_at = [&](int row) { return Row{0, first_head + min(row, rows - 1), row < rows}; };
@@ -65,7 +69,8 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
   u32* const counters = reinterpret_cast<u32*>(p.scratch);
   const auto part_of = [&](int which_range, bool starts) {
     const i64 slot = (i64{which_range} * lanes + own) * 2 + starts;
-    return reinterpret_cast<Stored*>(counters + (gridDim.x + 3) / 4 * 4) + slot * min(sizes.group, 16);
+    return reinterpret_cast<Stored*>(counters + (gridDim.x + 3) / 4 * 4) +
+           slot * min(sizes.group, 16);
   };
   // The first keys wait on these, one after another.
   const auto prefetch = [](const Array& array) {
@@ -90,7 +95,7 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
       char* landing = ring + stage * kStageBytes;
       if (key < end) {
         const RowSource k = slot.in(a, a.k, true, kv_head), v = slot.in(a, a.v, false, kv_head);
-        slot = Slot<P>(a, sequence, key + Warps * Keys + lane % Keys, end);
+        slot = Slot<P>(a, sequence, key + kStride + lane % Keys, end);
         KLoader::start_scattered(landing, a.k, sizes.dim, k);
         VLoader::start_scattered(landing + KLoader::kLandingBytes, a.v, sizes.dim, v);
       }
@@ -98,14 +103,14 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
     };
 
     QLoader::start(queries, a.q, sizes.dim, [&](int, int row) {
-      return RowSource{row_start(a.q, sequence, row_at(row)), true};
+      return RowSource{row_start(a.q, sequence, row_at(row)), row < rows};
     });
     commit_copies();
     CK_LOOP
-    for (int stage = 0; stage < Stages; ++stage) fetch(stage, first + stage * Warps * Keys);
+    for (int stage = 0; stage < Stages; ++stage) fetch(stage, first + stage * kStride);
     const Row own_rows[2] = {row_at(lane / 4), row_at(lane / 4 + 8)};
-    OwnSoftmax softmax(a, sequence, own_rows, kv_head);
     const float scale = value_scale<P>(a, sequence, kv_head);
+    OwnSoftmax softmax(a, sequence, own_rows, kv_head);
     await_copies<Stages>();
     __syncthreads();
     const Products<T, Dim, 1, Keys> products(queries);
@@ -113,12 +118,13 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
     float sums[1][Dim / 2] = {};
     int stage = 0;
     CK_LOOP
-    for (int key = first; key < end; key += Warps * Keys) {
+    for (int key = first; key < end; key += kStride) {
       char* landing = ring + stage * kStageBytes;
       await_copies<Stages - 1>();
       const char* keys = KLoader::settle(landing, spare);
       __syncwarp();
       float scores[1][Keys / 2] = {};
+      softmax.look_ahead(key);
       products.score(scores, keys);
       rescale_rows(sums[0], softmax.weigh(scores[0], key));
       __syncwarp();
@@ -126,7 +132,7 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
       __syncwarp();
       products.add_values(sums, scores, values);
       __syncwarp();
-      fetch(stage, key + Stages * Warps * Keys);
+      fetch(stage, key + Stages * kStride);
       stage = stage + 1 < Stages ? stage + 1 : 0;
     }
 
@@ -146,15 +152,18 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(
 
     const auto for_each_item = [&](auto visit) {
       CK_LOOP
-      for (int i = threadIdx.x; i < rows * Dim / 4; i += 32 * Warps) visit(i / (Dim / 4), i % (Dim / 4));
+      for (int i = threadIdx.x; i < rows * Dim / 4; i += 32 * Warps)
+        visit(i / (Dim / 4), i % (Dim / 4));
     };
     const auto finish = [&](int row, int four, const Part& part) {
       const float factor = scale * quick_inverse(part.sum);
       const float all[4] = {part.values.x, part.values.y, part.values.z, part.values.w};
       store_run<4>(typename P::Y{a.y}, row_start(a.y, sequence, row_at(row)), 4 * four,
-                   sizes.dim - 4 * four, [&](int i) { return part.sum == 0.0f ? 0.0f : all[i] * factor; });
+                   sizes.dim - 4 * four,
+                   [&](int i) { return part.sum == 0.0f ? 0.0f : all[i] * factor; });
       if (a.lse.data && four == 0)
-        P::Lse::write(row_start(a.lse, sequence, row_at(row)), OwnSoftmax::log_sum(part.peak, part.sum));
+        P::Lse::write(row_start(a.lse, sequence, row_at(row)),
+                      OwnSoftmax::log_sum(part.peak, part.sum));
     };
     const int first_range = start / shares.quota, last_range = (shares.at - 1) / shares.quota;
     for_each_item([&](int row, int four) {

@@ -1,7 +1,7 @@
 """A call of any op of attention, in the terms that the kernels share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ...contract import Call
@@ -17,7 +17,15 @@ ROLES = (
     *(("query_start",), ("key_start", "seq_lens"), ("block_table",), ("y",), ("lse",)),
 )
 # Which of an array's `strides` each named axis goes to. Any other is its `step`.
-_STRIDES = {"queries": 0, "keys": 0, "page_size": 0, "heads": 1, "kv_heads": 1, "batch": 2, "pages": 2}
+_STRIDES = {
+    "queries": 0,
+    "keys": 0,
+    "page_size": 0,
+    "heads": 1,
+    "kv_heads": 1,
+    "batch": 2,
+    "pages": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Heads:
         return has_aligned_rows(RowArray(role, self.layout(role)))
 
     def tiles(self, rows: int, group: int) -> int:
-        """How many tiles of `rows` each head has: in each sequence, or in all if they are packed."""
+        """Count a head's tiles of `rows`: in each sequence, or in all if they are packed."""
         if self.packed:
             return self.sizes["queries"] * group // rows + self.batch + 2  # see find_tile
         return -(-(1 if self.paged else self.sizes["queries"]) * group // rows)
@@ -82,8 +90,11 @@ class Heads:
             if names == ("lse",):  # it may be absent at run time
                 layout = layout or Layout.contiguous("float32", (1,))
             # Results are stored in whole chunks of 16 bytes.
-            by_rows = names[0] in "qkv" or (names[0] == "y" and self.sizes["dim"] % 8 == 0)
-            types.append(plain_type(layout and RowArray("", layout, "row" if by_rows else "side")))
+            by_rows = names[0] in ("q", "k", "v") or (
+                names[0] == "y" and self.sizes["dim"] % 8 == 0
+            )
+            array = RowArray("", layout, "row" if by_rows else "side") if layout else None
+            types.append(plain_type(array))
         mask = self.call.arrays.get("mask")
         differs = mask and (mask.strides[2] or (mixes_heads and self.group > 1 and mask.strides[1]))
         arguments = spell(self.call.contract.struct.name, *types, bool(mask and not differs))
@@ -104,7 +115,10 @@ class Heads:
     def params(self, **shares: int) -> dict[str, Any]:
         sizes = {name: self.sizes[name] for name in ("queries", "heads", "kv_heads", "dim")}
         derived = ("batch", "keys", "group", "causal", "window")
-        pages = {"pages": self.sizes.get("pages", 0), "page_size": divisor(self.sizes.get("page_size", 1))}
+        pages = {
+            "pages": self.sizes.get("pages", 0),
+            "page_size": divisor(self.sizes.get("page_size", 1)),
+        }
         return {"sizes": {**sizes, **{n: getattr(self, n) for n in derived}, **pages, **shares}} | {
             each.name: self._array(each.name, each.shape)
             for each in self.call.contract.operands

@@ -1,129 +1,185 @@
 // Attention on wgmma, fed by TMA (sm_90a). hopper_tile.cuh gives the roles.
 //
-// The softmax is hidden twice over. A warpgroup starts one step's scores and the last step's values
-// together, and works on the scores while the values are multiplied. And the warpgroups take turns
-// to start their products, so that one has the tensor cores while another is in its softmax.
+// Warpgroups take turns to start their products, so that one has the tensor cores while the others
+// are in their softmax.
 #include "attention/hopper_loads.cuh"
 #include "attention/results.cuh"
 
 namespace ck::attention {
 
+// A warpgroup's passes over the keys of its tiles.
 template <class H>
-CK_INLINE void attend(const Arguments& a, typename H::Storage& shared, int warp) {
+class Attender {
   using T = typename H::T;
-  constexpr int kDepth = 32 / sizeof(T), kPanelBytes = H::kKeys * 128;
-  const int group = warp / 4, lane = threadIdx.x % 32;
-  const auto& v_ring = H::kEightBits ? shared.transposed_ring : shared.v_ring;
-  Cursor<1> q_at;
-  Cursor<H::kStages> k_at, v_at;
-  const auto release = [&](const auto& ring, auto& at) {
-    if (lane == 0) ring.empty(at.stage).arrive();
-    at.advance();
-  };
-  const auto take_turn = [&] { if (H::kOptions & 1) await_numbered(1 + group, 256); };
-  const auto pass_turn = [&] { if (H::kOptions & 1) arrive_at_numbered(group + 1 < H::kGroups ? group + 2 : 1, 256); };
-  if (group == H::kGroups - 1) pass_turn();
+  using OwnSoftmax = Softmax<typename H::P, T, H::kKeys>;
+  using Sums = float[H::kDim / 2];
+  using Scores = float[H::kKeys / 2];
+  static constexpr int kDepth = 32 / sizeof(T), kPanelBytes = H::kKeys * 128;
+  using Weights = u32[H::kKeys / kDepth * 4];
 
-  H::for_each(a, [&](const typename H::Work& work) {
-    const Sequence& sequence = work.tile.sequence;
-    const auto row_at = [&](int below) {
-      const int query = work.tile.top + 16 * warp + lane / 4 + below;
-      return Row{min(query, sequence.queries - 1), work.head, query < sequence.queries};
-    };
-    const Row rows[2] = {row_at(0), row_at(8)};
-    Softmax<typename H::P, T, H::kKeys, H::kOptions / 32> softmax(a, sequence, rows, work.kv_head);
-    // The tensor cores keep about 14 bits of a sum of 8-bit products, so there each step's sum is
-    // made in `latest` and then added to `sums`.
-    float sums[H::kDim / 2] = {}, latest[H::kDim / 2], scores[H::kKeys / 2];
-    auto& made = H::kEightBits ? latest : sums;
-    u32 weights[H::kKeys / kDepth * 4];
-    float2 factors;
+ public:
+  CK_INLINE Attender(const typename H::Storage& shared, int group)
+      : shared_(shared), group_(group) {
+    if (group == H::kGroups - 1) pass_turn();
+  }
 
-    const auto start_scores = [&] {
-      const SharedMatrix q(shared_address(shared.q) + group * 64 * 128);
-      const SharedMatrix k(shared_address(shared.k[k_at.stage]));
-      begin_products();
-      CK_UNROLL
-      for (int i = 0; i < H::kDim / kDepth; ++i) {
-        wgmma<T, T>(scores, q + (i / 4 * H::kRows * 128 + i % 4 * 32),
-                    k + (i / 4 * kPanelBytes + i % 4 * 32), i > 0);
-      }
-      commit_products();
-    };
+  CK_INLINE void close() const {
+    if (group_ == 0) take_turn();
+  }
+
+  CK_INLINE void pass(OwnSoftmax& softmax, Sums& sums, int first_key, int steps) {
+    shared_.q_ring.await_full(q_at_);
+    if constexpr (H::kEightBits) {
+      pass_in_8_bits(softmax, sums, first_key, steps);
+    } else {
+      pass_in_16_bits(softmax, sums, first_key, steps);
+    }
+  }
+
+ private:
+  // One step's scores and the last step's values are started together.
+  CK_INLINE void pass_in_16_bits(OwnSoftmax& softmax, Sums& sums, int key, int steps) {
+    Scores scores;
+    Weights weights;
     const auto start_values = [&] {
-      const u32 address = shared_address(shared.v[H::kEightBits * H::kStages + v_at.stage]);
-      const SharedMatrix v = H::kEightBits ? SharedMatrix(address) : SharedMatrix(address, kPanelBytes);
-      v_ring.await_full(v_at);
-      pin(made), pin(weights);
-      begin_products();
-      CK_UNROLL
-      for (int i = 0; i < H::kKeys / kDepth; ++i) {
-        wgmma_held<T>(made, weights + 4 * i, v + i * (H::kEightBits ? 32 : 16 * 128),
-                      !H::kEightBits || i > 0);
-      }
-      commit_products();
-    };
-    const auto weigh = [&](int step) {
-      pin(scores);
-      release(shared.k_ring, k_at);
-      if (step == work.steps - 1) release(shared.q_ring, q_at);
-      const float2 next = softmax.weigh(scores, work.first_key + step * H::kKeys);
-      pin(scores);
-      return next;
+      shared_.v_ring.await_full(v_at_);
+      start_product(sums, weights,
+                    SharedMatrix(shared_address(shared_.v[v_at_.stage]), kPanelBytes));
     };
     const auto end_values = [&] {
       await_products<0>();
-      pin(made), pin(weights);
-      release(v_ring, v_at);
-      CK_UNROLL
-      for (int i = 0; i < H::kEightBits * H::kDim / 2; ++i)
-        sums[i] = fmaf(sums[i], i / 2 % 2 ? factors.y : factors.x, latest[i]);
+      pin(sums), pin(weights);
+      release(shared_.v_ring, v_at_);
     };
-    const auto round_weights = [&] {
-      CK_UNROLL
-      for (int i = 0; i < H::kKeys / kDepth * 4; ++i) {
-        const float* s = scores + (H::kEightBits ? i / 2 * 8 + i % 2 * 2 : 2 * i);
-        weights[i] = narrow_pair<T>(s[0], s[1]);
-        if constexpr (H::kEightBits) weights[i] |= narrow_pair<T>(s[4], s[5]) << 16;
-      }
-    };
-
-    if (work.steps) {
-      softmax.look_ahead(work.first_key);
-      shared.k_ring.await_full(k_at);
-      shared.q_ring.await_full(q_at);
-      start_scores();
-      await_products<0>();
-      factors = weigh(0);
-      round_weights();
-      CK_LOOP
-      for (int step = 1; step < work.steps; ++step) {
-        softmax.look_ahead(work.first_key + step * H::kKeys);
-        if (!(H::kOptions & 16) || step == 1) shared.k_ring.await_full(k_at);
-        take_turn();
-        start_scores();
-        if (!H::kEightBits && H::kOptions & 4) multiply_rows(sums, factors);
-        start_values();
-        if (!(H::kOptions & 8)) pass_turn();
-        await_products<1>();
-        if (H::kOptions & 8) pass_turn();
-        const float2 next = weigh(step);
-        if (H::kOptions & 16 && step + 1 < work.steps) shared.k_ring.await_full(k_at);
-        end_values();
-        factors = next;
-        round_weights();
-        if (!H::kEightBits && !(H::kOptions & 4)) {
-          if (!(H::kOptions & 2) || __any_sync(kAllLanes, factors.x != 1.0f || factors.y != 1.0f))
-            multiply_rows(sums, factors);
-        }
-      }
-      if (!H::kEightBits && H::kOptions & 4) multiply_rows(sums, factors);
+    shared_.k_ring.await_full(k_at_);
+    start_scores(scores);
+    softmax.look_ahead(key);
+    await_products<0>();
+    weigh(softmax, scores, key);
+    round(weights, scores);
+    CK_LOOP
+    while (--steps) {
+      key += H::kKeys;
+      shared_.k_ring.await_full(k_at_);
+      take_turn();
+      start_scores(scores);
       start_values();
+      pass_turn();
+      softmax.look_ahead(key);
+      await_products<1>();
+      const float2 factors = weigh(softmax, scores, key);
       end_values();
+      round(weights, scores);
+      multiply_rows(sums, factors);
     }
+    release(shared_.q_ring, q_at_);
+    start_values();
+    end_values();
+  }
+
+  // The tensor cores keep about 14 bits of a sum of 8-bit products, so each step's sum is made
+  // apart and then added. It takes the registers that the scores had.
+  CK_INLINE void pass_in_8_bits(OwnSoftmax& softmax, Sums& sums, int key, int steps) {
+    CK_LOOP
+    for (; steps--; key += H::kKeys) {
+      Scores scores;
+      Weights weights;
+      shared_.k_ring.await_full(k_at_);
+      take_turn();
+      start_scores(scores);
+      pass_turn();
+      softmax.look_ahead(key);
+      shared_.transposed_ring.await_full(v_at_);
+      await_products<0>();
+      if (!steps) release(shared_.q_ring, q_at_);
+      const float2 factors = weigh(softmax, scores, key);
+      round(weights, scores);
+      const SharedMatrix values(shared_address(shared_.v[H::kStages + v_at_.stage]));
+      Sums part;
+      start_product(part, weights, values);
+      await_products<0>();
+      pin(part), pin(weights);
+      release(shared_.transposed_ring, v_at_);
+      CK_UNROLL
+      for (int i = 0; i < H::kDim / 2; ++i)
+        sums[i] = fmaf(sums[i], i / 2 % 2 ? factors.y : factors.x, part[i]);
+    }
+  }
+
+  CK_INLINE void start_scores(Scores& scores) const {
+    const SharedMatrix q(shared_address(shared_.q) + group_ * 64 * 128);
+    const SharedMatrix k(shared_address(shared_.k[k_at_.stage]));
+    begin_products();
+    CK_UNROLL
+    for (int i = 0; i < H::kDim / kDepth; ++i) {
+      wgmma<T, T>(scores, q + (i / 4 * H::kRows * 128 + i % 4 * 32),
+                  k + (i / 4 * kPanelBytes + i % 4 * 32), i > 0);
+    }
+    commit_products();
+  }
+
+  // Of weights and values. With 16 bits it is added to `sums`.
+  static CK_INLINE void start_product(Sums& sums, Weights& weights, SharedMatrix values) {
+    if (!H::kEightBits) pin(sums);
+    pin(weights);
+    begin_products();
+    CK_UNROLL
+    for (int i = 0; i < H::kKeys / kDepth; ++i) {
+      wgmma_held<T>(sums, weights + 4 * i, values + i * (H::kEightBits ? 32 : 16 * 128),
+                    !H::kEightBits || i > 0);
+    }
+    commit_products();
+  }
+
+  CK_INLINE float2 weigh(OwnSoftmax& softmax, Scores& scores, int key) {
+    pin(scores);
+    release(shared_.k_ring, k_at_);
+    return softmax.weigh(scores, key);
+  }
+
+  static CK_INLINE void round(Weights& weights, const Scores& scores) {
+    CK_UNROLL
+    for (int i = 0; i < H::kKeys / kDepth * 4; ++i) {
+      const float* s = scores + (H::kEightBits ? i / 2 * 8 + i % 2 * 2 : 2 * i);
+      weights[i] = narrow_pair<T>(s[0], s[1]);
+      if constexpr (H::kEightBits) weights[i] |= narrow_pair<T>(s[4], s[5]) << 16;
+    }
+  }
+
+  template <int Stages>
+  static CK_INLINE void release(const Ring<Stages>& ring, Cursor<Stages>& at) {
+    if (threadIdx.x % 32 == 0) ring.empty(at.stage).arrive();
+    at.advance();
+  }
+
+  CK_INLINE void take_turn() const { await_numbered(1 + group_, 256); }
+  CK_INLINE void pass_turn() const {
+    arrive_at_numbered(group_ + 1 < H::kGroups ? group_ + 2 : 1, 256);
+  }
+
+  const typename H::Storage& shared_;
+  const int group_;
+  Cursor<1> q_at_;
+  Cursor<H::kStages> k_at_, v_at_;
+};
+
+template <class H>
+CK_INLINE void attend(const Arguments& a, const typename H::Storage& shared, int warp) {
+  Attender<H> attender(shared, warp / 4);
+  H::for_each(a, [&](const typename H::Work& work) {
+    const Sequence& sequence = work.tile.sequence;
+    const auto row_at = [&](int below) {
+      const int query = work.tile.top + 16 * warp + threadIdx.x % 32 / 4 + below;
+      return Row{min(max(query, 0), sequence.queries - 1), work.head,
+                 u32(query) < sequence.queries};
+    };
+    const Row rows[2] = {row_at(0), row_at(8)};
+    Softmax<typename H::P, typename H::T, H::kKeys> softmax(a, sequence, rows, work.kv_head);
+    float sums[H::kDim / 2] = {};
+    if (work.steps) attender.pass(softmax, sums, work.first_key, work.steps);
     store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, sums);
   });
-  if (group == 0) take_turn();
+  attender.close();
 }
 
 }  // namespace ck::attention
@@ -131,8 +187,8 @@ CK_INLINE void attend(const Arguments& a, typename H::Storage& shared, int warp)
 namespace ck::kernels {
 
 template <class H, int SharedBytes>
-__global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(
-    const __grid_constant__ typename H::P::Params p) {
+__global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_constant__
+                                                                   typename H::P::Params p) {
   using namespace attention;
   static_assert(sizeof(typename H::Storage) <= SharedBytes);
   auto& shared = dynamic_shared<typename H::Storage>();
@@ -150,14 +206,14 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(
   await_earlier_kernels();
 
   if (warp < 4) {
-    lower_registers<H::kGroups == 3 ? 32 : H::kEightBits ? 40 : 24>();
+    lower_registers<H::kGroups == 3 ? 32 : 24>();
     if (warp == 0) {
       load_operands<H>(p, shared);
     } else if constexpr (H::kEightBits) {
       transpose_values<H>(arguments_of(p), shared, warp - 1);
     }
   } else {
-    raise_registers<H::kGroups == 3 ? 160 : H::kEightBits ? 232 : 240>();
+    raise_registers<H::kGroups == 3 ? 160 : 240>();
     attend<H>(arguments_of(p), shared, warp - 4);
   }
 }

@@ -37,7 +37,8 @@ CK_INLINE void load_operands(const typename H::P::Params& p, typename H::Storage
          int3{sequence.first_query + work.tile.top, work.head, kPacked ? 0 : sequence.index});
     CK_LOOP
     for (int step = 0; step < work.steps; ++step) {
-      if (step + 1 < work.steps) load(shared.k[k_at.stage], p.k_map, shared.k_ring, k_at, keys(step + 1));
+      if (step + 1 < work.steps)
+        load(shared.k[k_at.stage], p.k_map, shared.k_ring, k_at, keys(step + 1));
       load(shared.v[v_at.stage], p.v_map, shared.v_ring, v_at, keys(step));
     }
   });
@@ -62,12 +63,10 @@ CK_INLINE void transpose_values(const Arguments& a, typename H::Storage& shared,
       shared.transposed_ring.await_empty(at);
       CK_LOOP
       for (int chunk = helper; chunk < H::kDim / 16; chunk += 3) {
-        u32 words[4][4];
-        CK_UNROLL
-        for (int i = 0; i < 4; ++i) load_transposed(words[i], from + swizzled<128>(lane, chunk) + i * 32 * 128);
         CK_UNROLL
         for (int i = 0; i < 4; ++i) {
-          const u32* w = words[i];
+          u32 w[4];
+          load_transposed(w, from + swizzled<128>(lane, chunk) + i * 32 * 128);
           const u32 turned[4] = {__byte_perm(w[0], w[1], first), __byte_perm(w[0], w[1], second),
                                  __byte_perm(w[2], w[3], first), __byte_perm(w[2], w[3], second)};
           store_matrices(to + swizzled<128>(column, 2 * i + lane / 16) + chunk * 16 * 128, turned);

@@ -10,12 +10,11 @@
 
 namespace ck::attention {
 
-template <class Problem, int Dim, int Groups, int Keys, int Stages, int Options>
+template <class Problem, int Dim, int Groups, int Keys, int Stages>
 struct HopperTile {
   using P = Problem;
   using T = typename P::Q::Element;
   static constexpr int kDim = Dim, kGroups = Groups, kKeys = Keys, kStages = Stages;
-  static constexpr int kOptions = Options;
   static constexpr int kRows = 64 * Groups, kThreads = 128 * (Groups + 1);
   static constexpr bool kEightBits = sizeof(T) == 1;
   // Rows are cut into panels of 128 bytes.
@@ -47,12 +46,16 @@ struct HopperTile {
     for (u32 turn = 0;; ++turn) {
       const u32 item = blockIdx.x + (turn >> sizes.paired) * gridDim.x;
       if (item >= count) return;
-      const u32 head_index = item / items, early = item - head_index * items, late = tiles - 1 - early;
+      const u32 head_index = item / items, early = item - head_index * items,
+                late = tiles - 1 - early;
       if (turn & sizes.paired && early == late) continue;
       const u32 sequence = head_index / sizes.heads, head = head_index - sequence * sizes.heads;
-      const Tile tile = find_tile<P, kRows>(a, sequence, turn & sizes.paired ? early : late, 1);
+      Tile tile = find_tile<P, kRows>(a, sequence, turn & sizes.paired ? early : late, 1);
       if (tile.top >= tile.sequence.queries) continue;
-      const KeyRange range(sizes, tile.sequence, tile.top,
+      // Under a causal mask the tile that is not full should be the first, which has the fewest
+      // keys.
+      if (kRows % Keys && sizes.causal) tile.top -= kRows - 1 - (tile.sequence.queries - 1) % kRows;
+      const KeyRange range(sizes, tile.sequence, max(tile.top, 0),
                            min(tile.top + kRows, tile.sequence.queries) - 1);
       visit(Work{tile, int(head), int(head / sizes.group), range.first,
                  (range.end - range.first + Keys - 1) / Keys});

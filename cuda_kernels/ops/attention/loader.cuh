@@ -23,7 +23,8 @@ struct Slot {
   int offset;
   bool exists;
 
-  CK_INLINE Slot(const Arguments& a, const Sequence& sequence, int key, int end) : exists(key < end) {
+  CK_INLINE Slot(const Arguments& a, const Sequence& sequence, int key, int end)
+      : exists(key < end) {
     const u32 size = a.sizes.page_size.value;
     const u32 entry = size == 1 ? key : quotient(u32(key), a.sizes.page_size);
     const char* table = a.table.data + sequence.index * a.table.strides[2];
@@ -39,9 +40,9 @@ struct Slot {
   }
 };
 
-// `Threads` threads fill a tile of `Rows` rows of T. Aligned rows are copied asynchronously; if they
-// have 8 bits, they land apart and are widened afterwards.
-template <class O, class T, int Dim, int Rows, int Threads>
+// `Threads` threads fill a tile of `Rows` rows of T. Aligned rows are copied asynchronously; if
+// they have 8 bits, they land apart and are widened afterwards.
+template <class O, class T, int Dim, int Rows, int Threads, bool Once = false>
 class Loader {
   using Stored = typename O::Element;
   static constexpr bool kAsynchronous = CK_ARCH >= 800 && O::kAccess == Access::kPacked &&
@@ -74,8 +75,9 @@ class Loader {
   }
 
   // For rows that are evenly spaced from `first` on, of which `count` exist.
-  static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first, int count) {
-    if (!kWhole || count < Rows) {
+  static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
+                                   int count) {
+    if (!kWhole || dim % kLength || count < Rows) {
       return start(landing, array, dim, [&](int, int row) {
         return RowSource{first + row * array.strides[0], row < count};
       });
@@ -83,7 +85,7 @@ class Loader {
     const char* from = first + row(0) * array.strides[0] + chunk() * 16;
     CK_UNROLL
     for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
-      copy_chunk(place(landing, i), from, bytes(dim));
+      copy_whole_chunk<Once>(place(landing, i), from, chunk() * kLength < dim);
   }
 
   // For rows that must be looked up. Each lane does that for `own_row()`, one of its warp's.
@@ -97,14 +99,18 @@ class Loader {
     const auto from = [&](int i, auto value) {
       return __shfl_sync(kAllLanes, value, i * kInWarp + threadIdx.x % 32 / kChunks);
     };
-    const auto start_of = [&](int i) { return reinterpret_cast<const char*>(from(i, u64(own.start))); };
-    if (!kWhole || !__all_sync(kAllLanes, own.present)) {
+    const auto start_of = [&](int i) {
+      return reinterpret_cast<const char*>(from(i, u64(own.start)));
+    };
+    if (!kWhole || dim % kLength || !__all_sync(kAllLanes, own.present)) {
       return start(landing, array, dim, [&](int i, int) {
         return RowSource{start_of(i), from(i, +own.present) != 0, from(i, +own.broken) != 0};
       });
     }
     CK_UNROLL
-    for (int i = 0; i < kEach; ++i) copy_chunk(place(landing, i), start_of(i) + chunk() * 16, bytes(dim));
+    for (int i = 0; i < kEach; ++i)
+      copy_whole_chunk<Once>(place(landing, i), start_of(i) + chunk() * 16,
+                             chunk() * kLength < dim);
   }
 
   // Call once this thread's copies have landed, and before the barrier that shares them. It returns
@@ -119,7 +125,8 @@ class Loader {
         CK_UNROLL
         for (int half = 0; half < 2; ++half) {
           widen_eight<T, Stored>(wide, words + 2 * half);
-          store_shared(shared_address(spare) + row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16, wide);
+          store_shared(shared_address(spare) + row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16,
+                       wide);
         }
       }
     }
@@ -136,9 +143,9 @@ class Loader {
   static constexpr bool kWhole = kAsynchronous && kStride <= Rows;  // whole tiles have a quick way
 
   static CK_INLINE u32 place(char* landing, int i) {
-    return shared_address(landing) + row(0) * kLandedPitch + chunk() * 16 + i * kStride * kLandedPitch;
+    return shared_address(landing) + row(0) * kLandedPitch + chunk() * 16 +
+           i * kStride * kLandedPitch;
   }
-  static CK_INLINE int bytes(int dim) { return min(max(dim * int(sizeof(Stored)) - chunk() * 16, 0), 16); }
   static CK_INLINE int chunk() { return threadIdx.x % kChunks; }
   static CK_INLINE int row(int i) { return threadIdx.x % Threads / kChunks + i * kStride; }
 };

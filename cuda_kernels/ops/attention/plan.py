@@ -14,8 +14,12 @@ from .checks import check_attention, check_paged_attention, check_varlen_attenti
 from .heads import Heads
 
 __all__ = [
-    *("attention", "paged_attention", "varlen_attention"),
-    *("check_attention", "check_paged_attention", "check_varlen_attention"),
+    "attention",
+    "check_attention",
+    "check_paged_attention",
+    "check_varlen_attention",
+    "paged_attention",
+    "varlen_attention",
 ]
 
 MOST_BLOCKS = (1 << 31) - 1
@@ -25,18 +29,25 @@ MOST_PARTS = 48  # of one sequence, which a single block merges
 def _tensor_map(call: Heads, role: str, rows: int) -> TensorMap:
     layout = call.layout(role)
     # An axis of size 1 may have any stride, so it gets one that TMA takes.
-    *outer, tokens, heads = ((n, s or 16) for n, s in zip(layout.shape[:-1], layout.strides, strict=False))
+    *outer, tokens, heads = (
+        (n, s or 16) for n, s in zip(layout.shape[:-1], layout.strides, strict=False)
+    )
     last, offset = outer[0] if outer else (1, 16), 0
     if call.packed and role != "q":  # `load_operands` explains
         last, offset = (tokens[0] + 1, tokens[1]), -tokens[0] * tokens[1]
     sizes, strides = zip(tokens, heads, last, strict=True)
     element, box = f"uint{8 * layout.itemsize}", (128 // layout.itemsize, rows, 1, 1)
-    return TensorMap(f"{role}_map", role, element, (layout.shape[-1], *sizes), strides, box, 128, offset)
+    return TensorMap(
+        f"{role}_map", role, element, (layout.shape[-1], *sizes), strides, box, 128, offset
+    )
 
 
 def _hopper(call: Heads, target: Target) -> Plan:
     tile, multiprocessors = tiles.hopper(call, target), target.card.multiprocessors
-    count, heads = call.tiles(tile.rows, 1), call.sizes["heads"] * (1 if call.packed else call.batch)
+    count, heads = (
+        call.tiles(tile.rows, 1),
+        call.sizes["heads"] * (1 if call.packed else call.batch),
+    )
     paired = call.causal and not call.packed and count * heads > multiprocessors
     items = heads * ceil_div(count, 1 + paired)
     shared = tile.shared_memory(call)
@@ -50,7 +61,9 @@ def _hopper(call: Heads, target: Target) -> Plan:
         128 * (tile.groups + 1),
         shared_memory=shared,
         params=call.params(tiles=count, paired=paired),
-        maps=tuple(_tensor_map(call, role, tile.rows if role == "q" else tile.keys) for role in "qkv"),
+        maps=tuple(
+            _tensor_map(call, role, tile.rows if role == "q" else tile.keys) for role in "qkv"
+        ),
     )
 
 
@@ -75,15 +88,14 @@ def _tiled(call: Heads, regime: str, tile: tiles.Tile) -> Plan:
 
 
 def _decode(call: Heads, target: Target) -> Plan:
-    tile, card = tiles.decode(call, target), target.card
+    tile = tiles.decode(call, target)
     shared, count = tile.shared_memory(call), ceil_div(call.group, 16)
     lanes = call.sizes["kv_heads"] * count
-    resident = card.multiprocessors * min((card.shared_memory + 1024) // (shared + 1024), target.tuning.get("resident", 2))
     seen, unit = max(min(call.keys, call.window), 1), tile.unit
     while call.batch * ceil_div(seen, unit) >= 1 << 30:
         unit *= 2
     parts = min(ceil_div(seen, unit), MOST_PARTS)
-    ranges = max(min(resident // lanes, call.batch * parts), 1)
+    ranges = max(min(target.card.multiprocessors // lanes, call.batch * parts), 1)
     counters = 16 * ceil_div(ranges * lanes, 4)
     kept = 2 * ranges * lanes * min(call.group, 16) * (4 * call.dim + 16)
     shape = spell(call.problem(mixes_heads=True), _half(call), call.dim, *astuple(tile)[:3])
@@ -134,6 +146,7 @@ def _lacks(regime: str, call: Heads, card: Card) -> str | None:
 
 def attention(call: Call, target: Target) -> Plan:
     op, heads = call.contract.name, Heads(call)
+    target.check_tuning(op, stages=(2, 3, 4))
     usual = next(regime for regime in REGIMES if not _lacks(regime, heads, target.card))
     regime = target.choose(op, REGIMES, usual)
     if lacking := _lacks(regime, heads, target.card):

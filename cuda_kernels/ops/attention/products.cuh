@@ -12,11 +12,13 @@ class Products {
   CK_INLINE explicit Products(const char* queries)
       : queries_(shared_address(queries) + lane() % 16 * kRow + lane() / 16 * 16) {
     CK_UNROLL
-    for (int i = 0; i < kHolds * Slabs * kSteps; ++i) load_queries(held_[i], i / kSteps, i % kSteps);
+    for (int i = 0; i < kHolds * Slabs * kSteps; ++i)
+      load_queries(held_[i], i / kSteps, i % kSteps);
   }
 
   CK_INLINE void score(float (&scores)[Slabs][Keys / 2], const char* keys) const {
-    const u32 own = shared_address(keys) + (lane() / 16 * 8 + lane() % 8) * kRow + lane() / 8 % 2 * 16;
+    const u32 own =
+        shared_address(keys) + (lane() / 16 * 8 + lane() % 8) * kRow + lane() / 8 % 2 * 16;
     CK_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       u32 loaded[Slabs][4], b[4];
@@ -74,7 +76,8 @@ class Products {
 template <int Dim, int Keys>
 class Products<float, Dim, 1, Keys> {
  public:
-  CK_INLINE explicit Products(const char* queries) : queries_(queries + threadIdx.x % 32 / 4 * kRow) {}
+  CK_INLINE explicit Products(const char* queries)
+      : queries_(queries + threadIdx.x % 32 / 4 * kRow) {}
 
   CK_INLINE void score(float (&scores)[1][Keys / 2], const char* keys) const {
     const char* own = keys + threadIdx.x % 4 * 2 * kRow;

@@ -27,13 +27,14 @@ CK_INLINE char* row_start(const Array& array, const Sequence& sequence, Row row)
 }
 
 template <class P, class S, int Count>
-CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows, int kv_head,
-                          S& softmax, float (&values)[Count]) {
+CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows,
+                          int kv_head, S& softmax, float (&values)[Count]) {
   using Y = typename P::Y;
   const int t = threadIdx.x % 4;
   const float scale = value_scale<P>(a, sequence, kv_head);
   softmax.close();
-  multiply_rows(values, {scale * quick_inverse(softmax.sums[0]), scale * quick_inverse(softmax.sums[1])});
+  multiply_rows(values,
+                {scale * quick_inverse(softmax.sums[0]), scale * quick_inverse(softmax.sums[1])});
   if (__any_sync(kAllLanes, softmax.sums[0] == 0.0f || softmax.sums[1] == 0.0f)) {
     CK_UNROLL
     for (int i = 0; i < Count; ++i) values[i] = softmax.sums[i / 2 % 2] == 0.0f ? 0.0f : values[i];
@@ -41,7 +42,8 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
   CK_UNROLL
   for (int r = 0; r < 2; ++r) {
     if (a.lse.data && t == 0 && rows[r].exists) {
-      P::Lse::write(row_start(a.lse, sequence, rows[r]), S::log_sum(softmax.peaks[r], softmax.sums[r]));
+      P::Lse::write(row_start(a.lse, sequence, rows[r]),
+                    S::log_sum(softmax.peaks[r], softmax.sums[r]));
     }
     char* start = row_start(a.y, sequence, rows[r]);
     const int dim = rows[r].exists ? a.sizes.dim : 0;

@@ -7,12 +7,7 @@
 namespace ck::attention {
 
 // Weights are rounded to T, and `Keys` scores of each row come at a time.
-CK_INLINE float rough_exp2(float x) {
-  asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x));
-  const float whole = x + 12583039.0f, part = x - (whole - 12583039.0f);
-  return fmaf(fmaf(fmaf(part, 0.05517f, 0.24261f), part, 0.69326f), part, 0.99993f) * __uint_as_float(__float_as_uint(whole) << 23);
-}
-template <class P, class T, int Keys, int Poly = 0>
+template <class P, class T, int Keys>
 class Softmax {
   using Mask = typename P::Mask;
   static constexpr int kCount = Keys / 2;
@@ -44,11 +39,13 @@ class Softmax {
              (P::kKeysAlone || !kPresent<Mask>);
   }
 
-  // Start to load what `weigh` will need.
+  // Do what `weigh` needs no scores for, while they are being made.
   CK_INLINE void look_ahead(int first_key) {
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
       key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
+    usual_ =
+        __all_sync(kAllLanes, plain_ & !at_edge(first_key) & (fminf(peaks[0], peaks[1]) >= 0.0f));
   }
 
   // Turn products into weights, and return what the earlier weights must be multiplied by.
@@ -58,47 +55,52 @@ class Softmax {
     bool masked = false;
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i) masked |= addend(key_mask_[i]) != 0.0f;
-    const bool at_edge = first_key + Keys > horizons_[0] || first_key < horizons_[1] - a_.sizes.window;
-    if (__any_sync(kAllLanes, !plain_ || masked || at_edge)) {
-      if (!plain_ || (P::kKeysAlone && __any_sync(kAllLanes, masked))) {
+    if (P::kKeysAlone) masked = __any_sync(kAllLanes, masked);
+    float best[2];
+    if (usual_ && !masked) {
+      // Negative scores cannot raise the peak, and the others are in the order of their bits. From
+      // sm_90 one instruction takes the largest of three integers.
+      fold_rows(scores, best, [](float a, float b, float c) {
+        return __int_as_float(max(max(__float_as_int(a), __float_as_int(b)), __float_as_int(c)));
+      });
+    } else {
+      if (!plain_ || masked) {
         transform(scores, own_key);
         scales[0] = scales[1] = 1.0f;
       }
-      CK_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const u32 behind = horizons_[row(i)] - 1 - own_key - key(i);
-        if (behind >= a_.sizes.window) scores[i] = -infinity();
+      if (__any_sync(kAllLanes, at_edge(first_key))) {
+        CK_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          const u32 behind = horizons_[row(i)] - 1 - own_key - key(i);
+          if (behind >= a_.sizes.window) scores[i] = -infinity();
+        }
       }
+      fold_rows(scores, best, [](float a, float b, float c) { return fmaxf(fmaxf(a, b), c); });
     }
 
     float factors[2], bases[2];
     CK_UNROLL
     for (int r = 0; r < 2; ++r) {
-      float best[2] = {fmaxf(scores[2 * r], scores[2 * r + 1]), -infinity()};
-      CK_UNROLL
-      for (int i = 4 + 2 * r; i < kCount; i += 4) {
-        best[0] = fmaxf(best[0], scores[i]), best[1] = fmaxf(best[1], scores[i + 1]);
-      }
-      float peak = fmaxf(best[0], best[1]);
+      float peak = fmaxf(__fmul_rn(best[r], scales[r]), peaks[r]);
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
-      peak = fmaxf(__fmul_rn(peak, scales[r]), peaks[r]);
       bases[r] = peak == -infinity() ? 0.0f : peak;
       factors[r] = quick_exp2((peaks[r] - bases[r]) * kLog2E);
       peaks[r] = peak;
     }
-    // One multiply-add takes the peak off and changes the base, unless the peak is too large for that.
+    // One multiply-add takes the peak off and changes the base, unless the peak is too large for
+    // that.
     if (__any_sync(kAllLanes, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > 256.0f)) {
       CK_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], scales[row(i)]) - bases[row(i)];
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = __fmul_rn(scores[i], scales[row(i)]) - bases[row(i)];
       scales[0] = scales[1] = 1.0f, bases[0] = bases[1] = 0.0f;
     }
     float added[2][2] = {{sums[0] * factors[0]}, {sums[1] * factors[1]}};
     CK_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const float start = fmaf(bases[row(i)], -kLog2E, kRaised);
-      const float power = fmaf(scores[i], scales[row(i)] * kLog2E, start);
-      scores[i] = Poly && i / 4 % most(Poly, 1) == 0 ? rough_exp2(power) : quick_exp2(power);
+      scores[i] = quick_exp2(fmaf(scores[i], scales[row(i)] * kLog2E, start));
       added[row(i)][i % 2] = i < 4 && i % 2 ? scores[i] : added[row(i)][i % 2] + scores[i];
     }
     sums[0] = added[0][0] + added[0][1], sums[1] = added[1][0] + added[1][1];
@@ -125,6 +127,23 @@ class Softmax {
   static constexpr int row(int i) { return i / 2 % 2; }
   static constexpr int key(int i) { return i / 4 * 8 + i % 2; }  // from the lane's first
 
+  CK_INLINE bool at_edge(int first_key) const {
+    return (first_key + Keys > horizons_[0]) | (first_key < horizons_[1] - a_.sizes.window);
+  }
+
+  // Combine each row's scores, two at a time, along two chains that do not wait for each other.
+  template <class Combine>
+  static CK_INLINE void fold_rows(const float (&scores)[kCount], float* totals, Combine combine) {
+    CK_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      float chains[2] = {scores[2 * r], scores[2 * r + 1]};
+      CK_UNROLL
+      for (int i = 4 + 2 * r; i < kCount; i += 4)
+        chains[i / 4 % 2] = combine(chains[i / 4 % 2], scores[i], scores[i + 1]);
+      totals[r] = combine(chains[0], chains[1], chains[1]);
+    }
+  }
+
   CK_INLINE MaskElement read_mask(int r, int key) const {
     return Mask::read(masks_[r] + min(key, last_key_) * a_.mask.step);
   }
@@ -149,8 +168,9 @@ class Softmax {
     for (int i = 0; i < kPresent<Mask> * kCount; ++i) {
       if (P::kKeysAlone && row(i)) continue;
       const int lane = key(i) % 32 + threadIdx.x % 4 * 2;
-      const float added = P::kKeysAlone ? __shfl_sync(kAllLanes, addend(key_mask_[key(i) / 32]), lane)
-                                        : addend(read_mask(row(i), own_key + key(i)));
+      const float added = P::kKeysAlone
+                              ? __shfl_sync(kAllLanes, addend(key_mask_[key(i) / 32]), lane)
+                              : addend(read_mask(row(i), own_key + key(i)));
       CK_UNROLL
       for (int j = i; j <= i + 2 * P::kKeysAlone; j += 2)
         scores[j] = added == -infinity() ? added : scores[j] + added;
@@ -167,6 +187,7 @@ class Softmax {
   float scales_[2];
   int horizons_[2], last_key_;  // the second row's horizon is never before the first's
   bool plain_;                  // scores need nothing but a positive scale, short of a key mask
+  bool usual_;  // and this step's are all seen, by rows whose peaks are not negative
   const char* masks_[2];
   MaskElement key_mask_[kMaskWords];
 };

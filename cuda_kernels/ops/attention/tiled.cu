@@ -6,9 +6,9 @@
 
 namespace ck::kernels {
 
-template <class P, class T, int Dim, int Warps, int Slabs, int Keys, int Lazy>
-__global__ __launch_bounds__(32 * Warps, 1) void attention_tiled(
-    const __grid_constant__ typename P::Params p) {
+template <class P, class T, int Dim, int Warps, int Slabs, int Keys>
+__global__ __launch_bounds__(32 * Warps,
+                             1) void attention_tiled(const __grid_constant__ typename P::Params p) {
   using namespace attention;
   constexpr int kRows = 16 * Slabs * Warps;
   // Queries are loaded once, so 8-bit ones are simply gathered.
@@ -64,6 +64,8 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_tiled(
   };
   OwnSoftmax softmax[2] = {make_softmax(0), make_softmax(1)};
   static_assert(Slabs <= 2);
+  // Paged sequences often have few queries. A warp with none only helps to load.
+  const bool works = !P::kPaged || down < count;
   float sums[Slabs][Dim / 2] = {};
   await_rows<0>();
   __syncthreads();
@@ -78,16 +80,16 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_tiled(
     float scores[Slabs][Keys / 2] = {};
     CK_UNROLL
     for (int slab = 0; slab < Slabs; ++slab) softmax[slab].look_ahead(first);
-    if (!P::kPaged || down < count) products.score(scores, keys);
+    if (works) products.score(scores, keys);
 
     await_rows<0>();
     VLoader::settle(v_landing, values);
     __syncthreads();
     start(KLoader{}, k_landing, a.k, true, first + Keys);
-    if (P::kPaged && down >= count) continue;
+    if (!works) continue;
     CK_UNROLL
     for (int slab = 0; slab < Slabs; ++slab)
-      if (Lazy) rescale_rows(sums[slab], softmax[slab].weigh(scores[slab], first)); else multiply_rows(sums[slab], softmax[slab].weigh(scores[slab], first));
+      multiply_rows(sums[slab], softmax[slab].weigh(scores[slab], first));
     products.add_values(sums, scores, values);
   }
 

@@ -15,8 +15,7 @@ class HopperTile:
 
     groups: int
     keys: int
-    stages: int = 2
-    options: int = 1
+    stages: int
 
     @property
     def rows(self) -> int:
@@ -35,7 +34,6 @@ class Tile:
     warps: int
     slabs: int  # of 16 rows, for each warp
     keys: int
-    lazy: int = 0
 
     @property
     def rows(self) -> int:
@@ -60,35 +58,42 @@ class DecodeTile:
         return 16 * pitch + self.warps * self.keys * (self.stages * stage + any(widened) * pitch)
 
 
-HOPPER = {32: HopperTile(3, 128), 64: HopperTile(3, 128), 128: HopperTile(2, 128), 256: HopperTile(2, 80)}
-HOPPER_8_BITS = HopperTile(2, 128)
-MMA = {32: Tile(4, 2, 64), 64: Tile(4, 2, 64), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
+HOPPER = {
+    32: HopperTile(3, 128, 2),
+    64: HopperTile(3, 128, 2),
+    128: HopperTile(2, 128, 2),
+    256: HopperTile(2, 64, 2),
+}
+HOPPER_8_BITS = HopperTile(3, 128, 3)
+MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
 GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
 DECODE = {
-    32: DecodeTile(4, 32, 4, 512),
-    64: DecodeTile(4, 32, 3, 512),
-    128: DecodeTile(4, 16, 3, 256),
-    256: DecodeTile(4, 16, 3, 256),
+    32: DecodeTile(8, 32, 2, 512),
+    64: DecodeTile(8, 32, 2, 512),
+    128: DecodeTile(8, 16, 2, 256),
+    256: DecodeTile(4, 16, 2, 256),
 }
 
 
-def tuned(tile, target):
-    return replace(tile, **{k: v for k, v in target.tuning.items() if k in vars(tile)})
-
-
 def hopper(call: Heads, target: Target) -> HopperTile:
-    return tuned(HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[call.dim], target)
+    tile = HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[call.dim]
+    tile = replace(tile, stages=target.tuning.get("stages", tile.stages))
+    if tile.shared_memory(call) > target.card.shared_memory:
+        raise ValueError(f"{tile.stages} stages of attention do not fit in shared memory")
+    return tile
 
 
 def mma(call: Heads, target: Target) -> Tile:
+    tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
     # Paged sequences often have few queries, and masks and gathered rows need the registers.
-    plain = not call.paged and not call.call.arrays.get("mask") and all(map(call.is_packed, "qkv"))
-    tile = MMA[call.dim]
-    return tuned(tile if plain and call.layout("k").itemsize == 2 else replace(tile, slabs=1), target)
+    if not whole or call.paged or call.call.arrays.get("mask"):
+        return Tile(tile.warps, 1, min(tile.keys, 64))
+    # The compilers of later cards need more registers for the same code.
+    return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)
 
 
 def decode(call: Heads, target: Target) -> DecodeTile:
-    tile = tuned(DECODE[call.dim], target)
+    tile = DECODE[call.dim]
     while tile.shared_memory(call) > target.card.shared_memory:
-        tile = replace(tile, stages=2) if tile.stages > 2 else replace(tile, warps=tile.warps // 2)
+        tile = replace(tile, warps=tile.warps // 2)
     return tile

@@ -1,4 +1,5 @@
-// A block takes a token. A thread takes two runs of one head, which are partners if they are rotated.
+// A block takes a token. A thread takes two runs of one head, which are partners if they are
+// rotated.
 #include "cache/contract.h"
 #include "ck/operand.cuh"
 
@@ -41,15 +42,15 @@ CK_INLINE void move_runs(const From& from, const char* source, const To& to, cha
 template <int Threads, class K, class V, class KCache, class VCache, class Slots, class KScale,
           class VScale, int Run, bool Interleaved, class Params, class Angles>
 CK_INLINE void append_token(const Params& p, i64 token, int skipped, int pairs, Angles angles,
- float spoiled = 1.0f) {
+                            float spoiled = 1.0f) {
   const i64 slot = Slots::read(p.slots.data + token * p.slots.step);
   if (slot < 0 || slot >= p.sizes.slots) return;
   const i64 page = slot / p.sizes.page_size, offset = slot - page * p.sizes.page_size;
   const int units = (p.k.columns + 2 * Run - 1) / (2 * Run), count = p.k.rows * units;
   // `skipped` threads have had other work, so the rest go first.
   CK_LOOP
-  for (int item = (threadIdx.x + Threads - skipped % Threads) % Threads;
-       item < 2 * count; item += Threads) {
+  for (int item = (threadIdx.x + Threads - skipped % Threads) % Threads; item < 2 * count;
+       item += Threads) {
     const int head = item % count / units, unit = item % units;
     if (item < count) {
       const float scale = read_value<KScale>(p.k_scale, head * p.k_scale.strides[0], 1.0f);

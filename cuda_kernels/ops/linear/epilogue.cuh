@@ -78,7 +78,8 @@ struct Epilogue {
 
   CK_INLINE float row_scale(i64 row) const {
     if constexpr (!kPresent<typename P::XScale>) return 1.0f;
-    return read_value<typename P::XScale>(p.x_scale, row_offset(p.product.leading, p.x_scale, row), 1.0f);
+    return read_value<typename P::XScale>(p.x_scale, row_offset(p.product.leading, p.x_scale, row),
+                                          1.0f);
   }
 
   CK_INLINE RowStarts row_starts(i64 row) const {

@@ -1,13 +1,12 @@
 """A call of `linear` as matrices: its leading axes merged, and how each array can be reached."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...contract import Call
 from ...layout import Layout
-from ...rows.arrays import MAX_AXES, RowArray, divisor, merge_axes, operand_type
+from ...rows.arrays import RowArray, operand_type
 from ..simple import LeadingAxes, has_aligned_rows
 from .checks import FLOAT8
 from .reference import GATED
@@ -35,7 +34,9 @@ class Matrices:
             bias = call["bias"]
             arrays["bias"] = RowArray("bias", bias.broadcast_to((1, *bias.shape)))
         fast = call.options["fast"] and call["x"].dtype in ("float32", *FLOAT8)
-        return cls(arrays, axes.count, call.sizes["p"], call.sizes["k"], call.options["activation"], fast)
+        return cls(
+            arrays, axes.count, call.sizes["p"], call.sizes["k"], call.options["activation"], fast
+        )
 
     def __getitem__(self, name: str) -> Layout:
         return self.arrays[name].layout
@@ -68,7 +69,11 @@ class Matrices:
         axes = replace(layout, shape=layout.shape[:-1], strides=layout.strides[:-1]).axes
         pitch = axes[-1][1] if axes else length + -length % 16
         even = all(outer == size * inner for (_, outer), (size, inner) in zip(axes, axes[1:]))  # noqa: B905, RUF007
-        return pitch if even and has_aligned_rows(self.arrays[name]) and length <= pitch < 1 << 40 else None
+        return (
+            pitch
+            if even and has_aligned_rows(self.arrays[name]) and length <= pitch < 1 << 40
+            else None
+        )
 
     def access(self, name: str) -> str:
         array = self.arrays[name]

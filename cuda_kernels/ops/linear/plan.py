@@ -1,10 +1,9 @@
 """Choose a regime for `linear`, and describe its launch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import astuple, replace
 
-from ...build.units import Unit, read_source
 from ...cards import Card
 from ...contract import Call
 from ...plan import Plan, Target, TensorMap
@@ -16,12 +15,11 @@ from .matrices import LARGEST_TILED, Matrices
 __all__ = ["check_linear", "linear"]
 
 
-TUNING = {
+TUNING: dict[str, Collection[int]] = {
     "rows": range(8, 257),
     "columns": range(16, 257),
     "warps": (4, 8),
     "ahead": range(1 << 16),
-    "overlap": (0, 1),
 }
 # On Hopper, TMA reads larger weights than this faster, but takes longer to start.
 SMALL_WEIGHTS = 24 << 20
@@ -144,9 +142,7 @@ def _has_few_rows(call: Matrices, card: Card) -> bool:
 
 
 def _choose(call: Matrices, target: Target) -> str:
-    for name, value in target.tuning.items():
-        if value not in TUNING.get(name, ()):
-            raise ValueError(f"linear cannot be forced to {name}={value!r}; it takes {TUNING}")
+    target.check_tuning("linear", **TUNING)
     if target.regime is None:
         wanted = list(REGIMES)[not _has_few_rows(call, target.card) :]
         return next(each for each in wanted if not _lacks(each, call, target.card))

@@ -5,8 +5,8 @@ namespace ck::kernels {
 
 // `Lanes` lanes take a row.
 template <int Threads, class A, class LseA, class B, class LseB, class Y, class Lse, int Lanes>
-__global__ __launch_bounds__(Threads) void merge_attention(
-    const __grid_constant__ MergeAttention p) {
+__global__ __launch_bounds__(Threads) void merge_attention(const
+                                                           __grid_constant__ MergeAttention p) {
   constexpr int kLength = 16 / sizeof(typename A::Element);
   const i64 row = (i64{blockIdx.x} * Threads + threadIdx.x) / Lanes;
   const auto start = [&](const Array& array) {

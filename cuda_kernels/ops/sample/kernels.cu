@@ -1,4 +1,5 @@
-// A block takes a row. With a small top-k it reads the row about once, and goes on with a short list.
+// A block takes a row. With a small top-k it reads the row about once, and goes on with a short
+// list.
 #include "ck/cache.cuh"
 #include "ck/operand.cuh"
 #include "sample/contract.h"
@@ -7,11 +8,17 @@
 
 namespace ck {
 
+struct Greatest {
+  using State = float;
+  static CK_INLINE float identity() { return -infinity(); }
+  static CK_INLINE float combine(float a, float b) { return fmaxf(a, b); }
+};
+
 // Packs are the same whatever the layout, so that a view draws as its copy does.
 template <class O>
 struct LogitRow {
   static constexpr int kLength = 16 / sizeof(typename O::Element);
-  static constexpr int kAtOnce = (O::kAccess == Access::kPacked ? 32 : 16) / kLength;
+  static constexpr int kAtOnce = (O::kAccess == Access::kPacked ? 28 : 16) / kLength;
   using Logits = Pack<typename O::Element, kLength>;
 
   O operand;
@@ -41,11 +48,25 @@ struct ShortList {
 
   int count, ids[Capacity];
   float logits[Capacity];
+  u32 measures[Capacity];
 
   CK_INLINE int packs() const { return count; }
   CK_INLINE int whole_packs() const { return count; }
   CK_INLINE Pack<float, 1> load(int index) const { return {{__float_as_uint(logits[index])}}; }
   CK_INLINE Pack<float, 1> load_whole(int index) const { return load(index); }
+
+  // As `Selector::edge`, by comparing each with each.
+  template <class Measure, class Goal>
+  CK_INLINE float edge(Measure measure, Goal goal, BlockReducer& reducer) {
+    const bool holds = threadIdx.x < count;
+    const float own = holds ? logits[threadIdx.x] : 0.0f;
+    if (holds) measures[threadIdx.x] = measure(own);
+    __syncthreads();
+    u32 from_own = 0, total = 0;
+    for (int i = 0; i < (holds ? count : 0); ++i)
+      total += measures[i], from_own += logits[i] >= own ? measures[i] : 0;
+    return reducer.reduce(Greatest{}, holds && from_own >= goal(total) ? own : -infinity());
+  }
 
   // Take the logits from `least` up, if they fit. `own_peak` is the largest of this thread's.
   template <class Row>
@@ -80,7 +101,7 @@ struct Settings {
 };
 
 template <int Threads, class Source>
-CK_INLINE int choose(const Source& source, const Settings& settings, Selector<Threads>& selector,
+CK_INLINE int choose(Source& source, const Settings& settings, Selector<Threads>& selector,
                      BlockReducer& reducer) {
   const auto each = [&](auto visit) {
     for_each_logit(source, threadIdx.x, source.packs(), Threads,
@@ -92,28 +113,29 @@ CK_INLINE int choose(const Source& source, const Settings& settings, Selector<Th
     const float w = logit == settings.peak ? 1.0f : quick_exp2((logit - settings.peak) * rate);
     return logit >= least && w >= lightest ? w : 0.0f;
   };
+  const auto edge = [&](auto measure, auto goal) {
+    if constexpr (kSame<Source, ShortList<Threads>>) {
+      return source.edge(measure, goal, reducer);
+    } else {
+      return selector.edge(
+          [&](auto take) { each([&](float logit) { take(logit, measure(logit)); }); }, goal);
+    }
+  };
   if (settings.top_k) {
-    least = selector.edge([&](auto take) { each([&](float logit) { take(logit, logit >= least); }); },
-                          [&](u32 total) { return min(u32(settings.top_k), total); });
+    least = edge([&](float logit) { return logit >= least; },
+                 [&](u32 total) { return min(u32(settings.top_k), total); });
   }
   if (settings.top_p < 1.0f) {
     float sum = 0.0f;
     each([&](float logit) { sum += weight(logit); });
     const float units = 0x1p31f / reducer.reduce(Sum{}, sum);
     const auto mass = [&](float logit) { return __float2uint_rn(weight(logit) * units); };
-    least = selector.edge(
-        [&](auto take) { each([&](float logit) { take(logit, mass(logit)); }); },
-        [&](u32 total) { return max(__double2uint_ru(double{settings.top_p} * total), 1u); });
+    least = edge(
+        mass, [&](u32 total) { return max(__double2uint_ru(double{settings.top_p} * total), 1u); });
   }
   lightest = settings.min_p > 0.0f ? fminf(settings.min_p, 1.0f) : 0.0f;
   return selector.draw(source, weight, settings.random);
 }
-
-struct Greatest {
-  using State = float;
-  static CK_INLINE float identity() { return -infinity(); }
-  static CK_INLINE float combine(float a, float b) { return fmaxf(a, b); }
-};
 
 }  // namespace ck
 
@@ -173,12 +195,11 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
       id = -reducer.reduce(Greatest{}, earliest);
     } else {
       // The k-th best of the threads' peaks is no better than the k-th best logit.
-      const bool listed =
-          kPresent<TopK> && settings.top_k && settings.top_k <= Threads / 2 &&
-          list.gather(row,
-                      selector.edge([&](auto take) { take(own_peak, 1); },
-                                    [&](u32) { return settings.top_k; }),
-                      own_peak);
+      const bool listed = kPresent<TopK> && settings.top_k && settings.top_k <= Threads / 2 &&
+                          list.gather(row,
+                                      selector.edge([&](auto take) { take(own_peak, 1); },
+                                                    [&](u32) { return settings.top_k; }, 2),
+                                      own_peak);
       if (!kPresent<TopK>) settings.top_k = 0;
       id = listed ? list.ids[choose(list, settings, selector, reducer)]
                   : choose(row, settings, selector, reducer);

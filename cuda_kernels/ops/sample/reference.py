@@ -53,7 +53,10 @@ def sample(
     logits = np.broadcast_to(logits, (*leading, logits.shape[-1]))
     ids = np.full(leading, -1, np.int32)
     for number, at in enumerate(np.ndindex(leading)):
-        row, own = exact(logits[at]), [np.broadcast_to(each, leading)[at] for each in settings]
+        row, own = (
+            exact(logits[at]),
+            [float(np.broadcast_to(each, leading)[at]) for each in settings],
+        )
         if own[0] >= 0 and np.isfinite(row).any() and not np.isnan(row).any():
             sums = np.cumsum(probabilities(row, *own))
             drawn = uniform(int(rng[0]), int(rng[1]), number) * sums[-1]

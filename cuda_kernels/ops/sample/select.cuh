@@ -23,13 +23,15 @@ CK_INLINE void for_each_logit(const Source& source, int first, int end, int stri
   for (int index = first; index < whole; index += kAtOnce * stride) {
     decltype(source.load_whole(0)) packs[kAtOnce];
     CK_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) packs[i] = source.load_whole(min(index + i * stride, whole - 1));
+    for (int i = 0; i < kAtOnce; ++i)
+      packs[i] = source.load_whole(min(index + i * stride, whole - 1));
     CK_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       if (index + i * stride < whole) visit_pack(index + i * stride, packs[i]);
     }
   }
-  if (whole < end && whole >= first && (whole - first) % stride == 0) visit_pack(whole, source.load(whole));
+  if (whole < end && whole >= first && (whole - first) % stride == 0)
+    visit_pack(whole, source.load(whole));
 }
 
 // Integers in the order of the floats. The two zeros are one.
@@ -42,13 +44,14 @@ CK_INLINE float float_of(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7
 template <int Threads>
 class Selector {
  public:
-  // The largest logit such that those from it up measure `goal(total)` or more, which must be from 1
-  // to the total. `each(take)` offers this thread's logits as `take(logit, measure)`.
+  // The largest logit such that those from it up measure `goal(total)` or more, which must be from
+  // 1 to the total. `each(take)` offers this thread's logits as `take(logit, measure)`. With two
+  // rounds instead of three, the answer may be a little too low.
   template <class Each, class Goal>
-  CK_INLINE float edge(Each each, Goal goal) {
+  CK_INLINE float edge(Each each, Goal goal, int rounds = 3) {
     u32 found = 0, known = 0, wanted = 0;  // the key's leading bits, and a mask of those
     CK_LOOP
-    for (int shift = 21; shift > -11; shift -= 11) {
+    for (int shift = 21; rounds--; shift -= 11) {
       const int low = max(shift, 0);
       for (int bin = threadIdx.x; bin < kBins; bin += Threads) bins_[bin] = 0;
       __syncthreads();
@@ -69,11 +72,11 @@ class Selector {
       __syncthreads();
       found |= chosen_.x << low, known |= (kBins - 1u) << low, wanted -= chosen_.y;
     }
-    return float_of(found);
+    return fmaxf(float_of(found), -infinity());  // the low bits of -inf are needed to be a number
   }
 
-  // The first index at which the running sum of `weight(logit)` passes the part `part` of the whole.
-  // Each round gives the warps equal shares of a range, and goes on in one of them.
+  // The first index at which the running sum of `weight(logit)` passes the part `part` of the
+  // whole. Each round gives the warps equal shares of a range, and goes on in one of them.
   template <class Source, class Weight>
   CK_INLINE int draw(const Source& source, Weight weight, double part) {
     const int lane = threadIdx.x % 32;
@@ -94,7 +97,8 @@ class Selector {
     const auto pack = source.load(first);
     float own = 0.0f;
     CK_UNROLL
-    for (int i = 0; i < Source::kLength; ++i) own = lane == i ? weight(widen(pack.element(i))) : own;
+    for (int i = 0; i < Source::kLength; ++i)
+      own = lane == i ? weight(widen(pack.element(i))) : own;
     return first * Source::kLength + pick(own, part);
   }
 
@@ -111,8 +115,8 @@ class Selector {
     return __shfl_sync(kAllLanes, of_warps - of_warp, warp) + in_warp - own;
   }
 
-  // The lane in whose weight `part` falls, which then becomes its place within that weight. Whatever
-  // the rounding, it is a lane that has weight.
+  // The lane in whose weight `part` falls, which then becomes its place within that weight.
+  // Whatever the rounding, it is a lane that has weight.
   static CK_INLINE int pick(float weight, double& part) {
     const float through = running_sum(weight);
     const double point = part * __shfl_sync(kAllLanes, through, 31);
