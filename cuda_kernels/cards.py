@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from .errors import CudaError
 
-_STATIC_SHARED = 12 * 1024  # no kernel declares more
+_STATIC_SHARED = 12 * 1024  # no kernel of the row engine declares more
 
 
 @dataclass(frozen=True)

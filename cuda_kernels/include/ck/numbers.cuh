@@ -63,6 +63,12 @@ CK_INLINE float quick_inverse(float x) {
   return x;
 }
 
+// One instruction. PTX promises 2^-11 of the result; the tests hold an H100 to much less.
+CK_INLINE float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 constexpr float kLog2E = 1.44269504f;
 
 // Round to nearest even and saturate, for cards without the instruction.

@@ -87,15 +87,15 @@ class Attender {
       shared_.k_ring.await_full(k_at_);
       take_turn();
       start_scores(scores);
-      pass_turn();
       softmax.look_ahead(key);
-      shared_.transposed_ring.await_full(v_at_);
       await_products<0>();
+      pass_turn();
       if (!steps) release(shared_.q_ring, q_at_);
       const float2 factors = weigh(softmax, scores, key);
       round(weights, scores);
       const SharedMatrix values(shared_address(shared_.v[H::kStages + v_at_.stage]));
       Sums part;
+      shared_.transposed_ring.await_full(v_at_);
       start_product(part, weights, values);
       await_products<0>();
       pin(part), pin(weights);

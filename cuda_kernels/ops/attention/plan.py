@@ -44,10 +44,8 @@ def _tensor_map(call: Heads, role: str, rows: int) -> TensorMap:
 
 def _hopper(call: Heads, target: Target) -> Plan:
     tile, multiprocessors = tiles.hopper(call, target), target.card.multiprocessors
-    count, heads = (
-        call.tiles(tile.rows, 1),
-        call.sizes["heads"] * (1 if call.packed else call.batch),
-    )
+    count = call.tiles(tile.rows, 1)
+    heads = call.sizes["heads"] * (1 if call.packed else call.batch)
     paired = call.causal and not call.packed and count * heads > multiprocessors
     items = heads * ceil_div(count, 1 + paired)
     shared = tile.shared_memory(call)

@@ -34,6 +34,9 @@ class Softmax {
       peaks[r] = -infinity();
       sums[r] = sequence.broken ? not_a_number() : 0.0f;
     }
+    // Horizons never fall from one row to the next.
+    all_see_ = {__shfl_sync(kAllLanes, horizons_[1], 31) - a.sizes.window,
+                __shfl_sync(kAllLanes, horizons_[0], 0)};
     const bool positive = scales_[0] > 0.0f && scales_[1] > 0.0f;
     plain_ = __all_sync(kAllLanes, positive) && a.softcap != a.softcap &&
              (P::kKeysAlone || !kPresent<Mask>);
@@ -44,8 +47,8 @@ class Softmax {
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
       key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
-    usual_ =
-        __all_sync(kAllLanes, plain_ & !at_edge(first_key) & (fminf(peaks[0], peaks[1]) >= 0.0f));
+    const bool not_negative = __all_sync(kAllLanes, fminf(peaks[0], peaks[1]) >= 0.0f);
+    usual_ = plain_ & !at_edge(first_key) & not_negative;
   }
 
   // Turn products into weights, and return what the earlier weights must be multiplied by.
@@ -68,7 +71,7 @@ class Softmax {
         transform(scores, own_key);
         scales[0] = scales[1] = 1.0f;
       }
-      if (__any_sync(kAllLanes, at_edge(first_key))) {
+      if (at_edge(first_key)) {
         CK_UNROLL
         for (int i = 0; i < kCount; ++i) {
           const u32 behind = horizons_[row(i)] - 1 - own_key - key(i);
@@ -128,7 +131,7 @@ class Softmax {
   static constexpr int key(int i) { return i / 4 * 8 + i % 2; }  // from the lane's first
 
   CK_INLINE bool at_edge(int first_key) const {
-    return (first_key + Keys > horizons_[0]) | (first_key < horizons_[1] - a_.sizes.window);
+    return (first_key < all_see_.x) | (first_key + Keys > all_see_.y);
   }
 
   // Combine each row's scores, two at a time, along two chains that do not wait for each other.
@@ -178,16 +181,15 @@ class Softmax {
   }
 
   static CK_INLINE float hyperbolic_tangent(float x) {
-    if constexpr (kSame<T, float>) return tanhf(x);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
+    return kSame<T, float> ? tanhf(x) : quick_tanh(x);
   }
 
   const Arguments& a_;
   float scales_[2];
-  int horizons_[2], last_key_;  // the second row's horizon is never before the first's
-  bool plain_;                  // scores need nothing but a positive scale, short of a key mask
-  bool usual_;  // and this step's are all seen, by rows whose peaks are not negative
+  int horizons_[2], last_key_;
+  int2 all_see_;  // the keys that every row of the warp sees
+  bool plain_;    // scores need nothing but a positive scale, short of a key mask
+  bool usual_;    // and this step's are all seen, by rows whose peaks are not negative
   const char* masks_[2];
   MaskElement key_mask_[kMaskWords];
 };

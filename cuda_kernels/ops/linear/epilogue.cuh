@@ -8,8 +8,7 @@ namespace ck::linear {
 
 // x · (1 + tanh(u)) / 2, which is x · sigmoid(2u) with one special instruction instead of two.
 CK_INLINE float times_half_tanh(float x, float u) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(u));
-  return fmaf(0.5f * x, u, 0.5f * x);
+  return fmaf(0.5f * x, quick_tanh(u), 0.5f * x);
 }
 
 // `Quick` forms are accurate relative to their argument rather than to their result.

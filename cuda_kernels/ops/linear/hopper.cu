@@ -81,7 +81,7 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
       shared.release(previous);
     }
     writer.write(sums, shared.terms[turn.stage], at);
-    if constexpr (T::kHelped) arrive_as_warp(shared.terms_ring.empty(turn.stage));
+    if constexpr (T::kHelped) shared.terms_ring.empty(turn.stage).arrive();
     turn.lap ^= 1;
   });
   writer.close();
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_con
     if (T::kBuffers && T::kResults % 64) prefetch_map(p.y_rest_map);
     shared.operands.init(1, T::kWarps * T::kCluster);
     if (T::P::kWidens) shared.widened.init(T::kHelperWarps, 1);
-    shared.terms_ring.init(T::kHelperWarps, T::kWarps);
+    shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);
     if (T::kAlternate) shared.turns.init(T::kWarps, 1);
     publish_barriers();
   }

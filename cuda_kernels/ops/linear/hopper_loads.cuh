@@ -149,7 +149,7 @@ CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
       const auto corner = T::corner(p.product, tile);
       shared.terms_ring.await_empty(turn);
       if constexpr (T::kHasTerms) load_terms<T>(p, shared.terms[turn.stage], corner, helper);
-      arrive_as_warp(shared.terms_ring.full(turn.stage));
+      shared.terms_ring.full(turn.stage).arrive();
       turn.advance();
       prefetch_tail<T, typename P::Gate>(p.product, p.gate, corner, helper);
       prefetch_tail<T, typename P::Residual>(p.product, p.residual, corner, helper);
