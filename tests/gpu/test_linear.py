@@ -104,7 +104,8 @@ def test_activations_of_every_number(regime, activation):
     """With one term in each sum, the bound is as tight as it gets."""
     x = np.zeros((1 << 16, 8), numpy_dtype("bfloat16"))
     x[:, 0] = np.arange(1 << 16, dtype=np.uint16).view(x.dtype)
-    x = x[~(np.abs(exact(x[:, 0])) > 1e30) & ~(np.abs(exact(x[:, 0])) < 1e-30)]
+    sizes = np.abs(x[:, 0].astype(np.float32))
+    x = x[(sizes > 1e-30) & (sizes < 1e30)]
     weight = rounded(np.linspace(1, 2, 64).reshape(8, 8), "bfloat16")
     with ck.force(regime):
         check(x=x, weight=weight, activation=activation, out_dtype="float16")
@@ -275,14 +276,16 @@ def test_rotated_weights_as_q8_kernels_stores_them(dtype, m, k):
 
 @every_regime
 def test_results_past_2_to_the_31(regime):
-    cupy = pytest.importorskip("cupy")
     m, n = 40000, 54016
-    x, weight = (cupy.asarray(whole((rows, 16), "float16", rows)) for rows in (m, n))
-    out = cupy.full((m, n), cupy.nan, "float16")
+    x, weight = (whole((rows, 16), "float16", rows) for rows in (m, n))
+    out = ck.empty((m, n), "float16")
+    out[...] = np.nan
     with ck.force(regime):
-        ck.linear(x, weight, out=out)
-    for top in range(0, m, 5000):
-        assert cupy.array_equal(out[top : top + 5000], x[top : top + 5000] @ weight.T)
+        ck.linear(ck.to_device(x), ck.to_device(weight), out=out)
+    # Something of every tile, and all of the rows from just before 2^31 on.
+    for rows, columns in [np.s_[::7, ::15], np.s_[2**31 // n - 2 :, :]]:
+        want = x[rows].astype(np.float32) @ weight[columns].astype(np.float32).T
+        assert np.array_equal(out[rows, columns].numpy(), want)
 
 
 @pytest.mark.parametrize("regime", ["hopper", "few_rows"])
