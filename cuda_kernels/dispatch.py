@@ -106,7 +106,10 @@ class Operation:
         values: Sequence[Any],
         request: Request | None,
     ) -> "Prepared":
-        call = self._check(views, many, values)
+        return self.load(self._check(views, many, values), ordinal, request)
+
+    def load(self, call: Call, ordinal: int, request: Request | None) -> "Prepared":
+        """Plan a checked call for a card, and load its kernel there."""
         if ordinal < 0:
             return Prepared(self, call, None)
         device = devices.get(ordinal)

@@ -34,3 +34,7 @@ def driver_error(function: str, status: int, name: str | None, text: str | None)
 
 def install_hint(extra: str) -> str:
     return f'In a checkout of cuda_kernels, run `pip install ".[{extra}]"`.'
+
+
+def missing_peer(module: str, package: str) -> ImportError:
+    return ImportError(f"{module} needs {package}; install the build that suits your driver")

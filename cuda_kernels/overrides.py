@@ -15,7 +15,7 @@ class Request(NamedTuple):
     like: str | None = None
     tuning: tuple[tuple[str, int], ...] = ()
     explain: bool = False
-    tracer: Any = None  # records the calls while `fuse` traces a function
+    tracer: Any = None  # takes the calls in place of a launch: `fusion.trace` or `deferred`
 
 
 @contextmanager

@@ -15,6 +15,7 @@ NOT_BY_ROWS = ("linear", "attention", "cache", "merge", "sample")  # families of
 
 @dataclass(eq=False)
 class Tracer:
+    inlines = True  # the fused functions that the traced one calls
     scalars: dict[str, tuple[Value, float]] = field(default_factory=dict)  # of the op being called
     bounds: list[tuple[str, float]] = field(default_factory=list)  # the least for some arguments
 

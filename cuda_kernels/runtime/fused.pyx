@@ -34,8 +34,9 @@ cdef class Caller:
         if kwargs or not len(args) == self.positional == len(self.names):
             values = self.in_order(args, kwargs)
         asked = active_request()
-        if asked is not None and asked.tracer is not None and out is None and stream is None:
-            return self._apply(dict(zip(self.names, values)))  # within another fused function
+        if asked is not None and asked.tracer is not None and asked.tracer.inlines:
+            if out is None and stream is None:
+                return self._apply(dict(zip(self.names, values)))  # within another fused function
 
         for value in values:
             inputs[index] = <PyObject *>value

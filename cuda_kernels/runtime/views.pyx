@@ -164,7 +164,7 @@ cdef Library classify(object array, str label) except *:
             if exchange.major == 1 and exchange.tensor_from_object != NULL:
                 torch_exchange = exchange
     elif ("jax", "Tracer") in known:
-        raise TypeError(f"{label} is a JAX tracer; call this outside jax.jit, grad and vmap")
+        raise TypeError(f"{label} is a JAX tracer; under jax.jit, use cuda_kernels.jax")
     elif kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         library = JAX
     elif ("numba", "DeviceNDArrayBase") in known:

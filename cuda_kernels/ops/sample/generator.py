@@ -44,6 +44,16 @@ class Generator:
         return self._states[device]
 
 
+class Lent(Generator):
+    """Draws from a state that a framework made, in an array of its own."""
+
+    def __init__(self, state: Array) -> None:
+        self._lent = state
+
+    def _state(self, device: int) -> Array:
+        return self._lent
+
+
 @cache
 def default_generator() -> Generator:
     return Generator()
