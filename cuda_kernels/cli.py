@@ -3,8 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from . import __version__, runtime
+from . import __version__, hub, runtime
 from .bindings import version_text
 from .build import cache, nvrtc, pack
 from .errors import CompileError, CudaError
@@ -69,6 +70,16 @@ def show_cache(clear: bool) -> int:
     return 0
 
 
+def export(folder: Path) -> int:
+    try:
+        hub.export(folder)
+    except OSError as error:
+        print(f"cuda-kernels: cannot export: {error}", file=sys.stderr)
+        return 1
+    print(f"Load it with kernels.get_local_kernel(Path({str(folder)!r})).")
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cuda-kernels", description="Fused CUDA kernels.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -77,7 +88,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     caching = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
     caching.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     caching.add_argument("--clear", action="store_true", help="the same as the action clear")
+    exporting = commands.add_parser("export", help="write this package for another loader")
+    exporting.add_argument(
+        "--hub", type=Path, required=True, metavar="DIR", help="a folder for Hugging Face's kernels"
+    )
     options = parser.parse_args(argv)
     if options.command == "info":
         return info()
+    if options.command == "export":
+        return export(options.hub)
     return show_cache(options.clear or options.action == "clear")
