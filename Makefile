@@ -15,7 +15,7 @@ DEVICE_CODE = $(shell find cuda_kernels -name '*.cu' -o -name '*.cuh' -o -name '
 .SECONDARY:
 
 demo: .venv-demo/installed-$(EXTRA)
-	.venv-demo/bin/python examples/demo.py
+	.venv-demo/bin/python examples/generate.py
 
 test: lint .venv-cu12/installed .venv-cu13/installed
 	.venv-cu13/bin/pytest $(PYTEST_FLAGS)
@@ -48,7 +48,7 @@ build/dist/built: .venv-build/created $(SOURCES)
 	touch $@
 
 .venv-cu13/tools: .venv-cu13/created pyproject.toml
-	.venv-cu13/bin/pip install -q --group test --group lint --group oracles
+	.venv-cu13/bin/pip install -q --group test --group lint --group oracles --group frameworks
 	touch $@
 
 .venv-cu12/tools: .venv-cu12/created pyproject.toml
@@ -60,10 +60,8 @@ build/dist/built: .venv-build/created $(SOURCES)
 	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]"
 	touch $@
 
-# CuPy and Numba are fetched only where there is a GPU to use them.
 .venv-demo/installed-cu%: .venv-demo/created build/dist/built
 	$(@D)/bin/pip install -q --force-reinstall --no-deps $(WHEEL)
-	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]" --group demo \
-		$(if $(DRIVER),cupy-cuda$*x 'numba-cuda[cu$*]')
+	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]" --group demo
 	rm -f $(@D)/installed-*
 	touch $@

@@ -1,0 +1,185 @@
+"""The LTX-Video transformer: in bfloat16, or with Hadamard-rotated int8 or fp8 products."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from checkpoint import Checkpoint, ModelError, progress
+
+import cuda_kernels as ck
+
+FP8 = "float8_e4m3fn"
+FORMS = ("bfloat16", "int8", "fp8")
+NAMES = {  # Lightricks' files, which q8_kernels converts, and diffusers'
+    "model.diffusion_model.": "",
+    "patchify_proj": "proj_in",
+    "adaln_single": "time_embed",
+    "q_norm": "norm_q",
+    "k_norm": "norm_k",
+}
+
+
+def rename(key: str) -> str:
+    for theirs, ours in NAMES.items():
+        key = key.replace(theirs, ours)
+    return key
+
+
+@ck.fuse
+def rotate(x: Any, form: str) -> Any:
+    """Make rows ready for a product in 8 bits. int8 has a scale for each row, and fp8 none."""
+    x = ck.hadamard(x)
+    return ck.quantize(x, "int8") if form == "int8" else (x.astype(FP8),)
+
+
+@ck.fuse
+def modulate(x: Any, scale: Any, shift: Any, eps: float, form: str) -> Any:
+    x = ck.adaln(x, scale, shift, eps=eps)
+    return rotate(x, form) if form in FORMS[1:] else (x,)
+
+
+@ck.fuse
+def add(table: Any, time: Any) -> Any:
+    return table + time
+
+
+class Inputs(NamedTuple):
+    """What a step reads besides the latents, where the model's weights are."""
+
+    times: Any  # sinusoids, [batch, 1 or tokens, 256]
+    text: Any  # [batch, words, channels]
+    mask: Any  # additive, [batch, 1, 1, words]
+    cos: Any  # [tokens, width / 2]
+    sin: Any
+
+
+class Transformer:
+    """`form` is one of `FORMS`, or "float32" to check against."""
+
+    def __init__(self, source: Checkpoint, on_card: bool, form: str = "bfloat16") -> None:
+        source.require("activation_fn", "gelu-approximate", None)
+        source.require("norm_elementwise_affine", False, None)
+        source.require("patch_size", 1, None)
+        source.require("patch_size_t", 1, None)
+        self.source, self.on_card, self.form = source, on_card, form
+        self.dtype = "float32" if form == "float32" else "bfloat16"
+        self.heads, self.eps = (
+            source.size("num_attention_heads"),
+            source.config.get("norm_eps", 1e-6),
+        )
+        self.width = width = self.heads * source.size("attention_head_dim")
+        channels, time = source.size("in_channels"), "time_embed.emb.timestep_embedder"
+        self.plain = {
+            key: [self.put(each) for each in source.layers([name], [n], k)]
+            for key, name, n, k in (
+                ("in", "proj_in", width, channels),
+                ("time_1", f"{time}.linear_1", width, 256),
+                ("time_2", f"{time}.linear_2", width, width),
+                ("time_3", "time_embed.linear", 6 * width, width),
+                ("text_1", "caption_projection.linear_1", width, source.size("caption_channels")),
+                ("text_2", "caption_projection.linear_2", width, width),
+                ("out", "proj_out", source.size("out_channels", channels), width),
+            )
+        }
+        self.table = self.put(source.tensor("scale_shift_table", 2, width))
+        layers = progress(source.size("num_layers"), "Loading")
+        self.blocks = [self.block(f"transformer_blocks.{index}") for index in layers]
+        del self.source
+
+    def put(self, array: Any, dtype: str = "") -> Any:
+        if array is None:
+            return None
+        return ck.cast(ck.to_device(array) if self.on_card else array, dtype or self.dtype)
+
+    def block(self, at: str) -> dict[str, Any]:
+        width, tensor = self.width, self.source.tensor
+
+        def product(*names: str, n: int = width, k: int = width) -> dict[str, Any]:
+            weight, bias = self.source.layers([f"{at}.{s}" for s in names], [n] * len(names), k)
+            return {"bias": self.put(bias), **self.weight(weight, f"{at}.{names[0]}")}
+
+        return {
+            "table": self.put(tensor(f"{at}.scale_shift_table", 6, width)),
+            "qkv": product("attn1.to_q", "attn1.to_k", "attn1.to_v"),
+            "out": product("attn1.to_out.0"),
+            "text_q": product("attn2.to_q"),
+            "text_kv": product("attn2.to_k", "attn2.to_v"),
+            "text_out": product("attn2.to_out.0"),
+            "up": product("ff.net.0.proj", n=4 * width),
+            "down": product("ff.net.2", k=4 * width),
+            "norms": [
+                self.put(tensor(f"{at}.attn{n}.norm_{each}.weight", width))
+                for n in "12"
+                for each in "qk"
+            ],
+        }
+
+    def weight(self, stored: np.ndarray, name: str) -> dict[str, Any]:
+        """An e4m3 weight is taken as q8_kernels rotated it. Any other is converted likewise."""
+        if self.form not in FORMS[1:]:
+            if stored.dtype == FP8:
+                raise ModelError(f"{name} is stored in 8 bits, so the form must be int8 or fp8")
+            return {"weight": self.put(stored)}
+        weight = self.put(stored)
+        weight = ck.cast(weight if stored.dtype == FP8 else ck.hadamard(weight), FP8)
+        if self.form == "fp8":
+            return {"weight": weight, "fast": True}
+        weight, scale = ck.quantize(ck.cast(weight, "bfloat16"), "int8")
+        return {"weight": weight, "weight_scale": scale}
+
+    def inputs(
+        self, timestep: np.ndarray, text: np.ndarray, is_word: np.ndarray, places: np.ndarray
+    ) -> Inputs:
+        """`timestep` is [batch] or [batch, tokens], and `places` each token's frame, y and x."""
+        angles = timestep.reshape(len(timestep), -1, 1) * 10000 ** (-np.arange(128) / 128)
+        times = np.concatenate([np.cos(angles), np.sin(angles)], -1)
+        rates = 10000 ** np.linspace(0, 1, self.width // 6) * np.pi / 2
+        turns = rates[:, None] * (2 * places / (20, 2048, 2048) - 1)[:, None]
+        turns = np.pad(turns.reshape(len(places), -1), ((0, 0), (self.width % 6 // 2, 0)))
+        mask = np.where(is_word, 0, -10000)[:, None, None]
+        tables = (self.put(np.float32(t), "float32") for t in (mask, np.cos(turns), np.sin(turns)))
+        return Inputs(self.put(np.float32(times)), self.put(text), *tables)
+
+    def ready(self, x: Any) -> Any:
+        return rotate(x, self.form) if self.form in FORMS[1:] else (x,)
+
+    def attend(self, q: Any, k: Any, v: Any, mask: Any = None) -> Any:
+        heads = (each.reshape(*each.shape[:2], self.heads, -1) for each in (q, k, v))
+        return self.ready(ck.attention(*heads, mask=mask).reshape(q.shape))
+
+    def __call__(self, latents: Any, given: Inputs) -> Any:
+        """Run one step on [batch, tokens, channels]."""
+
+        def linear(rows: Any, layer: dict[str, Any], **epilogue: Any) -> Any:
+            return ck.linear(rows[0], x_scale=rows[1] if rows[1:] else None, **layer, **epilogue)
+
+        plain, width = self.plain, self.width
+        x = ck.linear(latents, *plain["in"])
+        time = ck.linear(
+            ck.linear(given.times, *plain["time_1"], activation="silu"), *plain["time_2"]
+        )
+        times = ck.linear(ck.silu(time), *plain["time_3"]).reshape(*time.shape[:2], 6, width)
+        text = ck.linear(given.text, *plain["text_1"], activation="gelu_tanh")
+        text = self.ready(ck.linear(text, *plain["text_2"]))
+        for block in self.blocks:
+            table = add(block["table"], times).transpose(2, 0, 1, 3)
+            shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = table
+            q_norm, k_norm, text_q_norm, text_k_norm = block["norms"]
+
+            qkv = linear(modulate(x, scale, shift, self.eps, self.form), block["qkv"])
+            q, k, v = (qkv[..., start : start + width] for start in (0, width, 2 * width))
+            for rows, norm in ((q, q_norm), (k, k_norm)):
+                ck.rms_norm_rope(rows, norm, *given[3:], eps=1e-5, interleaved=True, out=rows)
+            linear(self.attend(q, k, v), block["out"], gate=gate, residual=x, out=x)
+
+            q = ck.rms_norm(linear(self.ready(x), block["text_q"]), text_q_norm, eps=1e-5)
+            kv = linear(text, block["text_kv"])
+            k = ck.rms_norm(kv[..., :width], text_k_norm, eps=1e-5)
+            linear(
+                self.attend(q, k, kv[..., width:], given.mask), block["text_out"], residual=x, out=x
+            )
+
+            h = modulate(x, mlp_scale, mlp_shift, self.eps, self.form)
+            h = self.ready(linear(h, block["up"], activation="gelu_tanh"))
+            linear(h, block["down"], gate=mlp_gate, residual=x, out=x)
+        shift, scale = add(self.table, time[:, :, None]).transpose(2, 0, 1, 3)
+        return ck.linear(ck.adaln(x, scale, shift, norm="layer"), *plain["out"])

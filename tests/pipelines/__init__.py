@@ -1,0 +1,1 @@
+"""The examples and the frameworks. Most tests run on the host, and again on a card."""

@@ -1,0 +1,66 @@
+"""The package beside other people's kernels, in Hugging Face's loader and on Dask's workers."""
+
+import re
+
+import pytest
+from support.stalls import stall
+
+import cuda_kernels as ck
+from cuda_kernels import cli, hub
+
+pytestmark = pytest.mark.one_major
+
+
+def errors(printed):
+    return [float(each) for each in re.findall(r"relative error is (\S+)", printed)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_card", [True])
+def test_own_kernels(example, on_card):
+    pytest.importorskip("cupy"), pytest.importorskip("numba.cuda")
+    from own_kernels import Chain
+
+    chain = Chain((8, 1000))
+    chain.queue()  # compiles
+    chain.stream.synchronize()
+    stall(chain.stream)
+    chain.queue()
+    assert not chain.stream.done, "a call waited on the host"
+    on_stream, in_graph = errors(example("own_kernels.py"))
+    assert on_stream < 1e-5 and in_graph < 1e-5
+
+
+def test_a_hub_folder(example, on_card, tmp_path):
+    pytest.importorskip("kernels")
+    folder = tmp_path / "a földer"
+    for _ in range(2):
+        assert cli.main(["export", "--hub", str(folder)]) == 0
+    assert [each.name for each in folder.iterdir()] == ["build"]
+    printed = example("from_hub.py", folder, without="torch cuda_kernels")
+    assert printed.startswith("On the GPU" if on_card else "On the host")
+    assert [float(each) for each in re.findall(r"[\d.]+", printed)] == pytest.approx(
+        [1.2, 1.6, 0, 0]
+    )
+
+
+def test_an_export_replaces_nothing_else(tmp_path, capsys):
+    theirs = tmp_path / "build" / hub.VARIANT / "__init__.py"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("mine")
+    for folder, why in (
+        (tmp_path, "something else"),
+        (theirs, "Not a dir"),
+        (*ck.__path__, "inside"),
+    ):
+        assert cli.main(["export", "--hub", str(folder)]) == 1
+        assert why in capsys.readouterr().err
+    assert theirs.read_text() == "mine"
+
+
+def test_dask(example, on_card, tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setenv("CUDA_KERNELS_CACHE", str(tmp_path))
+    printed = example("with_dask.py", "--rows", 3000)
+    assert f"3 {'cupy' if on_card else 'numpy'} chunks" in printed and errors(printed)[0] < 1e-5
+    assert any(tmp_path.glob("*.ckbin")) == on_card

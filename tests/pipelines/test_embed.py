@@ -1,0 +1,28 @@
+"""Sentence embeddings, against sentence-transformers."""
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.one_major
+pytest.importorskip("tokenizers")
+
+from checkpoint import Checkpoint  # noqa: E402
+from embed import MODEL, SENTENCES, Encoder  # noqa: E402
+
+
+def test_minilm(on_card):
+    xp, source = pytest.importorskip("cupy" if on_card else "numpy"), Checkpoint(MODEL)
+    library = pytest.importorskip("sentence_transformers")
+    sentences = [*SENTENCES, "", "Ça va, 世界?", "word by word, " * 90]  # the last is truncated
+    wanted = library.SentenceTransformer(str(source.folder), device="cpu").encode(sentences)
+    encoder = Encoder(source, xp)
+    got = encoder(sentences, batch=5)
+    assert isinstance(got, xp.ndarray) and encoder([]).shape == (0, 384)
+    cosines = (np.array(got.tolist()) * wanted).sum(-1)
+    print(f"Measured: the least cosine is {cosines.min():.6f}")
+    assert cosines.min() >= 0.999 and cosines.max() <= 1.0001
+
+
+def test_the_example(example, on_card):
+    printed = example("embed.py")
+    assert " 1.00  0.75 " in printed and ("No usable GPU" in printed) != on_card

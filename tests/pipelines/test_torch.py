@@ -1,0 +1,179 @@
+"""`cuda_kernels.torch`: custom ops under `torch.compile`, and their injection into models."""
+
+import numpy as np
+import pytest
+from support import calls
+from support.numerics import as_tuple
+
+from benchmarks import video
+
+pytestmark = [pytest.mark.one_major, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+
+@pytest.fixture
+def ckt(torch):
+    import cuda_kernels.torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return cuda_kernels.torch
+
+
+@pytest.fixture
+def device(on_card):
+    return "cuda" if on_card else "cpu"
+
+
+@pytest.fixture
+def compiled(torch, on_card):
+    """On the host, Inductor would add only a long wait for the C++ compiler."""
+    backend = "inductor" if on_card else "aot_eager"
+    return lambda function, **more: torch.compile(function, fullgraph=True, backend=backend, **more)
+
+
+@pytest.mark.parametrize("name", calls.CALLS)
+def test_every_op(torch, ckt, compiled, device, on_card, name):
+    def tensor(array):
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name)).to(device)
+
+    def array(got, like):
+        if not torch.is_tensor(got):
+            return got
+        assert str(got.dtype) == f"torch.{like.dtype}"
+        return got.view(getattr(torch, f"int{8 * like.itemsize}")).cpu().numpy().view(like.dtype)
+
+    op, args, kwargs = calls.converted(name, tensor)
+    function = getattr(ckt, op)
+    returned = compiled(lambda: function(*args, **kwargs))()
+    got = [] if returned is None else list(as_tuple(returned))
+    got += args[-3:-1] if op.endswith("append_kv") else []
+    wanted = calls.expected(name, on_card)
+    calls.assert_same_bits([array(*pair) for pair in zip(got, wanted, strict=True)], wanted)
+
+
+def test_new_lengths_compile_nothing(torch, ckt, compiled, device):
+    def block(x, weight, mask):
+        q, scale = ckt.quantize(ckt.hadamard(ckt.rms_norm(x)), torch.int8)
+        h = ckt.linear(q, weight, x_scale=scale, weight_scale=0.01).unflatten(2, (2, 32))
+        return ckt.attention(h, h, h, mask=mask, causal=True)
+
+    function, weight = compiled(block), torch.randint(-99, 99, (64, 128), dtype=torch.int8)
+    for index, length in enumerate((5, 7, 19)):
+        arguments = torch.randn(2, length, 128), weight, torch.rand(length) > 0.3
+        arguments = [each.to(device) for each in arguments]
+        with torch._dynamo.config.patch(error_on_recompile=index > 1):
+            assert torch.equal(function(*arguments), block(*arguments))
+
+
+def test_the_registration(torch, ckt, device):
+    k, cache = torch.randn(2, 1, 8, device=device), torch.zeros(2, 4, 1, 8, device=device)
+    appended = (
+        k,
+        k,
+        cache,
+        cache.clone(),
+        torch.tensor([5, 0], device=device),
+        None,
+        2.0,
+        None,
+        None,
+    )
+    ops = torch.ops.cuda_kernels
+    for op, args in ((ops.append_kv, appended), (ops.add_rms_norm, (k, k, None, 1e-6, 0.0))):
+        assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
+
+
+def test_sampling_follows_torchs_seed(torch, ckt, compiled, device):
+    logits = torch.tensor([0.6, 0.3, 0.1], device=device).log().expand(3000, 3)
+    for draw in (ckt.sample, compiled(ckt.sample)):
+        torch.manual_seed(1)
+        first, second = draw(logits, top_k=2), draw(logits, top_k=2)
+        torch.manual_seed(1)
+        assert torch.equal(first, draw(logits, top_k=2)) and not torch.equal(first, second)
+        assert np.allclose(first.bincount(minlength=3).cpu() / 3000, [2 / 3, 1 / 3, 0], atol=0.035)
+
+
+def test_refusals(torch, ckt, compiled, device):
+    x = torch.ones(2, 8, device=device, requires_grad=True)
+    for function in (ckt.silu, torch.ops.cuda_kernels.silu, compiled(ckt.silu)):
+        with pytest.raises(Exception, match="x requires a gradient"):
+            function(x)
+        with torch.no_grad():
+            assert not function(x).requires_grad
+    with torch.no_grad():
+        with pytest.raises(Exception, match=r"weight has shape \(3,\)"):
+            compiled(ckt.rms_norm)(x, x[0, :3])
+        with pytest.raises(Exception, match="silu takes x, each once"):
+            compiled(ckt.silu)(x, out=x)
+
+
+def small_llama(torch, device, **changes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 100, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2, **changes)
+    return transformers.LlamaForCausalLM(config).eval().to(device)
+
+
+def test_injection_into_llama(torch, ckt, compiled, device):
+    model, ids = small_llama(torch, device), torch.randint(3, 100, (2, 9), device=device)
+    padded = torch.arange(9, device=device) >= torch.tensor([[0], [4]], device=device)
+
+    def answers():
+        options = {"max_new_tokens": 5, "do_sample": False, "disable_compile": True}
+        options |= {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
+        runs = (
+            model.generate(ids, attention_mask=mask, cache_implementation=cache, **options)
+            for mask in (padded, padded | True)
+            for cache in ("dynamic", "static")
+        )
+        return torch.stack([torch.stack(each.logits) for each in runs])
+
+    before = answers()
+    with ckt.inject(model) as injection:
+        assert len(injection.modules) == 9
+        assert torch.allclose(answers(), before, atol=1e-4) and not torch.equal(answers(), before)
+        with torch.no_grad():
+            whole = compiled(model)(ids, use_cache=False).logits[:, -1]
+        assert torch.allclose(whole, before[2, 0], atol=1e-4)
+        with pytest.raises(TypeError, match="requires a gradient"):
+            model(ids)
+        with pytest.raises(ValueError, match="has a forward of its own"):
+            ckt.inject(model)
+    injection.undo()
+    assert torch.equal(answers(), before) and model(ids).logits.requires_grad
+
+
+def test_a_refused_model_is_left_as_it_was(torch, ckt, device):
+    model = small_llama(torch, device, hidden_act="gelu")
+    with pytest.raises(ValueError, match=r"model\.layers\.0\.mlp: hidden_act is 'gelu'"):
+        ckt.inject(model)
+    assert model.config._attn_implementation == "sdpa"
+    assert not any("forward" in vars(each) for each in model.modules())
+    with pytest.raises(ValueError, match="Linear has none of these modules"):
+        ckt.inject(model.lm_head)
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_injection_into_ltx(torch, ckt, compiled, device, per_token):
+    from video_step import RandomWeights, scene
+
+    source = RandomWeights("small")
+    model = video.upstream(source, device)
+    given = video.arguments(scene(source, (2, 3, 5), 9, per_token), device)
+    (before,) = model(**given)
+    with ckt.inject(model):
+        for function in (model,) if per_token else (model, compiled(model)):
+            assert 0 < video.distance(function(**given)[0].cpu(), before.cpu()) < 1e-3
+        layer = model.transformer_blocks[1].attn2.to_k
+        with layer.register_forward_hook(print), pytest.raises(ValueError, match="has hooks"):
+            model(**given)
+    assert torch.equal(model(**given)[0], before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_card", [True])
+def test_the_example(example, on_card):
+    printed = example("with_torch.py", "--backend", "aot_eager", without="")
+    assert "on cuda" in printed and "is Paris." in printed and "Undone: True" in printed
