@@ -1,17 +1,22 @@
 """Run the GPU tests, the sanitizers and the demo under the installed major, and record them."""
 
 import argparse
+import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import cuda_kernels as ck
 
 from . import record
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short"]
+STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo")
+KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^Measured")  # of a step's output
 Command = list[str]
 
 
@@ -26,42 +31,49 @@ def run(command: Command, seconds: int) -> subprocess.CompletedProcess[str]:
     )
 
 
-def steps(model: str | None, seconds: int) -> dict[str, list[Command]]:
-    """Each step's commands, which run side by side."""
+def commands(step: str, seconds: int) -> list[Command]:
+    """A step's commands, which run side by side."""
+    if step == "tests":
+        return [[*PYTEST, "-n", "auto", "tests/gpu"]]
+    if step == "pipelines":
+        chosen = "gpu" if ck.runtime.MAJOR == 13 else "gpu and not one_major"
+        workers = ["-n", "auto", "--maxprocesses", "12" if ck.runtime.MAJOR == 13 else "4"]
+        return [[*PYTEST, *workers, "--maxschedchunk=1", "-raP", "-m", chosen, "tests/pipelines"]]
+    if step == "demo":
+        return [[sys.executable, "examples/generate.py"]]
     listing = run([*PYTEST, "--collect-only", "-m", "sanitized", "tests/gpu"], seconds)
     tests = [line for line in listing.stdout.splitlines() if "::" in line]
     count = min(8, os.cpu_count() or 1)
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool"]
-    return {
-        "tests": [[*PYTEST, "-n", "auto", "tests/gpu"]],
-        # A sanitizer of its own for each share, since one that follows many workers can hang.
-        **{
-            tool: [[*sanitizer, tool, *PYTEST, *tests[share::count]] for share in range(count)]
-            for tool in ("memcheck", "racecheck")
-        },
-        "demo": [[sys.executable, "examples/demo.py", *filter(None, [model])]],
-    }
+    # A sanitizer of its own for each share, since one that follows many workers can hang.
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool", step]
+    return [[*sanitizer, *PYTEST, *tests[share::count]] for share in range(count)]
+
+
+def earlier(file: Path) -> dict[str, Any]:
+    """The steps that a record already has for these sources."""
+    found = json.loads(file.read_text()) if file.exists() else {}
+    current = found.get("sources") == record.source_hash()
+    return {step: found[step] for step in STEPS if current and step in found}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.qualify", description=__doc__)
-    parser.add_argument("--model", help="the demo's hub name or folder")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="all by default")
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     parser.add_argument("--timeout", type=int, default=1800, help="seconds for each step")
     options = parser.parse_args()
-    outcomes = {}
-    for name, commands in steps(options.model, options.timeout).items():
-        with ThreadPoolExecutor(len(commands)) as pool:
-            runs = list(pool.map(run, commands, [options.timeout] * len(commands)))
+    file, passed = options.results / f"gpu-tests-cu{ck.runtime.MAJOR}.json", True
+    for step in options.steps:
+        shares = commands(step, options.timeout)
+        with ThreadPoolExecutor(len(shares)) as pool:
+            runs = list(pool.map(run, shares, [options.timeout] * len(shares)))
         lines = [line for each in runs for line in each.stdout.splitlines()]
-        summary = [
-            each for each in lines if name == "demo" or "SUMMARY" in each or "passed" in each
-        ]
-        failures = [each.stdout[-3000:] for each in runs if each.returncode]
-        outcomes[name] = {"passed": not failures, "output": summary}
-        print(name, "FAILED" if failures else "passed", *(failures or summary), sep="\n  ")
-    record.write(options.results / f"gpu-tests-cu{ck.runtime.MAJOR}.json", outcomes)
-    return 0 if all(outcome["passed"] for outcome in outcomes.values()) else 1
+        summary = [each for each in lines if step == "demo" or KEPT.search(each)]
+        failures = [each.stdout for each in runs if each.returncode]
+        print(step, "FAILED" if failures else "passed", *(failures or summary), sep="\n  ")
+        record.write(file, earlier(file) | {step: {"passed": not failures, "output": summary}})
+        passed &= not failures
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

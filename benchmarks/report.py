@@ -1,4 +1,4 @@
-"""Turn the speed record into the tables and the plot of docs/speed.md. It needs no GPU."""
+"""Turn the records into the tables and plots of docs/speed.md and models.md. It needs no GPU."""
 
 import json
 import statistics
@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from .record import RESULTS, ROOT
 
 PAGE = ROOT / "docs/speed.md"
-MARK = "<!-- `python -m benchmarks` writes all below this line. -->\n"
+MARK = "<!-- `python -m benchmarks.report` writes all below this line. -->\n"
 TIMES = ("copy", "ours", "ours, no overlap")
+WORKS = {"text": "SmolLM2-135M, one token", "video": "LTX-Video 2B, one step"}
 COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
 
 
@@ -97,13 +98,19 @@ def width_table(widths: dict[str, dict[str, float]]) -> str:
     return table(("Time over a copy", "median", "worst even width", "worst odd width"), rows)
 
 
+def publish(page: Path, data: dict[str, Any], parts: list[str]) -> None:
+    origin = (
+        f"{data['card']}, driver {data['driver']}, NVRTC {data['nvrtc']}, "
+        f"torch {data['packages']['torch']}, sources `{data['sources']}`.\n"
+    )
+    page.write_text("\n".join([page.read_text().partition(MARK)[0] + MARK, origin, *parts]))
+
+
 def write(source: Path) -> None:
     data = json.loads(source.read_text())
     plot_kernels(data["kernels"], PAGE.with_name("speed.png"))
     plot_widths(data["widths"], PAGE.with_name("widths.png"))
     parts = [
-        f"{data['card']}, driver {data['driver']}, NVRTC {data['nvrtc']}, "
-        f"torch {data['packages']['torch']}, sources `{data['sources']}`.\n",
         "### Row ops\n",
         "![Time over a copy, for each op](speed.png)\n",
         kernel_table(
@@ -123,8 +130,51 @@ def write(source: Path) -> None:
         ),
         table(("Start-up", "Milliseconds"), ((k, f"{v:.0f}") for k, v in data["start"].items())),
     ]
-    PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *parts]))
+    publish(PAGE, data, parts)
+
+
+def model_table(contenders: list[dict[str, Any]], title: str) -> str:
+    peer = next(each["milliseconds"] for each in contenders if each["name"] == "torch.compile")
+    rows = (
+        (
+            each["name"],
+            f"{each['milliseconds']:.3g}",
+            f"**{peer / each['milliseconds']:.2f}**",
+            f"{each['target']:.1f}" if each["target"] else "",
+            str(each["MiB"]),
+        )
+        for each in contenders
+    )
+    return table((title, "ms", "speed over torch.compile", "goal", "peak MiB"), rows)
+
+
+def plot_models(data: dict[str, Any], path: Path) -> None:
+    figure = Figure((8, 2.4), layout="constrained")
+    for axes, (work, title) in zip(figure.subplots(1, 2), WORKS.items(), strict=True):
+        names, times = ([each[key] for each in data[work]] for key in ("name", "milliseconds"))
+        bars = axes.barh(names, times, color=[COLOURS[name.split(",")[0]] for name in names])
+        axes.bar_label(bars, [f"{each:.3g}" for each in times], padding=2, fontsize=8)
+        axes.set(xlabel="milliseconds", xlim=(0, 1.15 * max(times)))
+        axes.set_title(title, fontsize=10)
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=110)
+
+
+def write_models(source: Path) -> None:
+    data = json.loads(source.read_text())
+    plot_models(data, PAGE.with_name("models.png"))
+    parts = [
+        "![Time for a token and for a step](models.png)\n",
+        *(model_table(data[work], title) for work, title in WORKS.items()),
+        table(
+            ("From process start to first token", "Seconds"),
+            ((name, f"{value:.1f}") for name, value in data["first token"].items()),
+        ),
+        table(("Installed", "MB"), ((name, str(size)) for name, size in data["installed"].items())),
+    ]
+    publish(PAGE.with_name("models.md"), data, parts)
 
 
 if __name__ == "__main__":
     write(RESULTS / "speed.json")
+    write_models(RESULTS / "models.json")

@@ -1,0 +1,125 @@
+"""Time whole models beside torch eager and torch.compile, with their memory, size and start-up."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import cuda_kernels as ck
+
+from . import record, report
+
+TORCH = ("torch.compile", "torch eager")
+# Each contender, with the goal for torch.compile's time over its own.
+CONTENDERS: dict[str, dict[str, float | None]] = {
+    "text": {"ours": 2.5} | dict.fromkeys(TORCH),
+    "video": {"ours, bfloat16": 1.2, "ours, int8": 1.6, "ours, fp8": 1.6} | dict.fromkeys(TORCH),
+}
+
+
+def start(work: str, name: str, folder: str, **environment: str) -> subprocess.Popen[str]:
+    return subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.contender", work, name, folder],
+        cwd=record.ROOT,
+        env=os.environ | environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def answer(process: subprocess.Popen[str]) -> str:
+    assert process.stdout is not None
+    if line := process.stdout.readline():
+        return str(line)
+    raise RuntimeError(f"{process.args!r} failed")
+
+
+def memory_in_use() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query, text=True).split()))
+
+
+def race(folder: str) -> dict[str, list[dict[str, object]]]:
+    """All load and compile side by side, and then each has the card to itself."""
+    results: dict[str, list[dict[str, object]]] = {work: [] for work in CONTENDERS}
+    with ExitStack() as stack:
+        processes = {
+            (work, name): stack.enter_context(start(work, name, folder))
+            for work, names in CONTENDERS.items()
+            for name in names
+        }
+        for process in processes.values():
+            stack.callback(process.kill)
+        for process in processes.values():
+            answer(process)
+        for (work, name), process in processes.items():
+            print(file=process.stdin, flush=True)
+            milliseconds, before = float(answer(process)), memory_in_use()
+            process.kill()
+            process.wait()
+            # Neither side's pool gives memory back, so what the exit frees is the peak.
+            figures = {"milliseconds": round(milliseconds, 3), "MiB": before - memory_in_use()}
+            results[work].append({"name": name, **figures, "target": CONTENDERS[work][name]})
+            print(work, results[work][-1], flush=True)
+    return results
+
+
+def first_token(name: str, folder: str, cache: str) -> float:
+    began = time.perf_counter()
+    with start("first", name, folder, CUDA_KERNELS_CACHE=cache) as process:
+        answer(process)
+        process.kill()
+        return round(time.perf_counter() - began, 2)
+
+
+def installed_megabytes(requirement: str) -> int:
+    """Add up the files of a distribution and of all that it needs, but for compiled Python."""
+    sizes: dict[str, int] = {}
+
+    def add(wanted: Requirement) -> None:
+        found = metadata.distribution(wanted.name)
+        files = (each for each in found.files or () if each.suffix != ".pyc")
+        sizes[canonicalize_name(wanted.name)] = sum(each.size or 0 for each in files)
+        extras: Iterable[str] = wanted.extras or [""]
+        for each in map(Requirement, found.requires or ()):
+            needed = not each.marker or any(each.marker.evaluate({"extra": e}) for e in extras)
+            if needed and (each.extras or canonicalize_name(each.name) not in sizes):
+                add(each)
+
+    add(Requirement(requirement))
+    return round(sum(sizes.values()) / 1e6)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--results", type=Path, default=record.RESULTS)
+    results = parser.parse_args().results
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    ours = f"cuda-fused-kernels[cu{ck.runtime.MAJOR}]"
+    sizes = {"ours": installed_megabytes(ours), "torch": installed_megabytes("torch")}
+    figures = race(folder)
+    with tempfile.TemporaryDirectory() as cache:
+        first = {
+            "ours, cold": first_token("ours", folder, cache),
+            "ours, warm": first_token("ours", folder, cache),
+            "torch eager": first_token("torch eager", folder, cache),
+        }
+    print(sizes, first)
+    record.write(results / "models.json", figures | {"installed": sizes, "first token": first})
+    report.write_models(results / "models.json")
+
+
+if __name__ == "__main__":
+    main()
