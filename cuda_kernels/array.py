@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +15,7 @@ from .runtime.views import Holder, View
 from .typing import Array, DTypeLike, StreamLike
 
 _DLPACK_CUDA = 2
+_MakeView = Callable[[Any, Any], np.ndarray]
 
 
 class DeviceArray(Holder):
@@ -105,15 +107,14 @@ class DeviceArray(Holder):
         """Return a contiguous copy."""
         return self.astype(self._view.dtype, stream=stream)
 
-    def _derive(self, make_view: Callable[[Any], Any], dtype: str | None = None) -> "DeviceArray":
-        offset, shape, strides = self._layout.derive(make_view)
-        return DeviceArray(self._view.derive(offset, dtype or self._view.dtype, shape, strides))
+    def _derive(self, make_view: _MakeView, how: Any, dtype: str | None = None) -> "DeviceArray":
+        view = self._view
+        offset, shape, strides = _geometry(view.dtype, view.shape, view.strides, make_view, how)
+        return DeviceArray(view.derive(offset, dtype or view.dtype, shape, strides))
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        items = [_basic_index(item) for item in (key if isinstance(key, tuple) else (key,))]
-        if not any(item is Ellipsis for item in items):
-            items.append(Ellipsis)  # so that a single element is a view too
-        return self._derive(lambda ghost: ghost[tuple(items)])
+        items = key if isinstance(key, tuple) else (key,)
+        return self._derive(_indexed, tuple(map(_basic_index, items)))
 
     def __setitem__(self, key: Any, value: Array) -> None:
         """Copy a device array, or a host array or number, into the elements that `key` picks."""
@@ -124,24 +125,25 @@ class DeviceArray(Holder):
         ops.cast(source.broadcast_to(target.shape), target._view.dtype, out=target)
 
     def broadcast_to(self, shape: Shape) -> "DeviceArray":
-        return self._derive(lambda ghost: np.broadcast_to(ghost, shape, subok=True))
+        return self._derive(_broadcast, _integers((shape,)))
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         """Return a view with another shape. If the strides allow none, `copy()` first."""
         wanted = shape[0] if len(shape) == 1 else shape
         try:
-            return self._derive(lambda ghost: ghost.reshape(wanted, copy=False))
+            return self._derive(_reshaped, _integers(shape))
         except ValueError as error:
             advice = "; reshape its .copy()" if "copy" in str(error) else ""
             raise ValueError(f"{self!r} has no view of shape {wanted}: {error}{advice}") from None
 
     def transpose(self, *axes: Any) -> "DeviceArray":
-        return self._derive(lambda ghost: ghost.transpose(*axes))
+        reverses = not axes or (len(axes) == 1 and axes[0] is None)
+        return self._derive(np.transpose, None if reverses else _integers(axes))
 
     def view(self, dtype: DTypeLike) -> "DeviceArray":
         """Read the same bytes as another dtype. A different size changes the last axis."""
         name = dtypes.named(dtype)
-        return self._derive(lambda ghost: ghost.view(f"V{dtypes.ITEMSIZES[name]}"), name)
+        return self._derive(np.ndarray.view, f"V{dtypes.ITEMSIZES[name]}", name)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -174,9 +176,42 @@ class DeviceArray(Holder):
         return buffers.export(source._view, stream, versioned, bool(copy))
 
 
+@lru_cache(maxsize=4096)
+def _geometry(
+    dtype: str, shape: Shape, strides: Shape, make_view: _MakeView, how: Any
+) -> tuple[int, Shape, Shape]:
+    """A model takes the same views in every layer, and NumPy's answer costs more than a launch."""
+    return Layout(dtype, shape, strides).derive(lambda ghost: make_view(ghost, how))
+
+
+def _indexed(ghost: np.ndarray, items: tuple[Any, ...]) -> np.ndarray:
+    key = [slice(*item) if isinstance(item, tuple) else item for item in items]
+    if Ellipsis not in key:
+        key.append(Ellipsis)  # so that a single element is a view too
+    return ghost[tuple(key)]
+
+
+def _reshaped(ghost: np.ndarray, shape: Shape) -> np.ndarray:
+    return ghost.reshape(shape, copy=False)
+
+
+def _broadcast(ghost: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(ghost, shape, subok=True)
+
+
+def _integers(given: tuple[Any, ...]) -> Shape:
+    """Read sizes or axes, which come one by one or as one sequence."""
+    is_sequence = len(given) == 1 and np.iterable(given[0])
+    return tuple(map(operator.index, given[0] if is_sequence else given))
+
+
 def _basic_index(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    """Check an index, and make it fit to be a key: a slice becomes a tuple."""
+    if item is None or item is Ellipsis:
         return item
+    if isinstance(item, slice):
+        parts = item.start, item.stop, item.step
+        return tuple([part if part is None else operator.index(part) for part in parts])
     if isinstance(item, bool) or not isinstance(item, int | np.integer):
         kind = type(item).__name__
         raise TypeError(f"an index is of type {kind}; it must be an integer, a slice, None or ...")

@@ -54,3 +54,20 @@ def test_what_is_not_a_view_is_refused(driver):
     ]:
         with pytest.raises(error, match=message):
             attempt()
+
+
+def test_remembered_views_are_told_apart(driver):
+    array = ck.empty((4, 6))
+    for _ in range(2):
+        assert array.reshape(np.array([2, 12])).shape == array.reshape([2, -1]).shape == (2, 12)
+        assert array.transpose(None).shape == array.transpose((1, 0)).shape == (6, 4)
+        assert array[np.int64(1) : 3].ptr == array[1].ptr == array[1:][0].ptr == array.ptr + 24
+        assert array.view("int32")[1:3].dtype == np.int32 and array.T[1:3].strides == (4, 24)
+        assert array[0, :1].broadcast_to(3).strides == (0,)
+        for attempt in (
+            lambda: array[1.0:3],
+            lambda: array.reshape(2.0, 12),
+            lambda: array[1, True],
+        ):
+            with pytest.raises(TypeError):
+                attempt()
