@@ -1,6 +1,6 @@
 # `make demo` and `make test` set up all that they need, in .venv-* folders.
 PYTHON ?= python3
-PYTEST_FLAGS ?= -n auto
+PYTEST_FLAGS ?= -n auto --dist worksteal
 
 # CUDA 12 only where the driver is too old for 13.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1 | grep -o '^[0-9]*')

@@ -29,6 +29,11 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault("CUDA_KERNELS_CACHE", str(shared / "kernels"))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker waits for one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_packaging.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ck.is_available():
         reason = "no usable GPU; `cuda-kernels info` says why"

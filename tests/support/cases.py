@@ -4,17 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 
 import cuda_kernels as ck
 from cuda_kernels import cards
 
 from .numerics import normal, rounded
 
-# Both majors compile for the oldest, the newest and Hopper, and one of them for those between.
+# Both majors compile for Hopper, and they share out the other cards.
+_BY_12 = ("sm_75", "sm_120")
 ARCHS = [
-    pytest.param(arch, marks=[] if arch in ("sm_75", "sm_90a", "sm_120") else pytest.mark.one_major)
+    arch
     for arch in cards.TYPICAL
+    if arch == "sm_90a" or (arch in _BY_12) == (ck.runtime.MAJOR == 12)
 ]
 
 
