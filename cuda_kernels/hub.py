@@ -4,6 +4,7 @@ import json
 import platform
 import shutil
 import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 from . import __version__, runtime
@@ -51,6 +52,8 @@ def export(folder: Path) -> Path:
             shutil.copytree(source, draft / name, ignore=_LEFT_OUT)
         (draft / "__init__.py").write_text(_ENTRY)
         (draft / "metadata.json").write_text(json.dumps(metadata, indent=1) + "\n")
+        for installed in distributions(name="cuda-fused-kernels"):
+            (draft / "LICENSE").write_text(installed.read_text("licenses/LICENSE") or "")
         if variant.exists():
             variant.rename(Path(scratch, "old"))
         draft.rename(variant)

@@ -124,6 +124,8 @@ def _function(name: str) -> Callable[..., Any]:
             if isinstance(given[key], torch.dtype):
                 given[key] = str(given[key]).removeprefix("torch.")
         if name == "sample":
+            if not isinstance(given[first], torch.Tensor):
+                raise TypeError(f"sample: {first} must be a tensor")
             given["rng"] = torch.randint(2**63 - 1, (1,), device=given[first].device)
         results = registered(*[given.get(key) for key in fields])
         if passed is not None:
