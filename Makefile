@@ -18,8 +18,8 @@ demo: .venv-demo/installed-$(EXTRA)
 	.venv-demo/bin/python examples/generate.py
 
 test: lint .venv-cu12/installed .venv-cu13/installed
-	.venv-cu13/bin/pytest $(PYTEST_FLAGS)
-	.venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
+	OMP_NUM_THREADS=1 .venv-cu13/bin/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 .venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
 
 lint: .venv-cu13/tools
 	.venv-cu13/bin/python -m codegen --check

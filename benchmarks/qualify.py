@@ -16,7 +16,7 @@ from . import record
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short"]
 STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo")
-KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^Measured")  # of a step's output
+KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 Command = list[str]
 
 

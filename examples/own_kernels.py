@@ -12,6 +12,8 @@ from numba import cuda
 
 import cuda_kernels as ck
 
+vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it, and NumPy 2.5 has none
+
 clamp = cupy.ElementwiseKernel("T x", "T y", "y = min(max(x, -1.f), 1.f)", "clamp")
 
 

@@ -46,6 +46,7 @@ def repository(tmp_path):
 
 def test_a_packed_wheel_from_a_git_url(repository, tmp_path, recording_driver):
     packed = os.environ | {"CUDA_KERNELS_ARCHS": "sm_90a,sm_80"}
+    packed["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimised, which builds in half the time
     pip = [sys.executable, "-m", "pip"]
     output(*pip, "wheel", "--no-deps", "-w", tmp_path, f"git+file://{repository}", env=packed)
     (wheel,) = tmp_path.glob("cuda_fused_kernels-*-cp311-abi3-*.whl")

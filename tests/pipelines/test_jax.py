@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from cuda_kernels import dispatch
 @pytest.fixture
 def jax(on_card):
     module = pytest.importorskip("jax")
+    if on_card and not any(metadata.distributions(name=f"jax-cuda{ck.runtime.MAJOR}-plugin")):
+        pytest.skip("JAX is not built for this CUDA major, and would load another NVRTC")
     with module.default_device(module.devices("cuda" if on_card else "cpu")[0]):
         yield module
 
