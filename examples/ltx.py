@@ -60,6 +60,10 @@ class Transformer:
         source.require("norm_elementwise_affine", False, None)
         source.require("patch_size", 1, None)
         source.require("patch_size_t", 1, None)
+        source.require("standardization_norm", "rms_norm", None)
+        source.require("positional_embedding_theta", 10000, None)
+        source.require("positional_embedding_max_pos", [20, 2048, 2048], None)
+        source.require("rope_type", "interleaved", None)
         self.source, self.on_card, self.form = source, on_card, form
         self.dtype = "float32" if form == "float32" else "bfloat16"
         self.heads, self.eps = (

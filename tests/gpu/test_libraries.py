@@ -1,7 +1,6 @@
 """Each array library: results come back in it, without copies, in the order of its streams."""
 
 import gc
-import os
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from support.stalls import stall
 import cuda_kernels as ck
 
 pytestmark = pytest.mark.gpu
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture

@@ -64,3 +64,12 @@ def test_dask(example, on_card, tmp_path, monkeypatch):
     printed = example("with_dask.py", "--rows", 3000)
     assert f"3 {'cupy' if on_card else 'numpy'} chunks" in printed and errors(printed)[0] < 1e-5
     assert any(tmp_path.glob("*.ckbin")) == on_card
+
+
+@pytest.mark.parametrize("on_card", [False])
+def test_joining_a_dask_cluster(example, on_card, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with distributed.LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0") as cluster:
+        printed = example("with_dask.py", "--scheduler", cluster.scheduler_address, "--rows", 1100)
+    assert "2 numpy chunks on 1 worker" in printed and errors(printed)[0] < 1e-5

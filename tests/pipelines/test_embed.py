@@ -6,7 +6,7 @@ import pytest
 pytestmark = pytest.mark.one_major
 pytest.importorskip("tokenizers")
 
-from checkpoint import Checkpoint  # noqa: E402
+from checkpoint import Checkpoint, ModelError  # noqa: E402
 from embed import MODEL, SENTENCES, Encoder  # noqa: E402
 
 
@@ -21,6 +21,14 @@ def test_minilm(on_card):
     cosines = (np.array(got.tolist()) * wanted).sum(-1)
     print(f"Measured: the least cosine is {cosines.min():.6f}")
     assert cosines.min() >= 0.999 and cosines.max() <= 1.0001
+
+
+def test_another_pooling_is_refused(tmp_path):
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "hidden_act": "gelu"}')
+    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    with pytest.raises(ModelError, match="pooling_mode_cls_token"):
+        Encoder(Checkpoint(str(tmp_path)), np)
 
 
 def test_the_example(example, on_card):

@@ -172,6 +172,36 @@ def test_injection_into_ltx(torch, ckt, compiled, device, per_token):
     assert torch.equal(model(**given)[0], before)
 
 
+@pytest.mark.parametrize("on_card", [False])
+def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_card):
+    from video_step import RandomWeights
+
+    for change, message in [
+        (lambda block: setattr(block.norm1, "weight", torch.ones(128)), "norm_elementwise_affine"),
+        (lambda block: setattr(block.ff.net[0], "approximate", "none"), "activation_fn"),
+        (lambda block: setattr(block.attn1, "processor", object()), "usual processor"),
+        (lambda block: setattr(block.attn2.processor, "_parallel_config", 1), "one device"),
+        (lambda block: setattr(block.attn1, "to_q", torch.nn.Identity()), "merge any adapter"),
+    ]:
+        model = video.upstream(RandomWeights("small"), "cpu")
+        change(model.transformer_blocks[1])
+        with pytest.raises(ValueError, match=rf"transformer_blocks\.1: .*{message}"):
+            ckt.inject(model)
+    model = small_llama(torch, "cpu", attention_dropout=0.1).train()
+    with ckt.inject(model), torch.no_grad(), pytest.raises(ValueError, match="no dropout"):
+        model(torch.tensor([[1, 2]]))
+
+
+@pytest.mark.parametrize("on_card", [False])
+def test_all_sizes_dynamic_but_those_marked(torch, ckt, compiled, on_card):
+    def product(x, weight):
+        return ckt.linear(ckt.hadamard(x), weight)
+
+    x, weight = torch.randn(5, 64), torch.randn(24, 64)
+    torch._dynamo.mark_static(x, 1), torch._dynamo.mark_static(weight)
+    assert torch.equal(compiled(product, dynamic=True)(x, weight), product(x, weight))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_card", [True])
 def test_the_example(example, on_card):

@@ -81,6 +81,25 @@ def test_a_file_as_q8_kernels_converts_it(tmp_path):
         Checkpoint(str(file), "transformer")
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("activation_fn", "geglu"),
+        ("norm_elementwise_affine", True),
+        ("patch_size", 2),
+        ("standardization_norm", "layer_norm"),
+        ("positional_embedding_theta", 500),
+        ("positional_embedding_max_pos", [20, 1024, 1024]),
+        ("rope_type", "split"),
+    ],
+)
+def test_unsupported_configs(key, value):
+    source = RandomWeights("small")
+    source.config[key] = value
+    with pytest.raises(ModelError, match=f"config's {key} is"):
+        Transformer(source, False)
+
+
 def test_the_example(example):
     printed = example("video_step.py", "--size", "small", "--per-token")
     assert "The weights are random." in printed and printed.count("from bfloat16") == 3
