@@ -128,11 +128,13 @@ class Bound:
     most: float = FLOAT32_LARGEST
     whole: bool = False
 
-    def refusal(self, label: str, value: float) -> ValueError:
+    def check(self, label: str, value: float) -> None:
+        if self.least <= value <= self.most and not (self.whole and value % 1):
+            return
         limits = "a whole number" if self.whole else "finite in float32"
         limits += f" and at least {self.least}" * (self.least > -FLOAT32_LARGEST)
         limits += f" and at most {self.most}" * (self.most < FLOAT32_LARGEST)
-        return ValueError(f"{label} is {value}; it must be {limits}")
+        raise ValueError(f"{label} is {value}; it must be {limits}")
 
 
 @dataclass(frozen=True)

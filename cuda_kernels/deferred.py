@@ -8,10 +8,8 @@ import numpy as np
 from . import dtypes
 from .contract import Call
 from .dispatch import Operation
-from .layout import Layout
+from .layout import NUMBER, Layout
 from .overrides import Request, asking
-
-_NUMBER = Layout("float32", (), (), is_number=True)
 
 
 def is_number(value: object) -> bool:
@@ -45,12 +43,10 @@ class Deferred:
     def bind(self, arrays: Mapping[str, Layout]) -> Call:
         """Check the call, given the layout of each input that is no number."""
         operation = self.operation
-        known = dict.fromkeys(self.inputs, _NUMBER) | dict(arrays)
+        known = dict.fromkeys(self.inputs, NUMBER) | dict(arrays)
         layouts = [known.get(name) for name in operation.input_names]
         call = operation.bind(layouts, None, operation.options(self.values))
         for operand, name in zip(call.contract.inputs, operation.input_names, strict=True):
             if bound := call.bounds.get(operand.name):
-                number = float(np.float32(self.inputs[name]))
-                if not bound.least <= number <= bound.most or (bound.whole and number % 1):
-                    raise bound.refusal(self.label(name), number)
+                bound.check(self.label(name), float(np.float32(self.inputs[name])))
         return call

@@ -185,10 +185,7 @@ class Prepared:
             else names.index(output.given or "")
             for output in contract.outputs
         )
-        self.bounds = tuple(
-            (names.index(name), bound.least, bound.most, bound.whole, bound)
-            for name, bound in call.bounds.items()
-        )
+        self.bounds = tuple((names.index(name), bound) for name, bound in call.bounds.items())
         self.scratch = scratch and (contract.struct.field("scratch").offset, *scratch)
         self.scalar_slots = [contract.struct.field(each.name).offset for each in contract.scalars]
         self.operands = []

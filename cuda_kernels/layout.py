@@ -124,3 +124,6 @@ class Layout:
                     return True
             reach += (size - 1) * stride
         return False
+
+
+NUMBER = Layout("float32", (), (), is_number=True)

@@ -7,18 +7,18 @@
 # seal input cuda_kernels/include/ck/rows.h 430e06dc72e4b7a4ae37095ecc613492dc03aaeb6f030465dc6ea5a0b9f20df1
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
 # seal input cuda_kernels/ops/attention/contract.h de2ed781a03c3ea0732855fe84bac13b3be8b20fc3b3d73fa774481827d129a2
-# seal input cuda_kernels/ops/cache/contract.h 0e8ff7dc9566e2808188487cf71a99a06df6fae7e5128e3b0893153e16fb2143
+# seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-# seal input cuda_kernels/ops/linear/contract.h dd1bedf2eec2027b24ebf570d2239e83d32bad02444354d110323f1d63624bac
+# seal input cuda_kernels/ops/linear/contract.h 1a7412e3acb05746c8561df97cf49db64d77615526b6869be78dfafc3220bb89
 # seal input cuda_kernels/ops/merge/contract.h 736f566de0ee5851f64a6a13fd76f25fc541f65e04d08afa54e48257bf68b82e
 # seal input cuda_kernels/ops/norm/contract.h a5e629cee8fc70fe7e7ba3e7fb8746eb709da1bc5a82fffa7a64d352f6c5e003
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal content 908b85bea42aef535ec75ad511425d013ceda80f7eac6555b78a239fe4576a0d
+# seal content 2f79e3f25f1991eaed2c304182d9b1e2e7619ec87a274b7eb60f68dea3295a84
 
 """Checked wrappers of the CUDA 12.9 driver API, each resolved at its first call."""
 

@@ -7,18 +7,18 @@
 # seal input cuda_kernels/include/ck/rows.h 430e06dc72e4b7a4ae37095ecc613492dc03aaeb6f030465dc6ea5a0b9f20df1
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
 # seal input cuda_kernels/ops/attention/contract.h de2ed781a03c3ea0732855fe84bac13b3be8b20fc3b3d73fa774481827d129a2
-# seal input cuda_kernels/ops/cache/contract.h 0e8ff7dc9566e2808188487cf71a99a06df6fae7e5128e3b0893153e16fb2143
+# seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-# seal input cuda_kernels/ops/linear/contract.h dd1bedf2eec2027b24ebf570d2239e83d32bad02444354d110323f1d63624bac
+# seal input cuda_kernels/ops/linear/contract.h 1a7412e3acb05746c8561df97cf49db64d77615526b6869be78dfafc3220bb89
 # seal input cuda_kernels/ops/merge/contract.h 736f566de0ee5851f64a6a13fd76f25fc541f65e04d08afa54e48257bf68b82e
 # seal input cuda_kernels/ops/norm/contract.h a5e629cee8fc70fe7e7ba3e7fb8746eb709da1bc5a82fffa7a64d352f6c5e003
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal content 9e3f7b706dcb2fc8ff8b33121184d6f14498b816c2df0b52fd0490a4e91ee4f5
+# seal content 407c5b3010e8a949a2b354d72c7f9037123662aa62446ac89ba78f59b0dde39b
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -163,36 +163,36 @@ STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1168, (
     params.Field("y", 960, STRUCTS["ck::Array"], None),
     params.Field("lse", 1064, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::CacheSizes"] = params.Struct("ck::CacheSizes", 24, (
+STRUCTS["ck::CacheSizes"] = params.Struct("ck::CacheSizes", 40, (
     params.Field("tokens", 0, 'q', None),
-    params.Field("slots", 8, 'q', None),
-    params.Field("page_size", 16, 'q', None),
+    params.Field("slots", 8, 'Q', None),
+    params.Field("page_size", 16, STRUCTS["ck::Divisor"], None),
 ))
-STRUCTS["ck::AppendKv"] = params.Struct("ck::AppendKv", 752, (
+STRUCTS["ck::AppendKv"] = params.Struct("ck::AppendKv", 768, (
     params.Field("sizes", 0, STRUCTS["ck::CacheSizes"], None),
-    params.Field("k", 24, STRUCTS["ck::Array"], None),
-    params.Field("v", 128, STRUCTS["ck::Array"], None),
-    params.Field("k_cache", 232, STRUCTS["ck::Array"], None),
-    params.Field("v_cache", 336, STRUCTS["ck::Array"], None),
-    params.Field("slots", 440, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 544, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 648, STRUCTS["ck::Array"], None),
+    params.Field("k", 40, STRUCTS["ck::Array"], None),
+    params.Field("v", 144, STRUCTS["ck::Array"], None),
+    params.Field("k_cache", 248, STRUCTS["ck::Array"], None),
+    params.Field("v_cache", 352, STRUCTS["ck::Array"], None),
+    params.Field("slots", 456, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 560, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 664, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::RopeAppendKv"] = params.Struct("ck::RopeAppendKv", 1280, (
+STRUCTS["ck::RopeAppendKv"] = params.Struct("ck::RopeAppendKv", 1296, (
     params.Field("sizes", 0, STRUCTS["ck::CacheSizes"], None),
-    params.Field("q", 24, STRUCTS["ck::Array"], None),
-    params.Field("k", 128, STRUCTS["ck::Array"], None),
-    params.Field("v", 232, STRUCTS["ck::Array"], None),
-    params.Field("cos", 336, STRUCTS["ck::Array"], None),
-    params.Field("sin", 440, STRUCTS["ck::Array"], None),
-    params.Field("positions", 544, STRUCTS["ck::Array"], None),
-    params.Field("k_cache", 648, STRUCTS["ck::Array"], None),
-    params.Field("v_cache", 752, STRUCTS["ck::Array"], None),
-    params.Field("slots", 856, STRUCTS["ck::Array"], None),
-    params.Field("interleaved", 960, '?', None),
-    params.Field("k_scale", 968, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1072, STRUCTS["ck::Array"], None),
-    params.Field("y", 1176, STRUCTS["ck::Array"], None),
+    params.Field("q", 40, STRUCTS["ck::Array"], None),
+    params.Field("k", 144, STRUCTS["ck::Array"], None),
+    params.Field("v", 248, STRUCTS["ck::Array"], None),
+    params.Field("cos", 352, STRUCTS["ck::Array"], None),
+    params.Field("sin", 456, STRUCTS["ck::Array"], None),
+    params.Field("positions", 560, STRUCTS["ck::Array"], None),
+    params.Field("k_cache", 664, STRUCTS["ck::Array"], None),
+    params.Field("v_cache", 768, STRUCTS["ck::Array"], None),
+    params.Field("slots", 872, STRUCTS["ck::Array"], None),
+    params.Field("interleaved", 976, '?', None),
+    params.Field("k_scale", 984, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1088, STRUCTS["ck::Array"], None),
+    params.Field("y", 1192, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::Cast"] = params.Struct("ck::Cast", 432, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
@@ -247,6 +247,8 @@ STRUCTS["ck::Linear"] = params.Struct("ck::Linear", 1856, (
     params.Field("residual", 1616, STRUCTS["ck::Array"], None),
     params.Field("out_dtype", 1720, 'q', None),
     params.Field("fast", 1728, '?', None),
+    params.Field("normalize", 1729, '?', None),
+    params.Field("eps", 1732, 'f', None),
     params.Field("y", 1736, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::MergeAttention"] = params.Struct("ck::MergeAttention", 784, (
@@ -634,6 +636,8 @@ CONTRACTS["linear"] = contract.Contract(
         contract.Scalar("activation", "choice", ('relu', 'silu', 'gelu', 'gelu_tanh', 'swiglu', 'geglu', None)),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', 'float8_e4m3fn', 'float8_e5m2', 'int32', None)),
         contract.Scalar("fast", "flag", ()),
+        contract.Scalar("normalize", "flag", ()),
+        contract.Scalar("eps", "real", ()),
     ),
     error=2e-05,
     error_of="terms",

@@ -1,4 +1,4 @@
-"""A Llama-style model over a paged cache, in eight kernels for each layer."""
+"""A Llama-style model over a paged cache, in six kernels for each layer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,11 @@ from checkpoint import Checkpoint, ModelError, progress
 import cuda_kernels as ck
 
 PAGE = 16  # tokens
+
+
+@ck.fuse
+def scaled(weight: Any, by: Any, dtype: str) -> Any:
+    return (weight * by).astype(dtype)
 
 
 class Llama:
@@ -44,6 +49,11 @@ class Llama:
             ready = [each if each is None else self.put(each) for each in arrays]
             return [a if a is None or a.dtype == dtype else ck.cast(a, dtype) for a in ready]
 
+        def after(norm: str, weight: Any, bias: Any) -> list[Any]:
+            """Fold a norm's weight into the product that follows it, which then normalises too."""
+            by = self.put(source.tensor(f"{norm}.weight", width))
+            return [scaled(self.put(weight), by, dtype), *weights(bias)]
+
         q, kv = self.heads * self.dim, self.kv_heads * self.dim
         self.layers = []
         for index in progress(size("num_hidden_layers"), "Loading"):
@@ -51,11 +61,11 @@ class Llama:
             qkv = [f"{at}.self_attn.{each}_proj" for each in "qkv"]
             gate_up = [f"{at}.mlp.{each}_proj" for each in ("gate", "up")]
             layer = {
-                "norm": weights(source.tensor(f"{at}.input_layernorm.weight", width)),
-                "qkv": weights(*source.layers(qkv, [q, kv, kv], width)),
+                "qkv": after(f"{at}.input_layernorm", *source.layers(qkv, [q, kv, kv], width)),
                 "out": weights(*source.layers([f"{at}.self_attn.o_proj"], [width], q)),
-                "mlp_norm": weights(source.tensor(f"{at}.post_attention_layernorm.weight", width)),
-                "gate_up": weights(*source.layers(gate_up, [mlp, mlp], width)),
+                "gate_up": after(
+                    f"{at}.post_attention_layernorm", *source.layers(gate_up, [mlp, mlp], width)
+                ),
                 "down": weights(*source.layers([f"{at}.mlp.down_proj"], [width], mlp)),
             }
             self.layers.append(layer)
@@ -119,17 +129,16 @@ class Batch:
         model = self.model
         heads, keys = model.heads, model.heads + model.kv_heads
         (cos, sin), x = self.tables, ck.embedding(model.table, ids)
+        norm = {"normalize": True, "eps": model.eps}
         for layer, (k_cache, v_cache) in zip(model.layers, self.caches, strict=True):
-            h = ck.rms_norm(x, *layer["norm"], eps=model.eps)
-            qkv = ck.linear(h, *layer["qkv"]).reshape(len(x), -1, model.dim)
+            qkv = ck.linear(x, *layer["qkv"], **norm).reshape(len(x), -1, model.dim)
             q, k, v = qkv[:, :heads], qkv[:, heads:keys], qkv[:, keys:]
             q = ck.rope_append_kv(q, k, v, cos, sin, positions, k_cache, v_cache, slots)
             h = ck.paged_attention(
                 q, k_cache, v_cache, self.pages, lengths, query_start=starts, window=model.window
             )
             ck.linear(h.reshape(len(x), -1), *layer["out"], residual=x, out=x)
-            h = ck.rms_norm(x, *layer["mlp_norm"], eps=model.eps)
-            h = ck.linear(h, *layer["gate_up"], activation="swiglu")
+            h = ck.linear(x, *layer["gate_up"], **norm, activation="swiglu")
             ck.linear(h, *layer["down"], residual=x, out=x)
         return x
 

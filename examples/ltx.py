@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     times: Any  # sinusoids, [batch, 1 or tokens, 256]
     text: Any  # [batch, words, channels]
     mask: Any  # additive, [batch, 1, 1, words]
-    cos: Any  # [tokens, width / 2]
+    cos: Any  # [tokens, 1, width / 2]
     sin: Any
 
 
@@ -85,8 +85,11 @@ class Transformer:
             )
         }
         self.table = self.put(source.tensor("scale_shift_table", 2, width))
-        layers = progress(source.size("num_layers"), "Loading")
-        self.blocks = [self.block(f"transformer_blocks.{index}") for index in layers]
+        names = [f"transformer_blocks.{index}" for index in range(source.size("num_layers"))]
+        # Every block reads the same text, so one product makes all their keys and values.
+        self.text_kv = self.product(*(f"{at}.attn2.to_{each}" for at in names for each in "kv"))
+        self.text_k_norms = self.norms(*(f"{at}.attn2.norm_k" for at in names))
+        self.blocks = [self.block(names[index]) for index in progress(len(names), "Loading")]
         del self.source
 
     def put(self, array: Any, dtype: str = "") -> Any:
@@ -95,27 +98,25 @@ class Transformer:
         return ck.cast(ck.to_device(array) if self.on_card else array, dtype or self.dtype)
 
     def block(self, at: str) -> dict[str, Any]:
-        width, tensor = self.width, self.source.tensor
-
-        def product(*names: str, n: int = width, k: int = width) -> dict[str, Any]:
-            weight, bias = self.source.layers([f"{at}.{s}" for s in names], [n] * len(names), k)
-            return {"bias": self.put(bias), **self.weight(weight, f"{at}.{names[0]}")}
-
         return {
-            "table": self.put(tensor(f"{at}.scale_shift_table", 6, width)),
-            "qkv": product("attn1.to_q", "attn1.to_k", "attn1.to_v"),
-            "out": product("attn1.to_out.0"),
-            "text_q": product("attn2.to_q"),
-            "text_kv": product("attn2.to_k", "attn2.to_v"),
-            "text_out": product("attn2.to_out.0"),
-            "up": product("ff.net.0.proj", n=4 * width),
-            "down": product("ff.net.2", k=4 * width),
-            "norms": [
-                self.put(tensor(f"{at}.attn{n}.norm_{each}.weight", width))
-                for n in "12"
-                for each in "qk"
-            ],
+            "table": self.put(self.source.tensor(f"{at}.scale_shift_table", 6, self.width)),
+            "qkv": self.product(*(f"{at}.attn1.to_{each}" for each in "qkv")),
+            "qk_norms": self.norms(f"{at}.attn1.norm_q", f"{at}.attn1.norm_k"),
+            "out": self.product(f"{at}.attn1.to_out.0"),
+            "text_q": self.product(f"{at}.attn2.to_q"),
+            "text_q_norm": self.norms(f"{at}.attn2.norm_q")[0],
+            "text_out": self.product(f"{at}.attn2.to_out.0"),
+            "up": self.product(f"{at}.ff.net.0.proj", n=4),
+            "down": self.product(f"{at}.ff.net.2", k=4),
         }
+
+    def norms(self, *names: str) -> Any:
+        return self.put(np.stack([self.source.tensor(f"{n}.weight", self.width) for n in names]))
+
+    def product(self, *names: str, n: int = 1, k: int = 1) -> dict[str, Any]:
+        """Stack layers whose weights are `n` by `k` times the model's width."""
+        weight, bias = self.source.layers(names, [n * self.width] * len(names), k * self.width)
+        return {"bias": self.put(bias), **self.weight(weight, names[0])}
 
     def weight(self, stored: np.ndarray, name: str) -> dict[str, Any]:
         """An e4m3 weight is taken as q8_kernels rotated it. Any other is converted likewise."""
@@ -140,6 +141,7 @@ class Transformer:
         turns = rates[:, None] * (2 * places / (20, 2048, 2048) - 1)[:, None]
         turns = np.pad(turns.reshape(len(places), -1), ((0, 0), (self.width % 6 // 2, 0)))
         mask = np.where(is_word, 0, -10000)[:, None, None]
+        turns = turns[:, None]
         tables = (self.put(np.float32(t), "float32") for t in (mask, np.cos(turns), np.sin(turns)))
         return Inputs(self.put(np.float32(times)), self.put(text), *tables)
 
@@ -163,24 +165,24 @@ class Transformer:
         )
         times = ck.linear(ck.silu(time), *plain["time_3"]).reshape(*time.shape[:2], 6, width)
         text = ck.linear(given.text, *plain["text_1"], activation="gelu_tanh")
-        text = self.ready(ck.linear(text, *plain["text_2"]))
-        for block in self.blocks:
+        text = linear(self.ready(ck.linear(text, *plain["text_2"])), self.text_kv)
+        keys, values = text.reshape(*text.shape[:2], -1, 2, width).transpose(3, 0, 1, 2, 4)
+        ck.rms_norm(keys, self.text_k_norms, eps=1e-5, out=keys)
+        for index, block in enumerate(self.blocks):
             table = add(block["table"], times).transpose(2, 0, 1, 3)
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = table
-            q_norm, k_norm, text_q_norm, text_k_norm = block["norms"]
 
             qkv = linear(modulate(x, scale, shift, self.eps, self.form), block["qkv"])
-            q, k, v = (qkv[..., start : start + width] for start in (0, width, 2 * width))
-            for rows, norm in ((q, q_norm), (k, k_norm)):
-                ck.rms_norm_rope(rows, norm, *given[3:], eps=1e-5, interleaved=True, out=rows)
-            linear(self.attend(q, k, v), block["out"], gate=gate, residual=x, out=x)
+            qkv = qkv.reshape(*x.shape[:2], 3, width)
+            qk = qkv[:, :, :2]
+            ck.rms_norm_rope(qk, block["qk_norms"], *given[3:], eps=1e-5, interleaved=True, out=qk)
+            h = self.attend(*qkv.transpose(2, 0, 1, 3))
+            linear(h, block["out"], gate=gate, residual=x, out=x)
 
-            q = ck.rms_norm(linear(self.ready(x), block["text_q"]), text_q_norm, eps=1e-5)
-            kv = linear(text, block["text_kv"])
-            k = ck.rms_norm(kv[..., :width], text_k_norm, eps=1e-5)
-            linear(
-                self.attend(q, k, kv[..., width:], given.mask), block["text_out"], residual=x, out=x
-            )
+            q = linear(self.ready(x), block["text_q"])
+            ck.rms_norm(q, block["text_q_norm"], eps=1e-5, out=q)
+            h = self.attend(q, keys[:, :, index], values[:, :, index], given.mask)
+            linear(h, block["text_out"], residual=x, out=x)
 
             h = modulate(x, mlp_scale, mlp_shift, self.eps, self.form)
             h = self.ready(linear(h, block["up"], activation="gelu_tanh"))

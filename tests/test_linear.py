@@ -28,12 +28,16 @@ def plan(*args, like="sm_90a", regime=None, **kwargs):
     st.integers(1, 40),
     st.sampled_from(products.TYPES),
     st.sampled_from([None, *products.ACTIVATIONS]),
+    st.booleans(),
 )
-def test_against_torch(leading, n, k, types, activation):
+def test_against_torch(leading, n, k, types, activation, normalize):
     torch = pytest.importorskip("torch")
     f = torch.nn.functional
     arguments = everything(tuple(leading), n, k, *types[:2], activation)
     t = {name: torch.tensor(exact(a)) for name, a in arguments.items() if name != "activation"}
+    if normalize and "8" not in types[0]:
+        arguments |= {"normalize": True, "eps": 0.25}
+        t["x"] = f.rms_norm(t["x"], (k,), eps=0.25)
     z = f.linear(t["x"] * t["x_scale"], t["weight"] * t["weight_scale"], t["bias"])
     active = {
         None: lambda: z,
@@ -67,6 +71,8 @@ LONG = np.broadcast_to(np.int8(1), (1, 1 << 17))
     ("arguments", "error", "message"),
     [
         ({"weight": W[:, :31]}, ValueError, r"weight has shape \(10, 31\); it must be \(n, 32\)"),
+        ({"x": Q, "weight": Q, "normalize": True}, TypeError, "normalize needs 16 or 32 bits"),
+        ({"normalize": True, "eps": 0.0}, ValueError, "eps is 0.0"),
         ({"weight": W.T}, ValueError, "pass its transpose"),
         ({"weight": W[0]}, ValueError, r"weight has shape \(32,\); it must be \(n, 32\)$"),
         ({"weight": W[None]}, ValueError, "weight has shape"),
@@ -180,7 +186,7 @@ def assert_compiles(each, arch):
 
 @pytest.mark.parametrize("arch", cases.ARCHS)
 def test_every_regime_compiles(arch):
-    arguments = everything((70,), 64, 64, "float16", E4, "swiglu")
+    arguments = everything((70,), 64, 64, "float16", E4, "swiglu") | {"normalize": True}
     regimes = {"sm_75": ["few_rows", "general"], "sm_90a": products.REGIMES}
     for regime in regimes.get(arch, products.REGIMES[1:]):
         assert_compiles(plan(**arguments, like=arch, regime=regime), arch)

@@ -13,13 +13,13 @@ from .. import dispatch, runtime
 from ..build.units import Unit
 from ..contract import Bound, Call, Contract, Operand, check_result
 from ..dtypes import exact
-from ..layout import Layout
+from ..layout import NUMBER, Layout
 from ..params import Field, Struct
 from ..plan import Plan, Target
 from ..rows.planner import plan_kernel
 from .lowering import Lowering
 from .trace import Trace, ancestors, trace
-from .values import ARITHMETIC, NUMBER, Value, refuse
+from .values import ARITHMETIC, Value, refuse
 
 
 @dataclass(frozen=True)

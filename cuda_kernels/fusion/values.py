@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import dtypes
-from ..layout import Layout, Shape
+from ..layout import NUMBER, Layout, Shape
 from ..runtime import call, ops
 from ..typing import DTypeLike
 
@@ -102,7 +102,6 @@ def _define_operators() -> None:
 
 _define_operators()
 
-NUMBER = Layout("float32", (), (), is_number=True)
 
 
 def traced(value: Any, user: str) -> Value:

@@ -305,12 +305,9 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     cdef Work *work = &call.work
     cdef Py_ssize_t i, j
     cdef int64_t distance
-    cdef double least, most, number
     if plan.bounds is not None:
-        for i, least, most, whole, bound in plan.bounds:
-            number = (<View>work.views[i]).number
-            if not least <= number <= most or (whole and number % 1):
-                raise bound.refusal(labels(op, call)[i], number)
+        for i, bound in plan.bounds:
+            bound.check(labels(op, call)[i], (<View>work.views[i]).number)
     for i in range(0 if work.changed else work.written, work.count):
         if work.views[i] == NULL or not is_written(work, i):
             continue

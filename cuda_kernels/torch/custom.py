@@ -76,6 +76,9 @@ class Custom:
             for name, each in deferred.inputs.items()
             if isinstance(each, torch.Tensor)
         }
+        if self.contract.name == "hadamard" and layouts["x"].shape:  # its width cannot be a symbol
+            *leading, width = layouts["x"].shape
+            layouts["x"] = Layout.contiguous(layouts["x"].dtype, (*leading, int(width)))
         if "rng" in layouts:
             layouts["rng"] = Layout.contiguous("uint64", (3,))
         call = deferred.bind(layouts)

@@ -319,3 +319,34 @@ def test_exact_allocations(regime, types):
     for tile in tiles:
         with ck.force(regime, **tile):
             assert_product(ck.linear(**on_device(arguments)).numpy(), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("regime", "x", "weight", "tile"),
+    [(r, "bfloat16", "bfloat16", t) for r, x, _, t in products.TILES if x != E4 and r != "hopper"]
+    + [each for each in products.TILES if each[0] == "hopper" and each[1] != E4],
+)
+def test_normalized_rows_in_each_tile(regime, x, weight, tile):
+    """Rows differ in size, and blocks take several tiles, with boxes between their operands."""
+    arguments = everything((21 * tile.rows + 5,), 15 * tile.columns - 8, 208, x, weight, None)
+    sizes = 2.0 ** (np.arange(len(arguments["x"])) % 11 - 7)[:, None]
+    arguments["x"] = rounded(exact(arguments["x"]) * sizes, x)
+    with products.forcing(regime, tile):
+        check(**arguments | {"gate": None}, normalize=True, eps=1e-4)
+
+
+@pytest.mark.sanitized
+@every_regime
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_normalized_rows_that_are_zero_huge_or_nan(regime, dtype):
+    arguments = everything((3, 3), 40, 136, dtype, activation="swiglu")
+    arguments["x"][0] = np.array([0, 1e25, np.nan])[:, None]
+    with ck.force(regime):
+        got = check(**arguments, normalize=True, fast=True)
+    assert np.isnan(got[0, 1:]).all() and np.isfinite(got[0, 0]).all()
+
+
+@pytest.mark.parametrize("k", [0, 1, 77])
+def test_normalized_rows_of_any_layout(k):
+    x, weight = matrix((k, 70), "float16").T, matrix((9, k), "float16", 1)
+    check(x=x, weight=weight, bias=normal(9), normalize=True)

@@ -125,7 +125,7 @@ def saved(tmp_path_factory):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),
         ({"intermediate_size": 90}, r"gate_proj.weight is F32 of shape \(96, 64\)"),
-        ({"num_hidden_layers": 3}, "holds model.layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 3}, "holds model.layers.2.self_attn.q_proj.weight"),
     ],
 )
 def test_unsupported_configs(saved, change, message):

@@ -32,7 +32,7 @@ def compiled(torch, on_card):
 
 
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_every_op(torch, ckt, compiled, device, on_card, name):
+def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_card, name):
     def tensor(array):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name)).to(device)
@@ -45,7 +45,7 @@ def test_every_op(torch, ckt, compiled, device, on_card, name):
 
     op, args, kwargs = calls.converted(name, tensor)
     function = getattr(ckt, op)
-    returned = compiled(lambda: function(*args, **kwargs))()
+    returned = compiled(lambda args: function(*args, **kwargs), dynamic=True)(args)
     got = [] if returned is None else list(as_tuple(returned))
     got += args[-3:-1] if op.endswith("append_kv") else []
     wanted = calls.expected(name, on_card)
@@ -190,16 +190,6 @@ def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_card):
     model = small_llama(torch, "cpu", attention_dropout=0.1).train()
     with ckt.inject(model), torch.no_grad(), pytest.raises(ValueError, match="no dropout"):
         model(torch.tensor([[1, 2]]))
-
-
-@pytest.mark.parametrize("on_card", [False])
-def test_all_sizes_dynamic_but_those_marked(torch, ckt, compiled, on_card):
-    def product(x, weight):
-        return ckt.linear(ckt.hadamard(x), weight)
-
-    x, weight = torch.randn(5, 64), torch.randn(24, 64)
-    torch._dynamo.mark_static(x, 1), torch._dynamo.mark_static(weight)
-    assert torch.equal(compiled(product, dynamic=True)(x, weight), product(x, weight))
 
 
 @pytest.mark.gpu

@@ -99,10 +99,13 @@ def slack(x, weight, bias=None, **options):
         return otherwise if options.get(name) is None else np.abs(exact(options[name]))
 
     linear = {name: options.get(name) for name in ("x_scale", "weight_scale")}
-    (z,) = exact_results(ck.linear, x, weight, bias, **linear)
+    norm = {name: options[name] for name in ("normalize", "eps") if name in options}
+    (z,) = exact_results(ck.linear, x, weight, bias, **linear, **norm)
     sizes = [None if each is None else np.abs(exact(each)) for each in (x, weight, bias)]
-    (terms,) = exact_results(ck.linear, *sizes, **{name: size(name, None) for name in linear})
+    (terms,) = exact_results(ck.linear, *sizes, **{n: size(n, None) for n in linear}, **norm)
     error = terms * error_of_sum(x.dtype.name, x.shape[-1], options.get("fast"))
+    if options.get("normalize"):
+        error = error * 1.5
     if options.get("activation"):
         error = error * 1.13  # the steepest that any of them is
     if options.get("activation") in reference.GATED:

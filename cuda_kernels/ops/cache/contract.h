@@ -5,7 +5,9 @@
 namespace ck {
 
 struct CacheSizes {
-  long long tokens, slots, page_size;
+  long long tokens;
+  unsigned long long slots;
+  Divisor page_size;
 };
 
 /// Write new tokens' keys and values into a paged cache.

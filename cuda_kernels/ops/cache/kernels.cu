@@ -1,5 +1,6 @@
-// A block takes a token. A thread takes two runs of one head, which are partners if they are
-// rotated.
+// A block takes a token, and a warp some of its queries, keys or values. A thread takes two runs of
+// one head, which are partners if they are rotated. With few tokens the cost is that of loads which
+// wait for each other, so no load of a head waits for the token's slot or position.
 #include "cache/contract.h"
 #include "ck/operand.cuh"
 
@@ -9,7 +10,8 @@ CK_INLINE char* head_of(const Array& array, int head, i64 token, i64 page = 0) {
   return array.data + head * array.strides[0] + token * array.strides[1] + page * array.strides[2];
 }
 
-// Copy the part of a head that `unit` numbers, turning its first `pairs` pairs by `angles`.
+// Copy the part of a head that `unit` numbers, turning its first `pairs` pairs by `angles`. A null
+// `target` takes nothing.
 template <int Run, bool Interleaved, class From, class To, class Angles>
 CK_INLINE void move_runs(const From& from, const char* source, const To& to, char* target, int unit,
                          int pairs, float divisor, Angles angles) {
@@ -35,35 +37,40 @@ CK_INLINE void move_runs(const From& from, const char* source, const To& to, cha
     CK_UNROLL
     for (float& value : values) value /= divisor;
   }
-  store_run<Run>(to, target, first, dim - first, [&](int i) { return values[i]; });
-  store_run<Run>(to, target, second, dim - second, [&](int i) { return values[Run + i]; });
+  const int kept = target ? dim : 0;
+  store_run<Run>(to, target, first, kept - first, [&](int i) { return values[i]; });
+  store_run<Run>(to, target, second, kept - second, [&](int i) { return values[Run + i]; });
 }
 
-template <int Threads, class K, class V, class KCache, class VCache, class Slots, class KScale,
-          class VScale, int Run, bool Interleaved, class Params, class Angles>
-CK_INLINE void append_token(const Params& p, i64 token, int skipped, int pairs, Angles angles,
-                            float spoiled = 1.0f) {
-  const i64 slot = Slots::read(p.slots.data + token * p.slots.step);
-  if (slot < 0 || slot >= p.sizes.slots) return;
-  const i64 page = slot / p.sizes.page_size, offset = slot - page * p.sizes.page_size;
-  const int units = (p.k.columns + 2 * Run - 1) / (2 * Run), count = p.k.rows * units;
-  // `skipped` threads have had other work, so the rest go first.
+// Call `visit(head, unit)` for this thread's units of an array. `taken` threads have had others.
+template <int Threads, int Run, class Visit>
+CK_INLINE void for_each_unit(const Array& array, u32& taken, Visit visit) {
+  const u32 units = (u32(array.columns) + 2 * Run - 1) / (2 * Run), count = array.rows * units;
   CK_LOOP
-  for (int item = (threadIdx.x + Threads - skipped % Threads) % Threads; item < 2 * count;
-       item += Threads) {
-    const int head = item % count / units, unit = item % units;
-    if (item < count) {
-      const float scale = read_value<KScale>(p.k_scale, head * p.k_scale.strides[0], 1.0f);
-      move_runs<Run, Interleaved>(K{p.k}, head_of(p.k, head, token), KCache{p.k_cache},
-                                  head_of(p.k_cache, head, offset, page), unit, pairs,
-                                  scale * spoiled, angles);
-    } else {
-      const float scale = read_value<VScale>(p.v_scale, head * p.v_scale.strides[0], 1.0f);
-      move_runs<Run, true>(V{p.v}, head_of(p.v, head, token), VCache{p.v_cache},
-                           head_of(p.v_cache, head, offset, page), unit, 0, scale,
-                           [](int, float2*) {});
-    }
-  }
+  for (u32 item = (threadIdx.x - taken) % Threads; item < count; item += Threads)
+    visit(item / units, item % units);
+  taken += (count + 31) / 32 * 32;
+}
+
+template <int Threads, class K, class V, class KCache, class VCache, class KScale, class VScale,
+          int Run, bool Interleaved, class Params, class Angles>
+CK_INLINE void append_token(const Params& p, i64 token, u64 slot, u32 taken, int pairs,
+                            Angles angles, float spoiled = 1.0f) {
+  const auto place = [&](const Array& cache, int head) {
+    const Divisor& size = p.sizes.page_size;
+    const i64 page = size.value == 1 ? slot : quotient(slot, size);
+    return slot < p.sizes.slots ? head_of(cache, head, slot - page * size.value, page) : nullptr;
+  };
+  for_each_unit<Threads, Run>(p.k, taken, [&](int head, int unit) {
+    const float scale = read_value<KScale>(p.k_scale, head * p.k_scale.strides[0], 1.0f);
+    move_runs<Run, Interleaved>(K{p.k}, head_of(p.k, head, token), KCache{p.k_cache},
+                                place(p.k_cache, head), unit, pairs, scale * spoiled, angles);
+  });
+  for_each_unit<Threads, Run>(p.v, taken, [&](int head, int unit) {
+    const float scale = read_value<VScale>(p.v_scale, head * p.v_scale.strides[0], 1.0f);
+    move_runs<Run, true>(V{p.v}, head_of(p.v, head, token), VCache{p.v_cache},
+                         place(p.v_cache, head), unit, 0, scale, [](int, float2*) {});
+  });
 }
 
 }  // namespace ck
@@ -76,8 +83,9 @@ __global__ __launch_bounds__(Threads) void append_kv(const __grid_constant__ App
   await_earlier_kernels();
   CK_LOOP
   for (i64 token = blockIdx.x; token < p.sizes.tokens; token += gridDim.x) {
-    append_token<Threads, K, V, KCache, VCache, Slots, KScale, VScale, 8, true>(
-        p, token, 0, 0, [](int, float2*) {});
+    const i64 slot = Slots::read(p.slots.data + token * p.slots.step);
+    append_token<Threads, K, V, KCache, VCache, KScale, VScale, 8, true>(p, token, slot, 0, 0,
+                                                                         [](int, float2*) {});
   }
 }
 
@@ -86,28 +94,30 @@ template <int Threads, class Q, class K, class V, class Cos, class Sin, class Po
           class KCache, class VCache, class Slots, class KScale, class VScale, class Y, int Run,
           bool Interleaved>
 __global__ __launch_bounds__(Threads) void rope_append_kv(const __grid_constant__ RopeAppendKv p) {
-  const int pairs = p.cos.columns, units = (p.q.columns + 2 * Run - 1) / (2 * Run);
+  const int pairs = p.cos.columns;
   await_earlier_kernels();
   CK_LOOP
   for (i64 token = blockIdx.x; token < p.sizes.tokens; token += gridDim.x) {
     const u64 place = i64{Positions::read(p.positions.data + token * p.positions.step)};
+    const i64 slot = Slots::read(p.slots.data + token * p.slots.step);
     const bool valid = place < p.cos.rows;
     const auto angles = [&](int pair, float2* by) {
-      const auto cos = load_run<Run>(Cos{p.cos}, p.cos.data + place * p.cos.strides[0], pair, Run);
-      const auto sin = load_run<Run>(Sin{p.sin}, p.sin.data + place * p.sin.strides[0], pair, Run);
+      const int count = valid ? Run : 0;
+      const auto cos =
+          load_run<Run>(Cos{p.cos}, p.cos.data + place * p.cos.strides[0], pair, count);
+      const auto sin =
+          load_run<Run>(Sin{p.sin}, p.sin.data + place * p.sin.strides[0], pair, count);
       CK_UNROLL
       for (int i = 0; i < Run; ++i) by[i] = {cos[i], sin[i]};
     };
     const float spoiled = valid ? 1.0f : not_a_number();
-    CK_LOOP
-    for (int item = threadIdx.x; item < p.q.rows * units; item += Threads) {
-      const int head = item / units;
+    u32 taken = 0;
+    for_each_unit<Threads, Run>(p.q, taken, [&](int head, int unit) {
       move_runs<Run, Interleaved>(Q{p.q}, head_of(p.q, head, token), Y{p.y},
-                                  head_of(p.y, head, token), item % units, pairs * valid, spoiled,
-                                  angles);
-    }
-    append_token<Threads, K, V, KCache, VCache, Slots, KScale, VScale, Run, Interleaved>(
-        p, token, p.q.rows * units, pairs * valid, angles, spoiled);
+                                  head_of(p.y, head, token), unit, pairs, spoiled, angles);
+    });
+    append_token<Threads, K, V, KCache, VCache, KScale, VScale, Run, Interleaved>(
+        p, token, slot, taken, pairs, angles, spoiled);
   }
 }
 

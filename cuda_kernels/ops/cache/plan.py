@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from ...contract import Binding, Call
 from ...plan import Plan, Target
-from ...rows.arrays import RowArray
+from ...rows.arrays import RowArray, divisor
 from ..simple import plan_simple
 
 THREADS = 256
@@ -31,7 +31,8 @@ def _plan(call: Call, target: Target, constants: Sequence[object]) -> Plan:
         if layout
     ]
     tokens, page_size = call.sizes["tokens"], call.sizes["page_size"]
-    sizes = {"tokens": tokens, "slots": call.sizes["pages"] * page_size, "page_size": page_size}
+    slots = call.sizes["pages"] * page_size
+    sizes = {"tokens": tokens, "slots": slots, "page_size": divisor(page_size or 1)}
     regime = target.choose(call.contract.name, ["general"], "general")
     blocks = min(tokens, MOST_BLOCKS) if call.sizes["dim"] else 0
     return plan_simple(call, target, regime, arrays, blocks, THREADS, {"sizes": sizes}, constants)

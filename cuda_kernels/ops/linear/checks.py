@@ -29,11 +29,13 @@ def check_linear(binding: Binding) -> None:
     n = binding.sizes["n"]
     if dtype == "int8" and k > LONGEST_INT8:
         raise binding.wrong_shape("x", f"int8 sums are exact up to k = {LONGEST_INT8}, so split it")
+    if options["normalize"] and "8" in dtype:
+        raise TypeError(f"linear: x has dtype {dtype}; normalize needs 16 or 32 bits")
     gated = options["activation"] in GATED
     if gated and n % 2:
         accepted = f"{options['activation']} needs gate then up, so an even number of rows"
         raise binding.wrong_shape("weight", accepted)
-    binding.sizes["p"] = n >> gated
+    binding.sizes["p"] = n // 2 if gated else n
 
     if (scale := given["weight_scale"]) and len(scale.shape) == 1 and scale.shape[0] == n:
         given["weight_scale"] = replace(scale, shape=(n, 1), strides=(*scale.strides, 0))

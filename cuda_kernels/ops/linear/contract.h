@@ -44,6 +44,10 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   DType out_dtype CK(choices="floats float8_e4m3fn float8_e5m2 int32", default=None);
   /// Trade accuracy for speed: TF32 for float32, and fp8 sums left in the tensor cores.
   bool fast CK(default=False);
+  /// Divide each row of `x` by `sqrt(mean(x²) + eps)`, as `rms_norm` does. For floats only.
+  bool normalize CK(default=False);
+  /// For `normalize`.
+  float eps CK(default=1e-6, min=1e-30);
   /// The result.
   Out y CK(shape="... p", dtype="out_dtype", may_be="residual");
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activation/functions.cuh"
-#include "linear/problem.cuh"
+#include "linear/norms.cuh"
 
 namespace ck::linear {
 
@@ -102,7 +102,7 @@ struct Epilogue {
   static CK_INLINE float affine(Sum sum, float row_scale, ColumnTerms column) {
     if constexpr (kSame<Y, int>) return __int_as_float(sum);
     float value = static_cast<float>(sum);
-    if constexpr (kPresent<typename P::XScale>) value *= row_scale;
+    if constexpr (P::kScalesRows) value *= row_scale;
     if constexpr (kPresent<typename P::WeightScale>) value *= column.scale;
     return kPresent<typename P::Bias> ? value + column.bias : value;
   }
@@ -160,10 +160,11 @@ struct Epilogue {
 };
 
 // The whole epilogue for a thread that holds `Rows` by `Pairs` pairs of a tile's columns, which
-// `row_of(r)` and `column_of(c)` place. The second half of its pairs are the partners of the first.
+// `row_of(r)` and `column_of(c)` place within the tile. The second half of its pairs are the
+// partners of the first. `norms` comes from `measure_rows`.
 template <class P, int TileWidth, int Rows, int Pairs, class RowOf, class ColumnOf, class SumAt>
-CK_INLINE void finish_tile(const Linear& p, i64 first, RowOf row_of, ColumnOf column_of,
-                           SumAt sum) {
+CK_INLINE void finish_tile(const Linear& p, i64 top, i64 first, const float* norms, RowOf row_of,
+                           ColumnOf column_of, SumAt sum) {
   constexpr int kResults = P::kGated ? Pairs / 2 : Pairs;
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
@@ -176,9 +177,10 @@ CK_INLINE void finish_tile(const Linear& p, i64 first, RowOf row_of, ColumnOf co
   }
   CK_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    if (row_of(r) >= p.product.m) continue;
-    const float scale = epilogue.row_scale(row_of(r));
-    const RowStarts starts = epilogue.row_starts(row_of(r));
+    const i64 row = top + row_of(r);
+    if (row >= p.product.m) continue;
+    const float scale = epilogue.row_scale(row) * (P::kNormalizes ? norms[row_of(r)] : 1.0f);
+    const RowStarts starts = epilogue.row_starts(row);
     const auto affine = [&](int c) {
       return float2{epilogue.affine(sum(r, c, 0), scale, terms[c][0]),
                     epilogue.affine(sum(r, c, 1), scale, terms[c][1])};

@@ -62,13 +62,15 @@ class WarpSums {
           for (int tile = 0; tile < Tiles; ++tile)
             multiply(sums_[tile][row], steps[i].weights[2 * tile], steps[i].weights[2 * tile + 1],
                      x);
+          if constexpr (P::kNormalizes) squares_[row] += sum_of_squares(x);
         }
         load(steps[i], chunk + stride + 4 * i, count);
       }
     }
   }
 
-  // Call `take(row of x, row of the weight, sum)` once in the warp for each sum.
+  // Call `take(row of x, row of the weight, sum)` once in the warp for each sum. A row's sum of
+  // squares comes as if from one more row of the weight.
   template <class Take>
   CK_INLINE void hand_over(Take take) const {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -83,6 +85,11 @@ class WarpSums {
         sum += __shfl_xor_sync(kAllLanes, sum, 2);
         if (t == 0) take(row, 16 * tile + j * 8 + g, sum);
       }
+    }
+    CK_UNROLL
+    for (int row = 0; row < P::kNormalizes * kXRows; ++row) {
+      const float sum = reduce_lanes(ck::Sum{}, squares_[row], 4);
+      if (t == 0 && (kOnCores || g == 0)) take(kOnCores ? 8 * row + g : row, 16 * Tiles, sum);
     }
   }
 
@@ -136,6 +143,7 @@ class WarpSums {
   const char* weights_[2 * Tiles];
   const char* xs_[kXRows];  // null past the last row
   typename P::Sum sums_[Tiles][kXRows][kEach] = {};
+  float squares_[kXRows] = {};
 };
 
 }  // namespace ck::linear
@@ -196,10 +204,15 @@ __global__ __launch_bounds__(32 * Warps, 1) void linear_few_rows(const __grid_co
   for (int item = threadIdx.x; item < items; item += 32 * Warps) {
     if (item != threadIdx.x) load_terms(item);
     const int row = item / kPairs, column = item % kPairs * 2;
-    const auto total = [&](int half, int i) {
+    const auto over_warps = [&](int at) {
       Sum sum = 0;
       CK_UNROLL
-      for (int w = 0; w < Warps; ++w) sum += parts[w][row][half * Tile::kResults + column + i];
+      for (int w = 0; w < Warps; ++w) sum += parts[w][row][at];
+      return sum;
+    };
+    if constexpr (P::kNormalizes) terms.row_scale *= inverse_rms(p, over_warps(Columns));
+    const auto total = [&](int half, int i) {
+      const Sum sum = over_warps(half * Tile::kResults + column + i);
       return epilogue.affine(sum, terms.row_scale, terms.columns[half][i]);
     };
     const float2 value = epilogue.finish({total(0, 0), total(0, 1)},

@@ -74,6 +74,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
   for (i64 tile = blockIdx.x; tile < product.row_tiles * product.column_tiles; tile += gridDim.x) {
     const i64 top = tile / product.column_tiles * Size;
     const i64 first = tile % product.column_tiles * Columns::kResults;
+    const float* norms = measure_rows<P, Size>(p, top);
     Fetcher<typename P::X, Sum, Size, kDepth> x(
         p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
     Fetcher<typename P::Weight, Sum, Size, kDepth> weight(p.weight, [&](int column) {
@@ -105,7 +106,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
     }
     __syncthreads();
     finish_tile<P, Size, kEach, kEach / 2>(
-        p, first, [&](int r) { return top + down + spread(r); },
+        p, top, first, norms, [&](int r) { return down + spread(r); },
         [&](int c) { return across + spread(2 * c); },
         [&](int r, int c, int i) { return sums[r][2 * c + i]; });
   }

@@ -84,9 +84,30 @@ CK_INLINE void widen_weights(typename T::Storage& shared, int stage, int helper)
   publish_shared();
 }
 
+// A helper's rows of the tile, whose squares it sums as they pass through the ring.
+template <class T>
+struct Squares {
+  static constexpr int kHelpers = 32 * T::kHelperWarps, kCount = (T::kRows - 1) / kHelpers + 1;
+  using X = typename T::P::XElement;
+
+  float sums[kCount] = {};
+
+  CK_INLINE void add(const char* x, int helper) {
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (helper + i * kHelpers >= T::kRows) continue;
+      _Pragma("unroll 2") for (int chunk = 0; chunk < 8; ++chunk) {
+        Pack<X, 16 / sizeof(X)> values;
+        values.load(x + swizzled<128>(helper + i * kHelpers, chunk));
+        sums[i] += sum_of_squares(values);
+      }
+    }
+  }
+};
+
 template <class T>
 CK_INLINE void load_terms(const Linear& p, typename T::Terms& terms, typename T::Corner corner,
-                          int helper) {
+                          const Squares<T>& squares, int helper) {
   const Epilogue<typename T::P> epilogue{p};
   for (int column = helper; column < T::kColumns; column += 32 * T::kHelperWarps) {
     const ColumnTerms one = epilogue.column_terms(T::weight_row(p.product, corner.first, column));
@@ -97,6 +118,11 @@ CK_INLINE void load_terms(const Linear& p, typename T::Terms& terms, typename T:
   CK_LOOP
   for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps)
     terms.row_scales[row] = epilogue.row_scale(corner.top + row);
+  CK_UNROLL
+  for (int i = 0; i < T::P::kNormalizes * squares.kCount; ++i) {
+    const int row = helper + i * squares.kHelpers;
+    if (row < T::kRows) terms.row_scales[row] *= inverse_rms(p, squares.sums[i]);
+  }
 }
 
 // Bring a tile's part of the gate or the residual into the L2 cache while the tile is multiplied.
@@ -139,20 +165,40 @@ CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
   prefetch_weights<T>(p, helper);
   await_earlier_kernels();
   T::for_each(p.product, 0, 1, [&](u32 tile) {
+    const int steps = P::kWidens || P::kNormalizes ? T::steps(p.product) : 0;
+    Squares<T> squares;
     CK_LOOP
-    for (int step = 0; step < (P::kWidens ? T::steps(p.product) : 0); ++step, at.advance()) {
+    for (int step = 0; step < steps; ++step, at.advance()) {
       shared.operands.await_full(at);
-      widen_weights<T>(shared, at.stage, helper);
-      arrive_as_warp(shared.widened.full(at.stage));
+      if constexpr (P::kWidens) {
+        widen_weights<T>(shared, at.stage, helper);
+        arrive_as_warp(shared.widened.full(at.stage));
+      }
+      if constexpr (P::kNormalizes) {
+        squares.add(shared.stages[at.stage].x, helper);
+        publish_shared();
+        __syncwarp();
+        shared.release(at.stage);
+      }
     }
     if constexpr (T::kHelped) {
       const auto corner = T::corner(p.product, tile);
       shared.terms_ring.await_empty(turn);
-      if constexpr (T::kHasTerms) load_terms<T>(p, shared.terms[turn.stage], corner, helper);
+      if constexpr (T::kHasTerms)
+        load_terms<T>(p, shared.terms[turn.stage], corner, squares, helper);
       shared.terms_ring.full(turn.stage).arrive();
       turn.advance();
-      prefetch_tail<T, typename P::Gate>(p.product, p.gate, corner, helper);
-      prefetch_tail<T, typename P::Residual>(p.product, p.residual, corner, helper);
+      if constexpr (P::kNormalizes) {  // the tile is done, and only its boxes remain in the ring
+        CK_LOOP
+        for (int box = 0; box < T::kBoxes; box += T::kBoxesInStage, at.advance()) {
+          shared.operands.await_full(at);
+          __syncwarp();
+          shared.release(at.stage);
+        }
+      } else {
+        prefetch_tail<T, typename P::Gate>(p.product, p.gate, corner, helper);
+        prefetch_tail<T, typename P::Residual>(p.product, p.residual, corner, helper);
+      }
     }
   });
 }

@@ -26,11 +26,12 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr int kBuffers = Buffers, kHeld = Held;
   static constexpr bool kAlternate = Rows == 64;
   static constexpr int kHelperWarps = P::kWidens ? 7 : 3, kThreads = 32 * (1 + kHelperWarps + 8);
-  static constexpr int kTurns = kAlternate ? 2 : 1;  // tiles in progress
-  static constexpr int kWarps = 8 / kTurns;          // that multiply one tile
+  static constexpr int kTurns = kAlternate ? 2 : 1;                        // tiles in progress
+  static constexpr int kWarps = 8 / kTurns;                                // that multiply one tile
+  static constexpr int kReaders = kWarps + P::kNormalizes * kHelperWarps;  // of each stage
   static constexpr int kSlabs = Rows / kWarps / 16;  // of 64 rows, for each warpgroup
   static constexpr int kDepth = 128 / sizeof(typename P::XElement);  // of a stage
-  static constexpr bool kHasTerms = Epilogue<P>::kHasColumnTerms || kPresent<typename P::XScale>;
+  static constexpr bool kHasTerms = Epilogue<P>::kHasColumnTerms || P::kScalesRows;
   static_assert(kCluster <= 2 && kSlabs * kWarps * 16 == Rows && Columns % 16 == 0);
 
   // Results are finished in batches of up to 64 columns. Each has a box of all the tile's rows from
@@ -60,7 +61,7 @@ struct HopperTile : TileColumns<Problem, Columns> {
     Ring<Stages> operands, widened;
     Ring<kTurns> terms_ring, turns;
 
-    // Each warp that multiplies gives a stage back to every block that fills it.
+    // Each warp that reads operands gives a stage back to every block that fills it.
     CK_INLINE void release(int stage) const {
       const int lane = threadIdx.x % 32;
       if constexpr (kCluster > 1) {

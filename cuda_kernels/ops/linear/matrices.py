@@ -7,7 +7,7 @@ from typing import Any
 from ...contract import Call
 from ...layout import Layout
 from ...rows.arrays import RowArray, operand_type
-from ..simple import LeadingAxes, has_aligned_rows
+from ..simple import LeadingAxes, has_aligned_rows, spell
 from .checks import FLOAT8
 from .reference import GATED
 
@@ -98,8 +98,9 @@ class Matrices:
             else operand_type("float32", "kAbsent")
             for each in call.contract.operands
         ]
-        options = [f"ck::linear::Activation::{self.activation or 'none'}", str(self.fast).lower()]
-        return f"ck::linear::Problem<{', '.join(types + options)}>"
+        activation = f"ck::linear::Activation::{self.activation or 'none'}"
+        options = spell(activation, self.fast, call.options["normalize"])
+        return f"ck::linear::Problem<{spell(*types, options)}>"
 
     def params(
         self, row_tiles: int, column_tiles: int, band: int = 1, **more: int

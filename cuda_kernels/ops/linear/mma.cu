@@ -124,6 +124,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
   await_earlier_kernels();
   CK_LOOP
   for (int stage = 0; stage < Stages - 1; ++stage) fill(stage, stage * kDepth);
+  const float* norms = measure_rows<P, Rows>(p, top);
   await_copies<Stages - 2>();
   __syncthreads();
   read(0, 0);
@@ -152,7 +153,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
   await_copies<0>();
 
   finish_tile<P, Columns, 2 * kDown, 2 * kAcross>(
-      p, first, [&](int r) { return top + down + r * 8 + lane / 4; },
+      p, top, first, norms, [&](int r) { return down + r * 8 + lane / 4; },
       [&](int c) { return across + spread(c / 2) + c % 2 * 8 + lane % 4 * 2; },
       [&](int r, int c, int i) { return sums[r / 2][c][r % 2 * 2 + i]; });
 }

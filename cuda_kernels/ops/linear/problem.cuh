@@ -12,7 +12,7 @@ enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu };
 // Each array is an `Operand`. For `x` and `weight`, kPacked means rows that start at multiples of
 // 16 bytes; for the arrays of the result's shape, aligned pairs.
 template <class X_, class Weight_, class Bias_, class XScale_, class WeightScale_, class Gate_,
-          class Residual_, class Y_, Activation Applied, bool Fast>
+          class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes>
 struct Problem {
   using X = X_;
   using Weight = Weight_;
@@ -28,7 +28,8 @@ struct Problem {
   using Sum = SumOf<XElement>;
 
   static constexpr Activation kActivation = Applied;
-  static constexpr bool kFast = Fast;
+  static constexpr bool kFast = Fast, kNormalizes = Normalizes;
+  static constexpr bool kScalesRows = kPresent<XScale> || Normalizes;
   static constexpr bool kGated = Applied == Activation::swiglu || Applied == Activation::geglu;
   static constexpr bool kWidens = sizeof(WeightElement) < sizeof(XElement);
 };

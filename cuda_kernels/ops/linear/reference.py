@@ -2,6 +2,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...contract import FLOAT32_LARGEST
 from ...dtypes import exact
 from ..activation.reference import gelu, silu
 
@@ -35,8 +36,14 @@ def linear(
     residual: np.ndarray | None,
     out_dtype: str | None,
     fast: bool,
+    normalize: bool,
+    eps: float,
 ) -> np.ndarray:
     z = exact(x) @ exact(weight).T
+    if normalize:
+        squares = np.square(exact(x)).sum(-1, keepdims=True)
+        squares = np.where(squares > FLOAT32_LARGEST, np.nan, squares)
+        z = z / np.sqrt(squares / max(x.shape[-1], 1) + eps)
     if x_scale is not None:
         z = z * exact(x_scale)
     if weight_scale is not None:
