@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     times: Any  # sinusoids, [batch, 1 or tokens, 256]
     text: Any  # [batch, words, channels]
     mask: Any  # additive, [batch, 1, 1, words]
-    cos: Any  # [tokens, 1, width / 2]
+    cos: Any  # [tokens, 1, 1, width / 2]
     sin: Any
 
 
@@ -141,7 +141,7 @@ class Transformer:
         turns = rates[:, None] * (2 * places / (20, 2048, 2048) - 1)[:, None]
         turns = np.pad(turns.reshape(len(places), -1), ((0, 0), (self.width % 6 // 2, 0)))
         mask = np.where(is_word, 0, -10000)[:, None, None]
-        turns = turns[:, None]
+        turns = turns[:, None, None]
         tables = (self.put(np.float32(t), "float32") for t in (mask, np.cos(turns), np.sin(turns)))
         return Inputs(self.put(np.float32(times)), self.put(text), *tables)
 
@@ -174,7 +174,7 @@ class Transformer:
 
             qkv = linear(modulate(x, scale, shift, self.eps, self.form), block["qkv"])
             qkv = qkv.reshape(*x.shape[:2], 3, width)
-            qk = qkv[:, :, :2]
+            qk = qkv[:, :, :2].transpose(1, 0, 2, 3)  # by token, so each table's row is read once
             ck.rms_norm_rope(qk, block["qk_norms"], *given[3:], eps=1e-5, interleaved=True, out=qk)
             h = self.attend(*qkv.transpose(2, 0, 1, 3))
             linear(h, block["out"], gate=gate, residual=x, out=x)

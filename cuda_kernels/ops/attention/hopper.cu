@@ -55,6 +55,8 @@ class Attender {
     start_scores(scores);
     softmax.look_ahead(key);
     await_products<0>();
+    const bool alone = steps == 1;  // then the next queries can be on their way during the softmax
+    if (alone) release(shared_.q_ring, q_at_);
     weigh(softmax, scores, key);
     round(weights, scores);
     CK_LOOP
@@ -72,7 +74,7 @@ class Attender {
       round(weights, scores);
       multiply_rows(sums, factors);
     }
-    release(shared_.q_ring, q_at_);
+    if (!alone) release(shared_.q_ring, q_at_);
     start_values();
     end_values();
   }

@@ -44,12 +44,13 @@ class WarpSums {
 
   // Sum `Steps` steps from the lane's chunk `first` on, then as many each `stride` chunks further,
   // up to `count`. A step is loaded again as soon as it has been used, so all are always on their
-  // way.
-  template <int Steps>
-  CK_INLINE void add(int first, int stride, int count) {
+  // way. `meanwhile` runs while the first are.
+  template <int Steps, class Meanwhile>
+  CK_INLINE void add(int first, int stride, int count, Meanwhile meanwhile) {
     Step steps[Steps];
     CK_UNROLL
     for (int i = 0; i < Steps; ++i) load(steps[i], first + 4 * i, count);
+    meanwhile();
     CK_LOOP
     for (int chunk = first; chunk - int(threadIdx.x % 4) < count; chunk += stride) {
       CK_UNROLL
@@ -62,7 +63,7 @@ class WarpSums {
           for (int tile = 0; tile < Tiles; ++tile)
             multiply(sums_[tile][row], steps[i].weights[2 * tile], steps[i].weights[2 * tile + 1],
                      x);
-          if constexpr (P::kNormalizes) squares_[row] += sum_of_squares(x);
+          if constexpr (P::kNormalizes) square(squares_[row], x);
         }
         load(steps[i], chunk + stride + 4 * i, count);
       }
@@ -88,8 +89,12 @@ class WarpSums {
     }
     CK_UNROLL
     for (int row = 0; row < P::kNormalizes * kXRows; ++row) {
-      const float sum = reduce_lanes(ck::Sum{}, squares_[row], 4);
-      if (t == 0 && (kOnCores || g == 0)) take(kOnCores ? 8 * row + g : row, 16 * Tiles, sum);
+      if constexpr (kOnCores) {
+        if (t == g / 2) take(8 * row + g, 16 * Tiles, g % 2 ? squares_[row][1] : squares_[row][0]);
+      } else {
+        const float sum = reduce_lanes(ck::Sum{}, squares_[row][0], 4);
+        if (g + t == 0) take(row, 16 * Tiles, sum);
+      }
     }
   }
 
@@ -109,10 +114,8 @@ class WarpSums {
 
   CK_INLINE void load(Step& step, int chunk, int count) const {
     CK_UNROLL
-    for (int row = 0; row < 2 * Tiles; ++row) {
-      step.weights[row] = {};
-      if (chunk < count) stream_chunk(step.weights[row].words, weights_[row] + 16 * i64{chunk});
-    }
+    for (int row = 0; row < 2 * Tiles; ++row)
+      stream_chunk(step.weights[row].words, weights_[row] + 16 * i64{chunk}, chunk < count);
     CK_UNROLL
     for (int row = 0; row < kOnCores * Groups; ++row) step.xs[row] = load_x(row, chunk, count);
   }
@@ -140,10 +143,21 @@ class WarpSums {
     }
   }
 
+  // On tensor cores, the sums of squares are the diagonal of x times its transpose.
+  static CK_INLINE void square(float* sums, const Xs& x) {
+    if constexpr (kOnCores) {
+      CK_UNROLL
+      for (int i = 0; i < Xs::kWords; i += 2)
+        mma<X, X>(sums, x.words[i], 0, x.words[i + 1], 0, x.words[i], x.words[i + 1]);
+    } else {
+      sums[0] += sum_of_squares(x);
+    }
+  }
+
   const char* weights_[2 * Tiles];
   const char* xs_[kXRows];  // null past the last row
   typename P::Sum sums_[Tiles][kXRows][kEach] = {};
-  float squares_[kXRows] = {};
+  float squares_[kXRows][kEach] = {};
 };
 
 }  // namespace ck::linear
@@ -151,7 +165,10 @@ class WarpSums {
 namespace ck::kernels {
 
 template <class P, int Rows, int Columns, int Warps, int Steps>
-__global__ __launch_bounds__(32 * Warps, 1) void linear_few_rows(const __grid_constant__ Linear p) {
+__global__ __launch_bounds__(32 * Warps,
+                             Rows == 8 && Steps <= 4 && !CK_SPILLED
+                                 ? 2
+                                 : 1) void linear_few_rows(const __grid_constant__ Linear p) {
   using namespace linear;
   using Sum = typename P::Sum;
   using Tile = TileColumns<P, Columns>;
@@ -171,9 +188,8 @@ __global__ __launch_bounds__(32 * Warps, 1) void linear_few_rows(const __grid_co
   CK_LOOP
   for (int chunk = 32 * warp + threadIdx.x % 4 * 8; chunk < ahead; chunk += 32 * Warps)
     sums.prefetch(chunk);
-  await_earlier_kernels();
 
-  // A thread ends by finishing pairs of results. What its first pair needs is loaded now.
+  // A thread ends by finishing pairs of results. What its first pair needs is loaded early.
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
   struct Terms {
@@ -194,9 +210,11 @@ __global__ __launch_bounds__(32 * Warps, 1) void linear_few_rows(const __grid_co
       terms.columns[i / 2][i % 2] = epilogue.column_terms(row);
     }
   };
-  if (threadIdx.x < items) load_terms(threadIdx.x);
 
-  sums.template add<Steps>(4 * Steps * warp + threadIdx.x % 4, 4 * Steps * Warps, chunks);
+  await_earlier_kernels();
+  sums.template add<Steps>(4 * Steps * warp + threadIdx.x % 4, 4 * Steps * Warps, chunks, [&] {
+    if (threadIdx.x < items) load_terms(threadIdx.x);
+  });
   sums.hand_over([&](int row, int column, Sum sum) { parts[warp][row][column] = sum; });
   __syncthreads();
 
