@@ -9,7 +9,7 @@ import torch
 import cuda_kernels as ck
 
 from . import attention, host, products, record, report
-from .timing import Launch, Recording, plain_copies, race
+from .timing import REST, Launch, Recording, plain_copies, race
 from .workloads import KINDS, SWEPT, WORKLOADS, Workload, compile_ahead, launches
 
 
@@ -42,7 +42,7 @@ def race_peer(
         recordings["ours"] = Recording(ours)
     with ck.force(regime, overlap=0):
         recordings["ours, no overlap"] = Recording(ours)
-    times = {name: round(time, 2) for name, time in race(recordings, 9, products.REST).items()}
+    times = {name: round(time, 2) for name, time in race(recordings, 9, REST).items()}
     print(f"{work.name}: {times['peer'] / times['ours']:.3f} of {work.target}", times)
     facts = {"peer": peer, "operations": work.operations, "target": work.target}
     return {"name": work.name, **facts, "times": times}

@@ -6,14 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack
-from importlib import metadata
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 import cuda_kernels as ck
 
@@ -85,20 +81,8 @@ def first_token(name: str, folder: str, cache: str) -> float:
 
 def installed_megabytes(requirement: str) -> int:
     """Add up the files of a distribution and of all that it needs, but for compiled Python."""
-    sizes: dict[str, int] = {}
-
-    def add(wanted: Requirement) -> None:
-        found = metadata.distribution(wanted.name)
-        files = (each for each in found.files or () if each.suffix != ".pyc")
-        sizes[canonicalize_name(wanted.name)] = sum(each.size or 0 for each in files)
-        extras: Iterable[str] = wanted.extras or [""]
-        for each in map(Requirement, found.requires or ()):
-            needed = not each.marker or any(each.marker.evaluate({"extra": e}) for e in extras)
-            if needed and (each.extras or canonicalize_name(each.name) not in sizes):
-                add(each)
-
-    add(Requirement(requirement))
-    return round(sum(sizes.values()) / 1e6)
+    files = (file for each in record.required(requirement) for file in each.files or ())
+    return round(sum(file.size or 0 for file in files if file.suffix != ".pyc") / 1e6)
 
 
 def main() -> None:

@@ -9,12 +9,10 @@ import torch
 from torch.nn import functional
 
 import cuda_kernels as ck
-from cuda_kernels.plan import Plan
 
 from .timing import ROTATED_BYTES, Launch, copies_needed, random
 
 Arguments = dict[str, Any]
-REST = 0.01  # seconds before each replay, so that no contender starts with another's heat
 
 
 def _plain(m: int, n: int, k: int, dtype: Any = torch.bfloat16) -> Arguments:
@@ -127,9 +125,6 @@ class Product:
         size = first["x"].nbytes + first["weight"].nbytes + 2 * self.m * self.n
         count = 2 if size > ROTATED_BYTES / 2 else min(copies_needed(size), 256)
         return [first, *(make() for _ in range(count - 1))]
-
-    def plan(self, inputs: list[Arguments]) -> Plan:
-        return ck.explain(ck.linear, **inputs[0])
 
     def launches(self, inputs: list[Arguments]) -> list[Launch]:
         return [partial(ck.linear, **arguments) for arguments in inputs]

@@ -1,4 +1,4 @@
-"""Run the GPU tests, the sanitizers and the demo under the installed major, and record them."""
+"""Run the GPU tests, sanitizers, demo and tutorial under the installed major, and record them."""
 
 import argparse
 import json
@@ -15,8 +15,9 @@ import cuda_kernels as ck
 from . import record
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short"]
-STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo")
+STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
+WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
 Command = list[str]
 
 
@@ -41,6 +42,8 @@ def commands(step: str, seconds: int) -> list[Command]:
         return [[*PYTEST, *workers, "--maxschedchunk=1", "-raP", "-m", chosen, "tests/pipelines"]]
     if step == "demo":
         return [[sys.executable, "examples/generate.py"]]
+    if step == "tutorial":
+        return [[sys.executable, "-m", "benchmarks.tutorial", *map(str, WHEELS.glob("*.whl"))]]
     listing = run([*PYTEST, "--collect-only", "-m", "sanitized", "tests/gpu"], seconds)
     tests = [line for line in listing.stdout.splitlines() if "::" in line]
     count = min(8, os.cpu_count() or 1)
@@ -68,7 +71,7 @@ def main() -> int:
         with ThreadPoolExecutor(len(shares)) as pool:
             runs = list(pool.map(run, shares, [options.timeout] * len(shares)))
         lines = [line for each in runs for line in each.stdout.splitlines()]
-        summary = [each for each in lines if step == "demo" or KEPT.search(each)]
+        summary = [each for each in lines if step in ("demo", "tutorial") or KEPT.search(each)]
         failures = [each.stdout for each in runs if each.returncode]
         print(step, "FAILED" if failures else "passed", *(failures or summary), sep="\n  ")
         record.write(file, earlier(file) | {step: {"passed": not failures, "output": summary}})

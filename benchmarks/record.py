@@ -9,13 +9,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 import cuda_kernels as ck
 from cuda_kernels.build import nvrtc
 from cuda_kernels.runtime import devices
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results"
-_SUFFIXES = (".py", ".pyx", ".pxd", ".cu", ".cuh", ".h")
+_SUFFIXES = (".py", ".pyx", ".pxd", ".cu", ".cuh", ".h", ".in")
 _PACKAGES = ("cuda-bindings", "numpy", "cupy-cuda13x", "cupy-cuda12x", "numba-cuda", "jax", "torch")
 
 
@@ -26,6 +29,22 @@ def source_hash() -> str:
         if file.suffix in _SUFFIXES:
             digest.update(f"{file.relative_to(ROOT)}\n".encode() + file.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def required(requirement: str) -> list[metadata.Distribution]:
+    """An installed distribution, and all that it needs."""
+    found: dict[str, metadata.Distribution] = {}
+
+    def add(wanted: Requirement) -> None:
+        one = found[canonicalize_name(wanted.name)] = metadata.distribution(wanted.name)
+        for each in map(Requirement, one.requires or ()):
+            extras = wanted.extras or {""}
+            needed = not each.marker or any(each.marker.evaluate({"extra": e}) for e in extras)
+            if needed and (each.extras or canonicalize_name(each.name) not in found):
+                add(each)
+
+    add(Requirement(requirement))
+    return list(found.values())
 
 
 def describe() -> dict[str, Any]:

@@ -1,21 +1,23 @@
-"""Time kernels as replays of CUDA graphs over rotating inputs."""
+"""The package's timer, for launches that include torch's."""
 
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-ROTATED_BYTES = 400 << 20  # eight times an H100's L2 cache
-REPLAYS = 15
+from cuda_kernels.author import timing
+from cuda_kernels.author.timing import REPLAYS, REST, ROTATED_BYTES, Launch, copies_needed
 
-Launch = Callable[[], Any]
-
-
-def copies_needed(moved: int) -> int:
-    """How many sets of arrays to rotate through, for a kernel that moves this many bytes."""
-    return max(4, min(1024, -(-ROTATED_BYTES // moved)))
+__all__ = [
+    "REST",
+    "ROTATED_BYTES",
+    "Launch",
+    "Recording",
+    "copies_needed",
+    "plain_copies",
+    "race",
+    "random",
+]
 
 
 def random(*shape: int, dtype: Any = torch.bfloat16) -> Any:
@@ -32,36 +34,21 @@ def plain_copies(moved: int) -> dict[str, list[Launch]]:
     }
 
 
-class Recording:
-    """A graph of launches. It keeps their results, so that each writes to memory of its own."""
-
-    def __init__(self, launches: Sequence[Launch]) -> None:
-        launches[0]()
-        self.launches = list(launches) * (2 if len(launches) < 8 else 1)
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
+class Recording(timing.Recording):
+    def record(self) -> Launch:
+        """torch must do the recording, or its allocator would reuse the graph's memory."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
             self.results = [launch() for launch in self.launches]
-
-    def microseconds(self, rest: float = 0.0) -> float:
-        """Rest for some seconds, replay twice and time the second, whose launch the first hides."""
-        time.sleep(rest)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.graph.replay()
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(1000 * start.elapsed_time(end) / len(self.launches))
+        replay: Launch = graph.replay
+        return replay
 
 
 def race(
     recordings: Mapping[str, Recording], replays: int = REPLAYS, rest: float = 0.0
 ) -> dict[str, float]:
-    """Return each one's median time for a launch. They take turns, so drift affects all alike."""
-    rounds = [
-        {n: each.microseconds(rest) for n, each in recordings.items()} for _ in range(replays)
-    ]
-    times = {name: statistics.median(each[name] for each in rounds) for name in recordings}
+    """Return each one's median time for a launch, with the quicker plain copy as "copy"."""
+    times = {n: each.microseconds for n, each in timing.race(recordings, replays, rest).items()}
     if "memcpy" in times:
         times["copy"] = min(times.pop("memcpy"), times.pop("negation"))
     return times

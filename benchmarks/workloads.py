@@ -1,7 +1,6 @@
 """What is timed: each op at a shape, with the same expression in torch and the time to reach."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -138,9 +137,8 @@ class Workload:
 
 def compile_ahead(plans: Iterable[Plan]) -> None:
     """Fill the kernel cache on all cores."""
-    units, arch = {plan.unit for plan in plans if plan.unit}, devices.get(0).card.arch
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda unit: helper.build(unit, arch), units))
+    jobs = [(plan.unit, devices.get(0).card.arch) for plan in plans if plan.unit]
+    list(helper.on_all_cores(helper.build, jobs))
 
 
 def launches(function: Callable[..., Any], inputs: list[tuple[Any, ...]]) -> list[Launch]:

@@ -2,7 +2,7 @@
 
 import ast
 import keyword
-import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,10 @@ _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
     "DType": ("dtype", {"default": (str, type(None)), "choices": str}),
     "Size": ("size", {"default": (int, type(None))}),
 }
-_RESERVED = {"out", "stream", "arrays", "scalars", "check"}  # the wrappers' own names
-_RESERVED |= {"cdef", "cpdef", "cimport", "ctypedef", "include", "NULL"}
+# The wrappers' own arguments, and what Cython would not read as a name.
+_RESERVED = {"out", "stream", "cdef", "cpdef", "cimport", "ctypedef", "include", "cython", "sizeof"}
+_RESERVED |= {"NULL", "DEF", "IF", "ELIF", "ELSE"}
+_FLOAT32_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
 def read(header: Path, include: Path) -> list[Op]:
@@ -90,6 +92,14 @@ def _annotation(cursor: Cursor) -> str | None:
     return next((str(mark.spelling) for mark in marks), None)
 
 
+def _is_in_range(value: object) -> bool:
+    if isinstance(value, str):
+        return value.isprintable()
+    if isinstance(value, float):
+        return abs(value) <= _FLOAT32_LARGEST
+    return not isinstance(value, int) or -(1 << 63) <= value < 1 << 63
+
+
 def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
     """Read an annotation, which has the syntax of a Python call with literal keywords."""
     try:
@@ -99,14 +109,14 @@ def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -
         keys = {str(item.arg): ast.literal_eval(item.value) for item in call.keywords}
         if len(keys) != len(call.keywords):
             raise ValueError
-    except (SyntaxError, ValueError, TypeError):
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         raise error_at(cursor, f"{cursor.spelling}: write key=literal, each key once") from None
     for key, value in keys.items():
         if key not in accepted:
             known = ", ".join(accepted)
             raise error_at(cursor, f"{cursor.spelling}: unknown key {key!r}; it takes {known}")
-        infinite = isinstance(value, float) and not math.isfinite(value)
-        if not isinstance(value, accepted[key]) or infinite:
+        kinds = accepted[key] if isinstance(accepted[key], tuple) else (accepted[key],)
+        if type(value) not in kinds or not _is_in_range(value):
             raise error_at(cursor, f"{cursor.spelling}: {key} cannot be {value!r}")
     for key in required:
         if key not in keys:
@@ -114,14 +124,21 @@ def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -
     return keys
 
 
+def is_free(name: str) -> bool:
+    """Whether an op or an argument may have this name."""
+    taken = keyword.iskeyword(name) or name in _RESERVED
+    return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and not taken
+
+
 def _name(cursor: Cursor, name: str) -> str:
-    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or name in _RESERVED:
+    if not is_free(name):
         raise error_at(cursor, f"{name!r} cannot be the name of an op or an argument")
     return name
 
 
 def _doc(cursor: Cursor) -> str:
     lines = (cursor.raw_comment or "").splitlines()
+    lines = ["".join(each if each.isprintable() else " " for each in line) for line in lines]
     text = "\n".join(line.strip().removeprefix("///").removeprefix(" ") for line in lines).strip()
     if not text:
         raise error_at(cursor, f"{cursor.spelling} needs a /// comment above it")
@@ -150,7 +167,11 @@ def _array(cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: li
     shape = tuple(keys.pop("shape").split())
     known = {axis for field in inputs if not field.may_be_none for axis in field.shape} | {*derived}
     for index, axis in enumerate(shape):
-        if not (axis.isidentifier() or axis.isdecimal() or (axis == "..." and index == 0)):
+        if not (
+            axis.isidentifier()
+            or re.fullmatch("[0-9]{1,18}", axis)
+            or (axis == "..." and index == 0)
+        ):
             raise error_at(cursor, f"{axis!r} is no axis: use a name, a number or a first `...`")
         if (written or keys.get("broadcast")) and not axis.isdecimal() and axis not in known:
             raise error_at(cursor, f"axis {axis!r} is not set by an earlier, required input")
@@ -177,6 +198,9 @@ def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
         if not choices or keys.get("default") not in (None, *choices):
             raise error_at(cursor, f"{cursor.spelling}: the default must be among the choices")
         keys["choices"] = choices
+    least, default = 1 if kind == "size" else keys.get("min"), keys.get("default")
+    if least is not None and default is not None and default < least:
+        raise error_at(cursor, f"{cursor.spelling}: the default must be at least {least}")
     return Scalar(_name(cursor, cursor.spelling), _doc(cursor), kind, **keys)
 
 
@@ -184,6 +208,8 @@ def _op(struct: Cursor, family: str) -> Op:
     keys = _keys(struct, {**_OP_KEYS, "derived": str}, ("name",))
     if ("error" in keys or "of" in keys) and keys.setdefault("of", "") not in ERROR_SIZES:
         raise error_at(struct, f"of must be one of {tuple(ERROR_SIZES)}, not {keys['of']!r}")
+    if keys.get("error", 0) < 0:
+        raise error_at(struct, "error must not be negative")
     fields: list[Array | Scalar] = []
     for cursor in struct.type.get_fields():
         type = cursor.type.spelling.removeprefix("ck::")

@@ -1,5 +1,6 @@
 """The memory layout of a parameter struct, as clang computes it for one target."""
 
+import re
 from dataclasses import dataclass
 
 from clang.cindex import Cursor, Type, TypeKind
@@ -43,6 +44,8 @@ def layout(record: Type) -> Struct:
     record = record.get_canonical()
     if not record.is_pod():
         raise error_at(record.get_declaration(), f"{record.spelling} must be plain data")
+    if not re.fullmatch(r"\w+(::\w+)*", record.spelling, re.ASCII):
+        raise error_at(record.get_declaration(), "this struct needs a plain ASCII name")
     return Struct(record.spelling, record.get_size(), tuple(map(_field, record.get_fields())))
 
 
@@ -53,5 +56,7 @@ def _field(member: Cursor) -> Field:
     if member.is_bitfield() or (type.kind != TypeKind.RECORD and type.kind not in _CODES):
         accepted = "bool, int, long long, their unsigned forms, float, double, pointers, structs"
         raise error_at(member, f"{member.spelling} has no portable layout; use {accepted}")
+    if not re.fullmatch(r"\w+", member.spelling, re.ASCII):
+        raise error_at(member, "this field needs a plain ASCII name")
     kind = layout(type) if type.kind == TypeKind.RECORD else _CODES[type.kind]
     return Field(member.spelling, member.get_field_offsetof() // 8, kind, count)

@@ -1,6 +1,6 @@
 """Expand the templates into sealed files, in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -9,40 +9,59 @@ from . import contracts, describe, driver, seal
 from .errors import SourceError
 from .model import Op
 
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(seal.TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.filters["repr"] = repr
 
-def read_ops(root: Path) -> list[Op]:
+
+def read_ops(headers: Iterable[Path], include: Path) -> list[Op]:
     ops: dict[str, Op] = {}
-    for header in seal.contract_headers(root):
-        for op in contracts.read(header, root / "cuda_kernels/include"):
+    for header in headers:
+        for op in contracts.read(header, include):
             if op.name in ops:
-                line = header.read_text().partition(f'"{op.name}"')[0].count("\n") + 1
+                line = header.read_bytes().rpartition(f'"{op.name}"'.encode())[0].count(b"\n") + 1
                 raise SourceError(header, line, f"{op.name} is declared twice")
             ops[op.name] = op
     return list(ops.values())
 
 
+def expand(name: str, ops: Sequence[Op], **more: object) -> str:
+    structs = {struct.name: struct for op in ops for struct in op.struct.nested()}
+    template = _ENVIRONMENT.get_template(f"{name}.in")
+    return template.render(ops=ops, structs=structs.values(), describe=describe, **more)
+
+
 def render(root: Path, headers: Mapping[int, Path]) -> dict[Path, bytes]:
     """Return every generated file by its path from `root`; `headers` has each major's folder."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(seal.TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["repr"] = repr
-    ops = read_ops(root)
-    structs = {struct.name: struct for op in ops for struct in op.struct.nested()}
-    inputs = seal.project_inputs(root)
-
-    def expand(path: Path, **more: object) -> str:
-        template = environment.get_template(f"{path.name}.in")
-        return template.render(ops=ops, structs=structs.values(), describe=describe, **more)
-
-    files = {seal.API_PAGE: seal.apply(seal.API_PAGE, expand(seal.API_PAGE), "any", inputs)}
+    ops = read_ops(seal.contract_headers(root), root / "cuda_kernels/include")
+    inputs, page = seal.project_inputs(root), seal.API_PAGE
+    files = {page: seal.apply(page, expand(page.name, ops), "any", inputs)}
     for major in seal.MAJORS:
         api = driver.read(major, headers[major])
         for path in seal.package_files(major):
-            body = expand(path, major=major, driver=api)
+            body = expand(path.name, ops, major=major, driver=api, runtime=".")
             files[path] = seal.apply(path, body, api.toolkit, {**api.inputs, **inputs})
     return files
+
+
+def render_project(
+    ops: Sequence[Op], headers: Mapping[str, str], version: str, description: str
+) -> dict[Path, bytes]:
+    """Return the files of a user's package by their paths within it; `headers` has the texts."""
+    inputs = {ascii(name)[1:-1]: seal.digest(text.encode()) for name, text in headers.items()}
+    start = expand("project/__init__.py", ops, version=version, description=description)
+    bodies = {("__init__.py", "any"): start, ("__init__.pyi", "any"): expand("ops.pyi", ops)}
+    bodies["py.typed", "any"] = ""
+    for major in map(str, seal.MAJORS):
+        bodies[f"_cu{major}/__init__.py", major] = ""
+        for name in ("contracts.py", "ops.pyx"):
+            bodies[f"_cu{major}/{name}", major] = expand(name, ops, runtime=f"cuda_kernels_{major}")
+    return {
+        Path(name): seal.apply(Path(name), body, toolkit, inputs, "cuda-kernels build")
+        for (name, toolkit), body in bodies.items()
+    }

@@ -1,8 +1,9 @@
 """Fused CUDA kernels for CuPy, Numba, JAX and DLPack arrays, without PyTorch or nvcc."""
 
 from .array import DeviceArray, asarray, empty, to_device, zeros
-from .errors import CompileError, CudaError
+from .errors import CompileError, CudaError, FormatError
 from .fusion.function import fuse
+from .loading import load
 from .machine import is_available, synchronize, trim_memory
 from .ops.rope.tables import rope_tables
 from .ops.sample.generator import Generator
@@ -46,6 +47,7 @@ __all__ = [
     "CudaError",
     "DeviceArray",
     "Event",
+    "FormatError",
     "Generator",
     "Graph",
     "Stream",
@@ -69,6 +71,7 @@ __all__ = [
     "is_available",
     "layer_norm",
     "linear",
+    "load",
     "log_softmax",
     "merge_attention",
     "paged_attention",

@@ -2,13 +2,16 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__, hub, runtime
+from .author import commands as authoring
 from .bindings import version_text
 from .build import cache, nvrtc, pack
 from .errors import CompileError, CudaError
+from .projects import SETTINGS_FILE
 from .runtime import devices
 
 
@@ -43,7 +46,7 @@ def info() -> int:
     _line("version", __version__)
     _line("major", f"CUDA {runtime.MAJOR}, generated from the {runtime.TOOLKIT} headers")
     usable = _report_cards()
-    packed = pack.architectures(pack.BUILT_IN)
+    packed = [*dict.fromkeys(arch for path in pack.in_use() for arch in pack.manifest(path).archs)]
     try:
         compiler = nvrtc.find()
         _line("NVRTC", f"{compiler.version.split()[0]}, {compiler.path}")
@@ -70,9 +73,10 @@ def show_cache(clear: bool) -> int:
     return 0
 
 
-def export(folder: Path) -> int:
+def export(options: argparse.Namespace) -> int:
+    folder = options.hub
     try:
-        hub.export(folder)
+        hub.export(folder, options.project, options.arch, options.workload)
     except OSError as error:
         print(f"cuda-kernels: cannot export: {error}", file=sys.stderr)
         return 1
@@ -88,13 +92,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     caching = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
     caching.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
     caching.add_argument("--clear", action="store_true", help="the same as the action clear")
-    exporting = commands.add_parser("export", help="write this package for another loader")
+    exporting = commands.add_parser(
+        "export", help="write this package, or a project, for another loader"
+    )
     exporting.add_argument(
         "--hub", type=Path, required=True, metavar="DIR", help="a folder for Hugging Face's kernels"
     )
+    exporting.add_argument("project", type=Path, nargs="?", help="a project's folder or its wheel")
+    authoring.add_building_options(exporting)
+    authoring.add_commands(commands)
+    exporting.set_defaults(run=export)
+    caching.set_defaults(run=lambda given: show_cache(given.clear or given.action == "clear"))
+    parser.set_defaults(run=lambda _: info())
     options = parser.parse_args(argv)
-    if options.command == "info":
-        return info()
-    if options.command == "export":
-        return export(options.hub)
-    return show_cache(options.clear or options.action == "clear")
+    try:
+        status: int = options.run(options)
+    except (CompileError, CudaError, ImportError, OSError, TypeError, ValueError) as error:
+        print(f"cuda-kernels: {_place(error)}{error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("cuda-kernels: interrupted", file=sys.stderr)
+        return 130
+    return status
+
+
+def _place(error: Exception) -> str:
+    """The line of a project's Python that an error last passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if Path(each.filename).with_name(SETTINGS_FILE).exists()]
+    return f"{own[-1].filename}:{own[-1].lineno}: " if own else ""

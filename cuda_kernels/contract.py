@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .dtypes import unsupported
+from .families import Family
 from .layout import Layout, Shape
 from .params import Struct
 
@@ -46,6 +47,8 @@ class Scalar:
     name: str
     kind: str
     choices: tuple[str | None, ...] = ()
+    least: float | None = None
+    optional: bool = False  # it may be None
 
     @property
     def is_option(self) -> bool:
@@ -64,7 +67,7 @@ class Scalar:
 @dataclass(frozen=True)
 class Contract:
     name: str
-    family: str
+    family: Family
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     scalars: tuple[Scalar, ...]

@@ -1,17 +1,20 @@
 """What happens when a call has no plan yet: check the contract, plan, compile, load."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from . import runtime
-from .build import helper
+from . import runtime, tuning
+from .build import workload
 from .build.units import Unit
-from .cards import Card, typical
+from .cards import TYPICAL, Card, typical
 from .contract import Binding, Call, Contract, Scalar, labels
 from .dtypes import NAMES
+from .launching import make_launch
 from .layout import Layout
 from .overrides import Request
 from .plan import Plan, Scratch, Target
@@ -19,6 +22,7 @@ from .runtime import devices, launch
 from .runtime.views import View
 
 _REMEMBERED_DISTANCES = 256
+ADOPTED: dict[str, dict[str, "Operation"]] = {}  # of built packages, by their wrappers' module
 
 
 class Operation:
@@ -41,8 +45,7 @@ class Operation:
             self.generators |= each.generator << index
 
     def _find(self, module: str, prefix: str = "") -> Any:
-        found = import_module(f".ops.{self.contract.family}.{module}", __package__)
-        return getattr(found, prefix + self.name, None)
+        return getattr(self.contract.family.module(module), prefix + self.name, None)
 
     def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
         """Check a call. `out` is None, a layout, or a tuple of either."""
@@ -96,7 +99,10 @@ class Operation:
         results = (call.arrays[output.name] for output in call.contract.outputs)
         if not self.changed and not any(layout and layout.nbytes for layout in results):
             return Plan(self.name, "empty")
-        return self.plan(call, target)
+        plan = self.plan(call, target)
+        if target.regime or target.tuning:
+            return plan
+        return tuning.improve(plan, call, target, self.plan)
 
     def prepare(
         self,
@@ -110,28 +116,31 @@ class Operation:
 
     def load(self, call: Call, ordinal: int, request: Request | None) -> "Prepared":
         """Plan a checked call for a card, and load its kernel there."""
+        if path := os.environ.get("CUDA_KERNELS_RECORD"):
+            self._record(Path(path).expanduser(), call, ordinal, request)
         if ordinal < 0:
             return Prepared(self, call, None)
         device = devices.get(ordinal)
         target = target_of(device.card, request)
-        while (plan := self.plan_for(call, target)).unit is not None:
-            module, symbols = _load(device, plan.unit, target.card.capability)
-            field = call.contract.struct.field
-            ready = launch.Launch(
-                module,
-                symbols[plan.kernel],
-                call.contract.struct.pack(plan.params),
-                plan.grid,
-                plan.block,
-                cluster=plan.cluster,
-                shared=plan.shared_memory,
-                overlap=plan.overlap,
-                maps=[(m, field(m.field).offset, field(m.operand).offset) for m in plan.maps],
-            )
+        while (plan := self.plan_for(call, target)).kernel:
+            ready = make_launch(device, plan, call, target.card.capability)
             if plan.cluster == 1 or ready.cluster_fits():
                 return Prepared(self, call, ready, plan.scratch)
             target = replace(target, largest_cluster=plan.cluster // 2)
         return Prepared(self, call, None)
+
+    def _record(self, path: Path, call: Call, ordinal: int, request: Request | None) -> None:
+        """Note what the call needs on its card, tuned or not, and on one of each architecture."""
+        archs: dict[Unit, list[str]] = {}
+        for card in (*TYPICAL.values(), *([devices.get(ordinal).card] if ordinal >= 0 else [])):
+            with suppress(ValueError):
+                target = target_of(card, request)
+                plan = self.plan_for(call, target)
+                for each in [plan] if plan.tuned is None else [plan, self.plan(call, target)]:
+                    if each.unit and card.arch not in archs.setdefault(each.unit, []):
+                        archs[each.unit].append(card.arch)
+        for unit, names in archs.items():
+            workload.note(path, unit, names)
 
 
 def spread_out(op: str, results: Sequence[str], many: bool, out: Any) -> Sequence[Layout | None]:
@@ -155,14 +164,6 @@ def target_of(card: Card, request: Request | None) -> Target:
         return Target(card)
     acting = card.acting_as(typical(request.like)) if request.like else card
     return Target(acting, request.regime, dict(request.tuning))
-
-
-@cache
-def _load(device: devices.Device, unit: Unit, capability: int) -> tuple[Any, Mapping[str, str]]:
-    if capability != device.card.capability:
-        unit = replace(unit, options=(*unit.options, f"-DCK_ARCH={10 * capability}"))
-    binary = helper.build(unit, device.card.arch)
-    return launch.Module(device, binary.cubin), binary.symbols
 
 
 class Prepared:
@@ -226,5 +227,10 @@ def _same_elements(call: Call, one: str, other: str) -> bool:
 
 
 @cache
-def named(name: str) -> Operation:
+def _built_in(name: str) -> Operation:
     return Operation(runtime.generated("contracts").CONTRACTS[name])
+
+
+def named(name: str, module: str = "") -> Operation:
+    """The op whose generated wrapper is in `module`; by default one of ours."""
+    return ADOPTED[module][name] if module in ADOPTED else _built_in(name)

@@ -1,5 +1,7 @@
 """The errors that are ours. Bad arguments raise TypeError or ValueError."""
 
+from os import PathLike
+
 _NEW_PROCESS = "The context is lost; start a new process."
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "No GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
@@ -23,6 +25,16 @@ class CudaError(RuntimeError):
 
 class CompileError(RuntimeError):
     """A kernel did not compile, or there is no NVRTC to compile it."""
+
+
+class FormatError(ValueError):
+    """A project's file, a pack, a tuning table or a replay file cannot be used."""
+
+    def __init__(self, file: str | PathLike[str], cause: str) -> None:
+        super().__init__(file, cause)
+
+    def __str__(self) -> str:
+        return "{} {}".format(*self.args)
 
 
 def driver_error(function: str, status: int, name: str | None, text: str | None) -> CudaError:

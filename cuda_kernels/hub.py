@@ -1,33 +1,81 @@
-"""Write this installation as a folder that Hugging Face's `kernels` loads."""
+"""Write this installation, alone or with a project, as a folder for Hugging Face's `kernels`."""
 
 import json
 import platform
 import shutil
 import tempfile
+import zipfile
+from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 
 from . import __version__, runtime
+from .errors import FormatError
+from .projects import SETTINGS_FILE, Project
 
 VARIANT = f"sdk-cpython-3.11-abi3-{platform.machine()}-linux"
-_ID = "_cuda_fused_kernels_" + __version__.replace(".", "_")
+_PREFIX = "_cuda_fused_kernels_"
 _ENTRY = '''"""The module that `kernels` imports: the package beside it, under the loader's name."""
 
 from .cuda_kernels import *
 from .cuda_kernels import __all__, __version__, runtime
 '''
-_LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.pyx", "*.pxd", "*.c", "*.cpp")
+_PROJECT_ENTRY = '''"""The module that `kernels` imports: a built project, with its runtime."""
+
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+try:
+    import cuda_kernels
+except ImportError:
+    _file = Path(__file__).with_name("cuda_kernels") / "__init__.py"
+    _spec = spec_from_file_location("cuda_kernels", _file)
+    cuda_kernels = sys.modules["cuda_kernels"] = module_from_spec(_spec)
+    _spec.loader.exec_module(cuda_kernels)
+
+from .{0} import __all__, __version__
+from .{0} import *
+'''
+_LEFT_OUT = shutil.ignore_patterns("__pycache__", "*.pyx", "*.pxd", "*.c", "*.cpp", "codegen")
 
 
 def _is_ours(variant: Path) -> bool:
     try:
-        return bool(json.loads((variant / "metadata.json").read_text())["name"] == "cuda-kernels")
+        return str(json.loads((variant / "metadata.json").read_text())["id"]).startswith(_PREFIX)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
-def export(folder: Path) -> Path:
+def _add_project(
+    draft: Path, path: Path, archs: Sequence[str], workloads: Sequence[Path]
+) -> Project:
+    """Build a project's folder there, or unpack its wheel."""
+    if path.is_dir():
+        from .author.building import assemble
+
+        return assemble(path, draft, archs, workloads)
+    name = path.name.partition("-")[0]
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            wheel.getinfo(f"{name}/_source/{SETTINGS_FILE}")
+            wheel.extractall(
+                draft, [each for each in wheel.namelist() if each.startswith(f"{name}/")]
+            )
+    except (KeyError, zipfile.BadZipFile):
+        raise FormatError(path, "is no wheel that `cuda-kernels build` made") from None
+    return Project(draft / name / "_source")
+
+
+def export(
+    folder: Path,
+    project: Path | None = None,
+    archs: Sequence[str] = (),
+    workloads: Sequence[Path] = (),
+) -> Path:
     """Write `folder/build/<variant>` and return it. Only an earlier export is replaced."""
+    if (archs or workloads) and not (project and project.is_dir()):
+        raise ValueError("--arch and --workload are for a project's folder")
     package = Path(__file__).resolve().parent
     compiled = Path(runtime.generated("call").__file__ or "").parent.parent
     variant = folder / "build" / VARIANT
@@ -36,11 +84,9 @@ def export(folder: Path) -> Path:
     sources = [package, *(compiled / f"cuda_kernels_{major}" for major in (12, 13))]
     if any(variant.resolve().is_relative_to(source) for source in sources):
         raise OSError(f"{folder} is inside the package; choose another folder")
-    metadata = {
-        "name": "cuda-kernels",
-        "id": _ID,
+    metadata: dict[str, object] = {
         "version": 1,
-        "license": "Apache-2.0",
+        "license": "other" if project else "Apache-2.0",
         "python-depends": [],  # the loader knows neither NumPy nor cuda-bindings
         "backend": {"type": "cuda"},
     }
@@ -50,10 +96,24 @@ def export(folder: Path) -> Path:
         for source in sources:
             name = "cuda_kernels" if source is package else source.name
             shutil.copytree(source, draft / name, ignore=_LEFT_OUT)
-        (draft / "__init__.py").write_text(_ENTRY)
+        name, version, entry = "cuda_kernels", __version__, _ENTRY
+        if project:
+            settings = _add_project(draft, project, archs, workloads).settings
+            name, version, entry = (
+                settings.name,
+                settings.version,
+                _PROJECT_ENTRY.format(settings.name),
+            )
+        metadata |= {
+            "name": name.replace("_", "-"),
+            "id": f"{_PREFIX}{name}_{version}".replace(".", "_"),
+        }
+        (draft / "__init__.py").write_text(entry)
         (draft / "metadata.json").write_text(json.dumps(metadata, indent=1) + "\n")
         for installed in distributions(name="cuda-fused-kernels"):
-            (draft / "LICENSE").write_text(installed.read_text("licenses/LICENSE") or "")
+            (draft / "cuda_kernels/LICENSE").write_text(
+                installed.read_text("licenses/LICENSE") or ""
+            )
         if variant.exists():
             variant.rename(Path(scratch, "old"))
         draft.rename(variant)

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .runtime import call, fused, ops
+from .runtime import call, callers, ops
 
 if TYPE_CHECKING:
+    from .dispatch import Operation
     from .plan import Plan
+
+BUILT: dict[Callable[..., Any], "Operation"] = {}  # the functions of users' built packages
 
 
 class Request(NamedTuple):
@@ -33,10 +36,9 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Plan":
     NumPy arrays get the regime "host", except inside `force(like=...)`, where they are planned
     for a typical card of that architecture.
     """
-    if not isinstance(op, fused.Caller) and not any(
-        op is getattr(ops, name) for name in ops.__all__
-    ):
-        raise TypeError(f"op is {op!r}; it must be one of this package's ops or a fused function")
+    wrappers = (*BUILT, *(getattr(ops, name) for name in ops.__all__))
+    if not isinstance(op, callers.Caller | callers.Loaded) and not any(op is w for w in wrappers):
+        raise TypeError(f"op is {op!r}; it must be an op, ours or a project's, or a fused function")
     with asking((call.current_request() or Request())._replace(explain=True)):
         plan: Plan = op(*args, **kwargs)
     return plan

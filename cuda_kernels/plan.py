@@ -1,11 +1,37 @@
 """Plans: which kernel a call gets, and how it is launched."""
 
+import hashlib
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .build.units import Unit
+from .build.units import Binary, Unit
 from .cards import Card
+
+_LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
+
+
+class UnknownRegime(ValueError):
+    """Its arguments are the op, the regime asked for, and those that the op has."""
+
+    def __str__(self) -> str:
+        op, regime, known = self.args
+        return f"{op} has no regime {regime!r} here; it has {', '.join(known)}"
+
+
+def check_grid(op: str, grid: Any) -> tuple[int, int, int]:
+    """Read a number of blocks, or up to three of them."""
+    try:
+        sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else [grid])]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise TypeError(f"{op}: the grid is {grid!r}; it must be one to three integers")
+    x, y, z = sizes + [1] * (3 - len(sizes))
+    if min(sizes) < 0 or x > _LARGEST_GRID[0] or max(y, z) > _LARGEST_GRID[1]:
+        raise ValueError(f"{op}: the grid is {grid}; it must be from 0 to {_LARGEST_GRID}")
+    return x, y, z
 
 
 @dataclass(frozen=True)
@@ -31,7 +57,7 @@ class Target:
     def choose(self, op: str, regimes: Collection[str], usual: str) -> str:
         """Return the forced regime, which must be one of the op's, or else the usual one."""
         if self.regime is not None and self.regime not in regimes:
-            raise ValueError(f"{op} has no regime {self.regime!r}; it has {', '.join(regimes)}")
+            raise UnknownRegime(op, self.regime, tuple(regimes))
         return self.regime or usual
 
 
@@ -72,6 +98,17 @@ class Plan:
     unit: Unit | None = field(default=None, repr=False)
     params: Mapping[str, Any] = field(default_factory=dict, repr=False)
     maps: tuple[TensorMap, ...] = field(default=(), repr=False)
+    tuned: Mapping[str, int] | None = None  # the values that a tuning table chose, if one did
+    # An exported kernel has no unit. Each argument is an offset in the op's struct, or its bytes.
+    binary: Binary | None = field(default=None, repr=False)
+    arguments: tuple[int | bytes, ...] = field(default=(0,), repr=False)
+
+    @property
+    def source_hash(self) -> str:
+        """Covers the kernel's source, with its includes and template arguments."""
+        if self.unit:
+            return self.unit.key("", "")[:16]
+        return hashlib.sha256(self.binary.cubin if self.binary else b"").hexdigest()[:16]
 
     @property
     def source(self) -> str:
@@ -83,4 +120,5 @@ class Plan:
             return f"{self.op}: {self.regime}, no launch"
         cluster = f", clusters of {self.cluster}" if self.cluster > 1 else ""
         shape = f"grid {self.grid}, {self.block} threads{cluster}"
+        shape += "" if self.tuned is None else f", tuned to {dict(self.tuned)}"
         return f"{self.op}: {self.regime}, {shape}\n{self.kernel}"

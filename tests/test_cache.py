@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import zipfile
 from dataclasses import replace
 
 import pytest
@@ -105,7 +104,7 @@ def test_a_file_in_place_of_the_folder(folder, capsys):
 
 def test_a_pack_serves_without_nvrtc(tmp_path, monkeypatch):
     binary, path = nvrtc.compile_unit(UNIT, "sm_80"), tmp_path / "kernels.pack"
-    pack.write(path, [((UNIT, "sm_80"), binary)], ["sm_80"])
+    pack.write(path, {(UNIT, "sm_80"): binary}, ["sm_80"])
     monkeypatch.setattr(pack, "BUILT_IN", path)
     monkeypatch.setattr(nvrtc, "find", None)
     assert helper.build(UNIT, "sm_80") == helper.build(UNIT, "sm_89") == binary
@@ -113,13 +112,19 @@ def test_a_pack_serves_without_nvrtc(tmp_path, monkeypatch):
     assert pack.read(path, replace(UNIT, text=""), "sm_80") is None
 
 
-def test_a_damaged_or_later_pack_is_passed_over(tmp_path):
+def test_a_pack_of_a_later_major_is_passed_over(tmp_path, monkeypatch):
     path = tmp_path / "kernels.pack"
-    path.write_bytes(b"not a zip")
+    pack.write(path, {(UNIT, "sm_80"): nvrtc.compile_unit(UNIT, "sm_80")}, ["sm_80"])
+    monkeypatch.setattr(pack, "MAJOR", pack.MAJOR - 1)
     assert pack.read(path, UNIT, "sm_80") is None
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("pack.json", '{"version": 2, "archs": ["sm_80"]}')
-    assert pack.architectures(path) == []
+
+
+def test_a_kernel_is_renamed_for_profilers():
+    binary, (kernel,) = nvrtc.compile_unit(UNIT, "sm_80"), UNIT.kernels
+    cubin, symbol = binary.renamed(kernel, "ck_a")
+    assert symbol == "ck_a" and len(cubin) == len(binary.cubin) and b".text.ck_a\0" in cubin
+    assert binary.symbols[kernel].encode() + b"\0" not in cubin
+    assert binary.renamed(kernel, "a" * 999) == (binary.cubin, binary.symbols[kernel])
 
 
 @pytest.mark.parametrize("clear", ["clear", "--clear"])

@@ -108,7 +108,7 @@ def doubles(value):
 
 
 def test_every_row_op_has_a_case():
-    families = {name: dispatch.named(name).contract.family for name in ck.runtime.ops.__all__}
+    families = {name: dispatch.named(name).contract.family.name for name in ck.runtime.ops.__all__}
     by_rows = {name for name, family in families.items() if family not in NOT_BY_ROWS}
     assert {case.op.__name__ for case in cases.CASES} == by_rows
 

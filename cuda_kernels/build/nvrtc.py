@@ -77,6 +77,16 @@ def compile_unit(unit: Unit, arch: str) -> Binary:
     return binary
 
 
+def _located(log: str, unit: Unit) -> str:
+    """Give a project's files their paths, in the form that editors follow."""
+    own = dict(unit.own)
+
+    def place(found: re.Match[str]) -> str:
+        return f"{Path(unit.folder, found[1])}:{found[2]}:" if found[1] in own else found[0]
+
+    return re.sub(r"^(.+?)\((\d+)\):", place, log, flags=re.MULTILINE)
+
+
 def _compile(unit: Unit, arch: str, spilled: int) -> Binary:
     compiler = find()
     api, headers = compiler.api, unit.headers()
@@ -98,7 +108,7 @@ def _compile(unit: Unit, arch: str, spilled: int) -> Binary:
         _checked(api.nvrtcGetProgramLog(program, raw))
         log = raw.rstrip(b"\0").decode(errors="replace")
         if status:
-            raise CompileError(f"{unit.name} did not compile for {arch} ({status.name}):\n{log}")
+            raise CompileError(f"{unit.name} did not compile for {arch}:\n{_located(log, unit)}")
         cubin = bytearray(_checked(api.nvrtcGetCUBINSize(program)))
         _checked(api.nvrtcGetCUBIN(program, cubin))
         symbols = {

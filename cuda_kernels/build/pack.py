@@ -1,55 +1,64 @@
 """Kernel packs: a zip of binaries compiled ahead of time, whose calls need no NVRTC.
 
-`pack.json` holds the format's version and the architectures. Every other member is a binary as
-the cache stores it, named by a key that leaves the compiler out.
+Each member but the manifest is a binary as the cache stores it, named by a key that leaves the
+compiler out.
 """
 
-import json
-import zipfile
-import zlib
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from ..errors import FormatError
+from ..formats import Format
+from ..runtime import MAJOR
 from .units import Binary, Unit
 
-VERSION = 1
 BUILT_IN = Path(__file__).with_name("kernels.pack")
 
-_UNREADABLE = (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 _ALSO_RUNS = {"sm_86": ("sm_80",), "sm_87": ("sm_80",), "sm_89": ("sm_86", "sm_80")}
+_used: dict[Path, None] = {}
 
 
-def write(
-    path: Path, built: Iterable[tuple[tuple[Unit, str], Binary]], archs: Sequence[str]
-) -> None:
-    with zipfile.ZipFile(path, "w") as archive:
-
-        def add(name: str, data: bytes) -> None:
-            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-
-        add("pack.json", json.dumps({"version": VERSION, "archs": list(archs)}).encode())
-        for (unit, arch), binary in built:
-            add(unit.key(arch, "any"), binary.dump(unit.key(arch, "any")))
+@dataclass(frozen=True)
+class Manifest:
+    archs: tuple[str, ...]
+    cuda: int  # the compiler's major. A driver of an earlier one cannot load its cubins
 
 
-def architectures(path: Path) -> list[str]:
-    """List what a pack was built for: nothing if it is missing, damaged or of a later format."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(archive.read("pack.json"))
-        return list(manifest["archs"]) if manifest["version"] <= VERSION else []
-    except _UNREADABLE:
-        return []
+FORMAT = Format("kernel pack", 1, Manifest, 1 << 30)
+
+
+def write(path: Path, built: Mapping[tuple[Unit, str], Binary], archs: Iterable[str]) -> None:
+    keyed = {unit.key(arch, "any"): binary for (unit, arch), binary in built.items()}
+    members = {key: binary.dump(key) for key, binary in keyed.items()}
+    FORMAT.write_archive(path, Manifest(tuple(archs), MAJOR), members)
+
+
+def manifest(path: Path) -> Manifest:
+    return FORMAT.read_archive(path, ())[0]
+
+
+def use(path: Path) -> None:
+    """Take kernels from this pack from now on."""
+    manifest(path)
+    _used[path.resolve()] = None
+
+
+def in_use() -> Iterator[Path]:
+    listed = os.environ.get("CUDA_KERNELS_PACKS", "").split(os.pathsep)
+    yield from (Path(each).expanduser() for each in listed if each)
+    yield from [*_used]
+    if BUILT_IN.exists():
+        yield BUILT_IN
 
 
 def read(path: Path, unit: Unit, arch: str) -> Binary | None:
-    packed = architectures(path)
-    for usable in (arch, *_ALSO_RUNS.get(arch, ())):
-        if usable in packed:
-            key = unit.key(usable, "any")
-            try:
-                with zipfile.ZipFile(path) as archive:
-                    return Binary.load(key, archive.read(key))
-            except _UNREADABLE:
-                continue
-    return None
+    keys = [unit.key(usable, "any") for usable in (arch, *_ALSO_RUNS.get(arch, ()))]
+    facts, members = FORMAT.read_archive(path, keys)
+    if facts.cuda > MAJOR or not members:
+        return None
+    key, data = next(iter(members.items()))
+    if binary := Binary.load(key, data):
+        return binary
+    raise FormatError(path, f"is damaged: the checksum of its {unit.name} is wrong")

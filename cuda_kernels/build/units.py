@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +12,12 @@ PACKAGE = Path(__file__).resolve().parent.parent
 INCLUDE_FOLDERS = (PACKAGE / "include", PACKAGE / "ops")
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">\n\0]{1,200})[">]', re.MULTILINE)
 _MAGIC = b"cuda_kernels binary 1\n"  # the number is the version of the format
+
+
+def included(text: str) -> list[str]:
+    return _INCLUDE.findall(text)
 
 
 @cache
@@ -31,14 +35,16 @@ class Unit:
     text: str
     kernels: tuple[str, ...]
     options: tuple[str, ...] = ()
+    own: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # a project's files, by name
+    folder: str = field(default="", compare=False)  # where those are, for messages
 
     def headers(self) -> dict[str, str]:
         """Collect all that it includes. NVRTC gets these and no folder, so none escapes the key."""
         found: dict[str, str] = {}
-        texts = [self.text]
+        texts, own = [self.text], dict(self.own)
         while texts:
-            for name in _INCLUDE.findall(texts.pop()):
-                if name not in found and (text := read_source(name)) is not None:
+            for name in included(texts.pop()):
+                if name not in found and (text := own.get(name, read_source(name))) is not None:
                     found[name] = text
                     texts.append(text)
         return found
@@ -56,6 +62,17 @@ class Binary:
     symbols: Mapping[str, str]
     registers: Mapping[str, int]
     local_bytes: Mapping[str, int]
+
+    def renamed(self, kernel: str, name: str) -> tuple[bytes, str]:
+        """Return the cubin with `name` for a kernel's mangled symbol, and the symbol that it has.
+
+        ELF points at names that end in a zero, so a shorter one can be written over another.
+        """
+        symbol = self.symbols[kernel]
+        if not symbol.startswith("_Z") or len(name) > len(symbol):
+            return self.cubin, symbol
+        old, new = (each.ljust(len(symbol) + 1, "\0").encode() for each in (symbol, name))
+        return self.cubin.replace(old, new), name
 
     def dump(self, key: str) -> bytes:
         """Lay out a line of format, a line of checksum, a line of JSON, then the cubin."""

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime import fused
+from ..runtime import callers
 
 
-class Fused(fused.Caller):
+class Fused(callers.Caller):
     """A function that runs as one kernel. It takes `out=` and `stream=` like an op."""
 
     __wrapped__: Callable[..., Any]

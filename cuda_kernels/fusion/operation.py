@@ -13,6 +13,7 @@ from .. import dispatch, runtime
 from ..build.units import Unit
 from ..contract import Bound, Call, Contract, Operand, check_result
 from ..dtypes import exact
+from ..families import Family
 from ..layout import NUMBER, Layout
 from ..params import Field, Struct
 from ..plan import Plan, Target
@@ -75,7 +76,7 @@ class FusedOperation(dispatch.Operation):
         constants = lowering.constants if lowering else {}
         contract = Contract(
             self.name,
-            "fusion",
+            Family("fusion"),
             tuple(Operand(field, (), (), label=name) for name, field in self.fields.items()),
             tuple(Operand(name, (), (), may_be=in_place * (name in full)) for name in names),
             (),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..dispatch import Operation
+from ..families import Family
 from ..layout import Layout
 from ..overrides import Request, asking
 from .values import Value, arithmetic, refuse, traced
@@ -24,7 +25,10 @@ class Tracer:
     ) -> Value | tuple[Value, ...]:
         """Check a call of an op as usual, and return its results' stand-ins."""
         name = operation.name
-        if operation.contract.family in NOT_BY_ROWS:
+        family = operation.contract.family
+        if type(family) is not Family or family.name == "exported":
+            refuse(name, "it is not built in, so call it before or after the fused function")
+        if family.name in NOT_BY_ROWS:
             refuse(name, "it is no row op, so call it before or after the fused function")
         if passes_out:
             refuse(f"{name} with out= or stream=", "give those to the fused function's own call")

@@ -103,7 +103,6 @@ def _define_operators() -> None:
 _define_operators()
 
 
-
 def traced(value: Any, user: str) -> Value:
     """Take an operand of `user` into the trace."""
     if isinstance(value, Value):

@@ -3,16 +3,14 @@
 Run as `python -m cuda_kernels.ops.common sm_90a,sm_80 kernels.pack`.
 """
 
-import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from .. import dtypes
-from ..build import nvrtc, pack
+from ..build import helper, nvrtc, pack
 from ..build.units import Unit
 from ..cards import typical
 from ..overrides import explain, force
@@ -42,9 +40,8 @@ def units(arch: str) -> list[Unit]:
 def write_pack(names: str, path: Path) -> None:
     archs = list(dict.fromkeys(typical(name).arch for name in names.replace(",", " ").split()))
     jobs = [(unit, arch) for arch in archs for unit in units(arch)]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        binaries = pool.map(lambda job: nvrtc.compile_unit(*job), jobs)
-        pack.write(path, zip(jobs, binaries, strict=True), archs)
+    started = helper.on_all_cores(nvrtc.compile_unit, jobs)
+    pack.write(path, {job: binary.result() for job, binary in started}, archs)
 
 
 if __name__ == "__main__":

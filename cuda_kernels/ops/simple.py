@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..build.units import Unit, read_source
+from ..build.units import Unit
 from ..contract import Call
 from ..plan import Plan, Target
 from ..rows.arrays import MAX_AXES, RowArray, divisor, merge_axes, operand_type
@@ -64,8 +64,7 @@ def spell(*arguments: object) -> str:
 
 
 def unit_of(call: Call, file: str, kernel: str) -> Unit:
-    name = f"{call.contract.family}/{file}"
-    return Unit(name, f"{read_source(name)}\n{call.contract.struct.proof()}", (kernel,))
+    return call.contract.family.unit(file, call.contract.struct, (kernel,))
 
 
 def plan_simple(
@@ -78,21 +77,37 @@ def plan_simple(
     params: Mapping[str, Any],
     constants: Sequence[object] = (),
 ) -> Plan:
-    """Plan the op's kernel in `kernels.cu`: a template of threads, operands, then constants."""
+    """Plan the op's one kernel, in `kernels.cu`, which has nothing to tune."""
+    target.check_tuning(call.contract.name)
+    return plan_template(call, target, regime, arrays, (blocks, 1, 1), threads, params, constants)
+
+
+def plan_template(
+    call: Call,
+    target: Target,
+    regime: str,
+    arrays: Sequence[RowArray],
+    grid: tuple[int, int, int],
+    threads: int,
+    params: Mapping[str, Any],
+    constants: Sequence[object],
+    template: str = "",
+    file: str = "kernels.cu",
+) -> Plan:
+    """Plan a kernel that is a template of threads, operands, then constants."""
     op, by_name = call.contract.name, {array.name: array for array in arrays}
-    target.check_tuning(op)
-    if not blocks:
+    if not all(grid):
         return Plan(op, "empty")
     operands = (each.name for each in call.contract.operands if not each.generator)
     types = [plain_type(by_name.get(name)) for name in operands]
-    kernel = f"ck::kernels::{op}<{spell(threads, *types, *constants)}>"
+    kernel = f"ck::kernels::{template or op}<{spell(threads, *types, *constants)}>"
     return Plan(
         op,
         regime,
         kernel,
-        (blocks, 1, 1),
+        grid,
         threads,
         overlap=target.overlaps,
-        unit=unit_of(call, "kernels.cu", kernel),
+        unit=unit_of(call, file, kernel),
         params={**params, **{array.name: array.params() for array in arrays}},
     )

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from ..build.units import Unit, read_source
+from ..build.units import Unit
 from ..contract import Call
 from ..plan import Plan, Target
 from . import regimes
@@ -87,11 +88,9 @@ def find_anchor(arrays: list[RowArray]) -> RowArray:
 
 def plan_rows(call: Call, target: Target, job: Job) -> Plan:
     """Plan the kernel named after the op in its family's `kernels.cu`."""
-    name = f"{call.contract.family}/kernels.cu"
-    text = f"{read_source(name)}\n{call.contract.struct.proof()}"
-    return plan_kernel(
-        call, target, job, call.contract.name, lambda kernels: Unit(name, text, kernels)
-    )
+    contract = call.contract
+    unit = partial(contract.family.unit, "kernels.cu", contract.struct)
+    return plan_kernel(call, target, job, contract.name, unit)
 
 
 def plan_kernel(

@@ -1,12 +1,12 @@
 """The regimes of the row engine: how threads share a row, by its length and the number of rows.
 
-Lengths count packs, which are 16 bytes of the widest streamed array. The tables come from
-`benchmarks/sweep.py` on an H100; other cards use them unmeasured.
+Lengths count packs, which are 16 bytes of the widest streamed array. The tables come from timing
+every shape on an H100; other cards use them unmeasured.
 """
 
 from dataclasses import dataclass, replace
 
-from ..plan import Target
+from ..plan import Target, UnknownRegime
 
 WARP = 32
 MAX_THREADS = 1024
@@ -208,8 +208,7 @@ def choose(row: Demand, few: bool, target: Target) -> Geometry:
     if target.regime is not None:
         wanted = (target.regime.removesuffix("_ragged"),)
         if wanted[0] not in row.regimes:
-            known = ", ".join(row.regimes)
-            raise ValueError(f"{row.op} has no regime {target.regime!r} here; it has {known}")
+            raise UnknownRegime(row.op, target.regime, row.regimes)
     elif row.regimes == ELEMENTWISE:
         wanted = ("tiled",)
     elif row.exchanged:

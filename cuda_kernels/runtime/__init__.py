@@ -14,7 +14,7 @@ _OWNER = __name__.rpartition(".")[0]
 _BESIDE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _MODULES = (
     *("devices", "streams", "memory", "views", "ordering", "buffers", "graphs", "launch"),
-    *("call", "ops", "fused", "xla"),
+    *("call", "ops", "callers", "xla"),
 )
 
 

@@ -22,7 +22,7 @@ cdef object active_request()
 
 
 cdef class Op:
-    cdef object operation  # its name, until the first call
+    cdef object operation  # its name and module, until the first call
     cdef tuple labels, tuple_labels  # of the inputs, then of `out` or of its items
     cdef Py_ssize_t inputs, scalars
     cdef unsigned numbers  # a bit for each input that may be a Python number

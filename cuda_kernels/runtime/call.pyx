@@ -108,8 +108,8 @@ cdef class Op:
         global results, DeviceArray
         results, DeviceArray = handwritten("results"), handwritten("array").DeviceArray
         operation = self.operation
-        if isinstance(operation, str):
-            operation = handwritten("dispatch").named(operation)
+        if isinstance(operation, tuple):
+            operation = handwritten("dispatch").named(*operation)
         self.inputs, self.scalars = len(operation.input_names), len(operation.scalars)
         if self.inputs >= MAX_OPERANDS or self.scalars > MAX_SCALARS:
             raise too_many(operation)

@@ -3,6 +3,7 @@ from .devices cimport Device
 
 cdef enum:
     MAX_PARAMS = 4096
+    MAX_ARGUMENTS = 96
     MAX_MAPS = 6
     MAX_RANK = 5
 
@@ -26,6 +27,8 @@ cdef class Launch:
     cdef readonly bytes params
     cdef Map maps[MAX_MAPS]
     cdef int map_count
+    cdef int offsets[MAX_ARGUMENTS]
+    cdef int argument_count
 
     cdef int write_maps(self, char *params) except -1
     cdef int queue(self, void *params, cu.CUstream stream) except -1

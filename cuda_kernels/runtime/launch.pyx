@@ -6,7 +6,6 @@ from . cimport driver as cu
 from .streams cimport Stream, legacy, requested
 
 cdef unsigned PORTABLE_CLUSTER = 8
-cdef unsigned PORTABLE_SHARED = 48 * 1024
 cdef size_t MAP_ALIGNMENT = 128
 
 ELEMENTS = {
@@ -36,7 +35,7 @@ cdef class Module:
 
 
 cdef class Launch:
-    """A kernel with its launch shape and the bytes of its one parameter.
+    """A kernel with its launch shape and the bytes of its parameters, each at one of `offsets`.
 
     With `overlap`, it may start before the kernel ahead of it ends, so it must execute
     `griddepcontrol.wait` before it touches memory. Each of `maps` is a `plan.TensorMap`, its
@@ -46,12 +45,18 @@ cdef class Launch:
     def __init__(
         self, Module module not None, str symbol, bytes params not None, tuple grid,
         unsigned block, *, unsigned cluster=1, unsigned shared=0, bint overlap=False, maps=(),
+        offsets=(0,),
     ):
         cdef cu.CUlaunchAttribute *attribute = self.attributes
+        cdef int fixed = 0
         if len(params) > MAX_PARAMS:
             raise ValueError(f"the parameter has {len(params)} bytes; {<int>MAX_PARAMS} fit")
         if len(maps) > MAX_MAPS:
             raise ValueError(f"the kernel has {len(maps)} tensor maps; {<int>MAX_MAPS} fit")
+        if len(offsets) > MAX_ARGUMENTS:
+            raise ValueError(f"the kernel has {len(offsets)} parameters; {<int>MAX_ARGUMENTS} fit")
+        for self.argument_count, offset in enumerate(offsets, 1):
+            self.offsets[self.argument_count - 1] = offset
         for self.map_count, entry in enumerate(maps, 1):
             read_map(self.maps + self.map_count - 1, entry)
         self.device, self.params = module.device, params
@@ -75,10 +80,11 @@ cdef class Launch:
                 cu.cuFuncSetAttribute(
                     self.function, cu.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
                 )
-            if shared > PORTABLE_SHARED // 2:  # static shared memory counts towards the limit
+            if shared:  # all that there is, since the function's other launches may want more
+                cu.cuFuncGetAttribute(&fixed, cu.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function)
                 cu.cuFuncSetAttribute(
                     self.function, cu.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    max(shared, self.device.card.dynamic_shared_memory),
+                    self.device.card.shared_memory - fixed,
                 )
 
     def cluster_fits(self):
@@ -120,9 +126,13 @@ cdef class Launch:
 
     cdef int queue(self, void *params, cu.CUstream stream) except -1:
         cdef cu.CUlaunchConfig config = self.config
+        cdef void *arguments[MAX_ARGUMENTS]
+        cdef int index
+        for index in range(self.argument_count):
+            arguments[index] = <char *>params + self.offsets[index]
         config.hStream = stream
         with nogil:
-            cu.cuLaunchKernelEx(&config, self.function, &params, NULL)
+            cu.cuLaunchKernelEx(&config, self.function, arguments, NULL)
         return 0
 
 

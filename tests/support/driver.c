@@ -116,6 +116,7 @@ DEFINE(cuMemsetD8Async, (void* to, unsigned char value, size_t n, void* s), mems
 DEFINE(cuPointerGetAttribute, (int* ordinal, int which, size_t p), if (p < 4096) return CUDA_ERROR_INVALID_VALUE; *ordinal = 0)
 DEFINE(cuModuleLoadData, (void** module, const char* image), NEEDS_CONTEXT; if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE; *module = FRESH; LOG("load"))
 DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = FRESH; LOG("plan"))
+DEFINE(cuFuncGetAttribute, (int* value), *value = 0)
 DEFINE(cuFuncSetAttribute, (void), )
 DEFINE(cuOccupancyMaxActiveClusters, (int* count, void* f, const CUlaunchConfig* c), *count = launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) <= rec_cluster)
 DEFINE(cuTensorMapEncodeTiled, (size_t* map, int type, unsigned rank, size_t address, size_t* sizes, size_t* strides, unsigned* box),

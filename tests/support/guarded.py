@@ -3,41 +3,26 @@
 import numpy as np
 
 import cuda_kernels as ck
+from cuda_kernels.author import guarded
 from cuda_kernels.layout import Layout
 
 from .numerics import as_tuple, assert_within_bound
 
-POISON = 0xFF  # NaN in every float type
-BAND = 256
 
-
-class Guarded:
+class Guarded(guarded.Guarded):
     """A device copy of a NumPy view, with its strides, `offset` bytes past an aligned address."""
 
     def __init__(self, array, offset=0, fill=True):
-        self.like = array
-        begin, end = Layout(array.dtype.name, array.shape, array.strides).extent
-        self.start = BAND + -begin // 16 * 16 + 16 + offset
-        self.bytes = np.full(self.start + end + BAND, POISON, np.uint8)
-        if fill:
-            self.elements(self.bytes)[...] = array
-        self.buffer = ck.to_device(self.bytes)
-        view = self.buffer._view.derive(self.start, array.dtype.name, array.shape, array.strides)
-        self.array = ck.DeviceArray(view)
-
-    def elements(self, buffer):
-        return np.ndarray(self.like.shape, self.like.dtype, buffer, self.start, self.like.strides)
+        layout = Layout(array.dtype.name, array.shape, array.strides, offset)
+        super().__init__(layout, array if fill else None)
 
     def read(self):
-        """Return the elements, having checked that no other byte has changed."""
-        after = self.buffer.numpy()
-        values = self.elements(after).copy()
-        self.elements(after)[...] = self.elements(self.bytes)
-        assert np.array_equal(after, self.bytes), "bytes outside the array were written"
+        values, stray = self.inspect()
+        assert stray is None, "bytes outside the array were written"
         return values
 
     def assert_unchanged(self):
-        assert np.array_equal(self.buffer.numpy(), self.bytes), "an input was written"
+        assert self.is_unchanged(), "an input was written"
 
 
 def run(op, *args, offsets=(), out_like=None, regime=None, **kwargs):

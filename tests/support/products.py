@@ -3,11 +3,9 @@
 import numpy as np
 
 import cuda_kernels as ck
-from cuda_kernels import dispatch
-from cuda_kernels.dtypes import exact
 from cuda_kernels.ops.linear import reference, tiles
 
-from .numerics import assert_rounds_from, exact_results, normal, rounded
+from .numerics import assert_within_bound, normal, rounded
 
 E4, E5 = FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 REGIMES = ("hopper", "few_rows", "mma", "general")
@@ -79,41 +77,5 @@ def everything(leading, n, k, x="bfloat16", weight=None, activation="gelu"):
     }
 
 
-def error_of_sum(dtype, k, fast):
-    """The table of docs/linear.md: the error of a sum over the sum of its terms' sizes."""
-    base = dispatch.named("linear").contract.error
-    if dtype == "int8":
-        return base
-    extra = 0
-    if dtype in FLOAT8:
-        extra = 2.0**-13 * (k if fast else min(k, 128))
-    elif dtype == "float32" and fast:
-        extra = 1e-3
-    return base * max(1, k / 256) + extra
-
-
-def slack(x, weight, bias=None, **options):
-    """Carry the bound on each sum through the epilogue."""
-
-    def size(name, otherwise):
-        return otherwise if options.get(name) is None else np.abs(exact(options[name]))
-
-    linear = {name: options.get(name) for name in ("x_scale", "weight_scale")}
-    norm = {name: options[name] for name in ("normalize", "eps") if name in options}
-    (z,) = exact_results(ck.linear, x, weight, bias, **linear, **norm)
-    sizes = [None if each is None else np.abs(exact(each)) for each in (x, weight, bias)]
-    (terms,) = exact_results(ck.linear, *sizes, **{n: size(n, None) for n in linear}, **norm)
-    error = terms * error_of_sum(x.dtype.name, x.shape[-1], options.get("fast"))
-    if options.get("normalize"):
-        error = error * 1.5
-    if options.get("activation"):
-        error = error * 1.13  # the steepest that any of them is
-    if options.get("activation") in reference.GATED:
-        (gate, up), (of_gate, of_up) = np.split(np.abs(z), 2, -1), np.split(error, 2, -1)
-        error = of_gate * (up + of_up) + of_up * gate
-    return error * size("gate", 1) + 2.0**-23 * size("residual", 0)
-
-
 def assert_product(got, *args, **kwargs):
-    with np.errstate(all="ignore"):
-        assert_rounds_from(got, *exact_results(ck.linear, *args, **kwargs), slack(*args, **kwargs))
+    assert_within_bound(ck.linear, got, *args, **kwargs)

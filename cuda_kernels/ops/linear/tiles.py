@@ -1,6 +1,6 @@
 """The tiles of each regime of `linear`, and which of them a call gets.
 
-The figures come from `benchmarks/sweep_products.py` on an H100; other cards use them unmeasured.
+The figures come from timing every tile on an H100; other cards use them unmeasured.
 Only these tiles are ever compiled, whatever the number of rows.
 """
 

@@ -7,7 +7,8 @@ namespace ck {
 /// Combine attention over two sets of keys into attention over both.
 ///
 /// Each part is weighted by `exp(lse)`. One whose `lse` is `-inf` saw no key, and is not read.
-/// Before its one rounding, `y` is within 1e-5 of the weighted sum of the parts' sizes.
+/// Before its one rounding, `y` is within 1e-5 of the weighted sum of the parts' sizes, and
+/// `lse` within 1e-5 of its size, or of 1 if that is larger.
 struct CK_OP(name="merge_attention") MergeAttention {
   Leading leading;
   /// The result over the first keys.

@@ -1,0 +1,187 @@
+"""`cuda-kernels tune`: search an op's declared space for a plan that beats its own."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from .. import tuning
+from ..build import helper
+from ..cards import Card
+from ..errors import CompileError, CudaError
+from ..plan import Plan
+from . import benching, replays, timing
+from .declaration import Sizes
+from .subjects import Subject, progress
+from .timing import Recording, Timing
+from .trials import PATIENCE, Fault, Intervals, Trial, ends_in_time, identity
+
+SHOWN = 5  # of the quickest candidates
+
+
+class Lost(RuntimeError):
+    """A candidate crashed or hung, so this process can no longer use the card."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    regime: str | None
+    tuning: dict[str, int]
+    plan: Plan
+
+    def on(self, trial: Trial) -> Trial:
+        return trial.but(regime=self.regime, tuning=self.tuning)
+
+    def __str__(self) -> str:
+        return " ".join([self.plan.regime, *(f"{k}={v}" for k, v in self.tuning.items())])
+
+
+class Search:
+    """For one dtype and shape."""
+
+    def __init__(
+        self, subject: Subject, card: Card, dtype: str, sizes: Sizes, folder: Path
+    ) -> None:
+        self.subject, self.card, self.dtype, self.sizes = subject, card, dtype, sizes
+        self.trial, self.folder = Trial.at(subject, dtype, sizes), folder
+        self.default = Candidate(None, {}, self.trial.plan(card))
+        self.rest = timing.REST * bool(subject.cases.operations)
+
+    def candidates(self) -> list[Candidate]:
+        """One for each distinct plan. Those nearest the default are first, as time may run out."""
+        points = [
+            (r, t)
+            for r in self.trial.regimes(self.card)
+            for t in ({}, *self.subject.cases.tunings())
+        ]
+        random.Random(0).shuffle(points)
+        usual = self.default.plan.regime.removesuffix("_ragged")
+        points.sort(key=lambda point: len(point[1]) + 2 * (point[0] != usual))
+        found = {identity(self.default.plan): self.default}
+        for regime, values in points:
+            with suppress(ValueError):
+                plan = self.trial.but(regime=regime, tuning=values).plan(self.card)
+                found.setdefault(identity(plan), Candidate(regime, values, plan))
+        return list(found.values())[1:]
+
+    def _recording(self, candidate: Candidate, sets: list[dict[str, Any]]) -> Recording:
+        trial = candidate.on(self.trial)
+        try:
+            trial.launch(sets[0])
+            if not ends_in_time():
+                raise Lost(f"{candidate} did not end within {PATIENCE} s; take it out of the space")
+        except CudaError as error:
+            try:
+                ends_in_time()  # a launch that was only refused leaves the card usable
+            except CudaError:
+                raise Lost(f"{candidate} crashed, so take it out of the space: {error}") from None
+            raise
+        return Recording([partial(trial.launch, arrays) for arrays in sets])
+
+    def ranking(self, seconds: float) -> list[tuple[Timing, Candidate]]:
+        """Time candidates until the budget is spent. Return those quicker than the default."""
+        sets, candidates = benching.rotation(self.trial), self.candidates()
+        default = self._recording(self.default, sets)
+        deadline, timed = time.monotonic() + seconds, []
+        jobs = [(each.plan.unit, self.card.arch) for each in candidates if each.plan.unit]
+        with closing(helper.on_all_cores(helper.compiled, jobs)) as started:
+            futures: dict[object, Any] = {}
+            for candidate in progress(candidates, "Tuning", len(candidates), delay=0):
+                if time.monotonic() > deadline:
+                    break
+                try:
+                    while (unit := candidate.plan.unit) and unit not in futures:
+                        job, future = next(started)
+                        futures[job[0]] = future
+                    if unit:
+                        futures[unit].result()
+                    pair = {"default": default, "it": self._recording(candidate, sets)}
+                except (CompileError, CudaError) as error:
+                    print(f"  dropped {candidate}: {' '.join(str(error).splitlines()[:2])}")
+                    continue
+                times = timing.race(pair, 3, self.rest)
+                timed.append(
+                    (
+                        times["it"].microseconds / times["default"].microseconds,
+                        times["it"],
+                        candidate,
+                    )
+                )
+        timed.sort(key=lambda each: each[0])
+        print(f"  timed {len(timed)} of {len(candidates)} candidates against {self.default}")
+        for ratio, result, candidate in timed[:SHOWN]:
+            print(f"  {result.microseconds:10.2f} us {ratio - 1:+7.1%}  {candidate}")
+        return [
+            (result, each) for ratio, result, each in timed if ratio * (1 + timing.LEAST_NOISE) < 1
+        ]
+
+    @cached_property
+    def _judged(self) -> list[tuple[Trial, Intervals]]:
+        """A table's entry serves other shapes too, so a candidate is also tried on the edges."""
+        edges = [Trial.at(self.subject, self.dtype, each) for each in self.subject.cases.shapes()]
+        return [(trial, trial.intervals()) for trial in (*edges, self.trial)]
+
+    def fault(self, candidate: Candidate) -> Fault | None:
+        trials = []
+        for trial, intervals in self._judged:
+            with suppress(ValueError):
+                trials.append((candidate.on(trial), intervals, candidate.on(trial).plan(self.card)))
+        jobs = ((plan.unit, self.card.arch) for _, _, plan in trials if plan.unit)
+        for _, future in helper.on_all_cores(helper.compiled, jobs):
+            if error := future.exception():
+                return Fault("values", " ".join(str(error).splitlines()[:2]))
+        for trial, intervals, _ in trials:
+            if fault := trial.run(intervals):
+                path = replays.write(self.folder, trial, self.card, fault.text)
+                return fault._replace(text=f"{trial.setup.title}: {fault.text}; see {path}")
+        return None
+
+    def sound(self, seconds: float) -> Iterator[Candidate]:
+        for _, candidate in self.ranking(seconds):
+            if (fault := self.fault(candidate)) is None:
+                yield candidate
+            elif fault.is_fatal:
+                raise Lost(f"{candidate} must leave the space: {fault.text}")
+            else:
+                print(f"  dropped {candidate}: {fault.text}")
+
+    def run(self, seconds: float) -> tuning.Entry | None:
+        """Return the winner, if it still beats the default when both are timed on fresh inputs."""
+        print(f"{self.subject.name} {self.trial.setup.title}", flush=True)
+        winner = next(self.sound(seconds), None)
+        if winner is None:
+            print("  Nothing beats the default.")
+            return None
+        sets = benching.rotation(Trial.at(self.subject, self.dtype, self.sizes, seed=1))
+        pair = {"old": self._recording(self.default, sets), "new": self._recording(winner, sets)}
+        old, new = timing.race(pair, rest=self.rest).values()
+        figures = (
+            f"{new.microseconds:.2f} us against {old.microseconds:.2f}, noise {new.noise(old):.1%}"
+        )
+        if not new.beats(old):
+            print(f"  {winner} does not beat the default on fresh inputs: {figures}.")
+            return None
+        print(f"  {winner} wins on fresh inputs: {figures}.")
+        return tuning.Entry(
+            self.card,
+            self.subject.name,
+            tuning.shape_class(self.trial.call()),
+            self.default.plan.source_hash,
+            winner.regime,
+            winner.tuning,
+            winner.plan.source_hash,
+            self.dtype,
+            self.sizes,
+            new.microseconds,
+            old.microseconds,
+        )
+
+
+def table_for(subject: Subject) -> Path:
+    """A project keeps its own table, which its wheel then carries."""
+    project = subject.project
+    return project.table if project and Path(subject.target).is_absolute() else tuning.users_table()

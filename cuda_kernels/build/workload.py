@@ -1,0 +1,43 @@
+"""Workloads: the kernels that a program's calls need, noted so that they can be packed.
+
+A line of JSON stands for each, so that many processes can add to one file.
+"""
+
+import fcntl
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..formats import Format, read_text
+from .units import Unit
+
+
+@dataclass(frozen=True)
+class Line:
+    archs: tuple[str, ...]
+    name: str
+    kernels: tuple[str, ...]
+    text: str
+    own: dict[str, str]
+
+
+FORMAT = Format("workload", 1, Line, 256 << 20)
+_noted: set[tuple[Path, Unit, str]] = set()
+
+
+def note(path: Path, unit: Unit, archs: Sequence[str]) -> None:
+    if not (new := tuple(arch for arch in archs if (path, unit, arch) not in _noted)):
+        return
+    reached = unit.headers()
+    own = {name: text for name, text in unit.own if name in reached}
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(FORMAT.text(Line(new, unit.name, unit.kernels, unit.text, own), None))
+    _noted.update((path, unit, arch) for arch in new)
+
+
+def read(path: Path) -> Iterator[tuple[Unit, str]]:
+    for text in filter(str.strip, read_text(path, FORMAT.limit).splitlines()):
+        line = FORMAT.parse(path, text)
+        unit = Unit(line.name, line.text, line.kernels, own=tuple(line.own.items()))
+        yield from ((unit, arch) for arch in line.archs)

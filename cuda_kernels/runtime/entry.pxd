@@ -1,0 +1,8 @@
+# With scalars.pxd, all that a generated wrapper takes from the runtime. Users' built packages link
+# against both, so no signature here or there may change.
+from cpython.ref cimport PyObject
+
+from .scalars cimport Scalar
+
+cdef object declare(str name, str module)
+cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream)
