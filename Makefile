@@ -1,13 +1,14 @@
 # `make demo` and `make test` set up all that they need, in .venv-* folders.
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto --dist worksteal
+MAKEFLAGS += -j3  # the environments are set up while the wheel is built
 
 # CUDA 12 only where the driver is too old for 13.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1 | grep -o '^[0-9]*')
 EXTRA ?= $(shell [ "$(or $(DRIVER),580)" -lt 580 ] && echo cu12 || echo cu13)
 
 SOURCES := pyproject.toml CMakeLists.txt \
-	$(shell find cuda_kernels cuda_kernels_12 cuda_kernels_13 -type f -not -name '*.pyc')
+	$(shell find codegen cuda_kernels cuda_kernels_12 cuda_kernels_13 -type f -not -name '*.pyc')
 WHEEL = $$(echo build/dist/*.whl)
 DEVICE_CODE = $(shell find cuda_kernels -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
@@ -48,7 +49,7 @@ build/dist/built: .venv-build/created $(SOURCES)
 	touch $@
 
 .venv-cu13/tools: .venv-cu13/created pyproject.toml
-	.venv-cu13/bin/pip install -q --group test --group lint --group oracles --group frameworks
+	.venv-cu13/bin/pip install -q --no-compile --group test --group lint --group oracles --group frameworks
 	touch $@
 
 .venv-cu12/tools: .venv-cu12/created pyproject.toml

@@ -53,7 +53,7 @@ _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # The wrappers' own arguments, and what Cython would not read as a name.
 _RESERVED = {"out", "stream", "cdef", "cpdef", "cimport", "ctypedef", "include", "cython", "sizeof"}
-_RESERVED |= {"NULL", "DEF", "IF", "ELIF", "ELSE"}
+_RESERVED |= {"NULL", "DEF", "IF", "ELIF", "ELSE", "int", "bint", "size_t", "ssize_t", "ptrdiff_t"}
 _FLOAT32_LARGEST = (2 - 2.0**-23) * 2.0**127
 
 
@@ -126,7 +126,7 @@ def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -
 
 def is_free(name: str) -> bool:
     """Whether an op or an argument may have this name."""
-    taken = keyword.iskeyword(name) or name in _RESERVED
+    taken = keyword.iskeyword(name) or name in _RESERVED or name.startswith("Py_")
     return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and not taken
 
 

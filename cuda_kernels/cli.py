@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import __version__, hub, runtime
+from . import __version__, hub, runtime, tuning
 from .author import commands as authoring
 from .bindings import version_text
 from .build import cache, nvrtc, pack
@@ -55,6 +55,8 @@ def info() -> int:
         usable &= bool(packed)
     _line("packed", ", ".join(packed) or "no kernels; each is compiled at its first use")
     _line("cache", _cache_summary())
+    if (table := tuning.users_table()).exists():
+        _line("tuning", f"{table}: {len(tuning.FORMAT.read(table).entries)} entries")
     print("Device arrays are ready to run." if usable else "Only NumPy arrays will run.")
     return 0
 

@@ -1,11 +1,9 @@
 """The files that users keep. Each has a version and a limit of size, and none holds a pickle."""
 
 import json
-import lzma
 import types
 import uuid
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
@@ -17,10 +15,6 @@ from .errors import FormatError
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
-_DAMAGED_ZIP = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
-    *(EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError),
-)
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _hints: Any = cache(get_type_hints)
 
@@ -133,7 +127,7 @@ class Format(Generic[T]):
                 return manifest, {name: archive.read(name) for name in wanted if name in names}
         except FormatError:
             raise
-        except _DAMAGED_ZIP as error:
+        except Exception as error:  # zipfile and each decompressor have types of their own
             raise FormatError(path, f"is damaged, or no {self.kind}: {error}") from None
 
     def write_archive(self, path: Path, manifest: T, members: Mapping[str, bytes]) -> None:

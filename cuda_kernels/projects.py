@@ -8,7 +8,13 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    ModuleSpec,
+    SourceFileLoader,
+)
 from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
@@ -88,7 +94,8 @@ class Project(Family):
         spec = ModuleSpec(self._package, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
         sys.modules[self._package] = module_from_spec(spec)
-        sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (_Uncached, [".py"]))
+        loaders = (ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, [".py"])
+        sys.path_importer_cache[str(folder)] = FileFinder(str(folder), *loaders)
 
     def module(self, name: str) -> Any:
         if not (self.folder / f"{name}.py").is_file():

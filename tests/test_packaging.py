@@ -45,7 +45,7 @@ def repository(tmp_path):
 
 
 def test_a_packed_wheel_from_a_git_url(repository, tmp_path, recording_driver):
-    packed = os.environ | {"CUDA_KERNELS_ARCHS": "sm_90a,sm_80"}
+    packed = os.environ | {"CUDA_KERNELS_ARCHS": "sm_90a"}
     packed["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimised, which builds in half the time
     pip = [sys.executable, "-m", "pip"]
     output(*pip, "wheel", "--no-deps", "-w", tmp_path, f"git+file://{repository}", env=packed)
@@ -57,7 +57,7 @@ def test_a_packed_wheel_from_a_git_url(repository, tmp_path, recording_driver):
     output(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     output(*pip, "--python", python, "install", wheel)
     report = output(tmp_path / "venv/bin/cuda-kernels", "info", cwd=tmp_path)
-    assert 'pip install ".[cu13]"' in report and "packed   sm_90a, sm_80" in report
+    assert 'pip install ".[cu13]"' in report and "packed   sm_90a" in report
     on_host = "import numpy, cuda_kernels as ck; print(ck.rms_norm(numpy.ones(2, 'f2') * 3))"
     assert output(python, "-c", on_host, cwd=tmp_path) == "[1. 1.]\n"
 

@@ -69,6 +69,24 @@ def test_a_launch_in_a_stream_and_a_graph(folder, driver):
     assert driver.last("launch").stream == graph.stream.handle
 
 
+def test_clusters_scratch_and_tensor_maps(folder, driver):
+    extras = 'author.TensorMap("map", "x", "uint16", (width, rows), (2 * width,), (64, 1), 0)'
+    edit(folder / "plan.py", "overlap=True", f"cluster=2, scratch=99, maps=[{extras}]")
+    x = ck.empty((8, 64), "float16")
+    with pytest.raises(TypeError, match="has no field"):
+        ck.load(folder).unit_rows(x)
+    edit(
+        folder / "contract.h", "Leading leading;", "TensorMap map; char* scratch; Leading leading;"
+    )
+    ck.load(folder).unit_rows(x)
+    assert driver.last("launch").values[4:6] == (2, 0)
+    assert driver.last("map").values == (x.ptr, 64, 8, 128)
+    assert struct.unpack_from("Q", driver.params(), 128) == driver.last("allocate").values[1:]
+    driver.set(cluster=1)
+    with pytest.raises(ValueError, match="this card places 1"):
+        ck.load(folder).unit_rows(x)
+
+
 def test_each_load_reads_the_files_anew(folder):
     first, x = ck.load(folder).unit_rows, normal((4, 8))
     before = first(x), plan(first, x).source_hash

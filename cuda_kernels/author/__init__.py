@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..contract import Binding, Call
-from ..plan import Plan, Target
+from ..plan import Plan, Target, TensorMap
 from .declaration import Data, cases
 from .plans import plan_exported, plan_kernel, plan_row_kernel
 
@@ -18,6 +18,7 @@ __all__ = [
     "Data",
     "Plan",
     "Target",
+    "TensorMap",
     "cases",
     "check",
     "plan_exported",

@@ -8,7 +8,7 @@ from typing import Any
 from ..contract import Call
 from ..exported import Kernel
 from ..ops.simple import LeadingAxes, plan_template
-from ..plan import Plan, Target, check_grid
+from ..plan import Plan, Scratch, Target, TensorMap, check_grid
 from ..projects import Project
 from ..rows.arrays import MAX_AXES, RowArray
 from ..rows.job import Job
@@ -51,6 +51,9 @@ def plan_kernel(
     constants: Sequence[object] = (),
     fields: Mapping[str, Any] | None = None,
     shared_memory: int = 0,
+    cluster: int = 1,
+    scratch: int = 0,
+    maps: Sequence[TensorMap] = (),
     overlap: bool = False,
     kernel: str = "",
     file: str = "kernels.cu",
@@ -64,6 +67,12 @@ def plan_kernel(
     ----------
     shared_memory
         The bytes of dynamic shared memory.
+    cluster
+        The blocks in a cluster, along the grid's first axis.
+    scratch
+        Bytes for this launch alone, not cleared, whose address goes in a field `char* scratch`.
+    maps
+        Tensor maps, which each launch writes into the fields that they name.
     overlap
         Let it start while the kernel ahead is ending. It must then call `await_earlier_kernels()`
         before it touches global memory.
@@ -77,7 +86,10 @@ def plan_kernel(
             f"{op}: a block has {threads} threads and {shared_memory} bytes of shared memory; "
             f"{card.arch} has room for 1024 and {card.shared_memory}"
         )
-    for name in fields.keys() - {field.name for field in contract.struct.fields}:
+    if cluster > (largest := min(card.largest_cluster, target.largest_cluster)):
+        raise ValueError(f"{op}: a cluster has {cluster} blocks, and this card places {largest}")
+    needed = {*fields, *(each.field for each in maps), *["scratch"] * bool(scratch)}
+    for name in needed - {field.name for field in contract.struct.fields}:
         raise TypeError(f"{op}: {contract.struct.name} has no field {name}")
     arrays, leading = _arrays(call)
     blocks = check_grid(op, grid)
@@ -86,7 +98,14 @@ def plan_kernel(
     )
     if overlap and plan.unit and not any("await_earlier" in text for _, text in plan.unit.own):
         raise TypeError(f"{op}: under overlap=True the kernel must call await_earlier_kernels()")
-    return replace(plan, shared_memory=shared_memory, overlap=overlap and plan.overlap)
+    return replace(
+        plan,
+        shared_memory=shared_memory,
+        cluster=cluster,
+        scratch=Scratch(scratch, 0) if scratch else None,
+        maps=tuple(maps),
+        overlap=overlap and plan.overlap,
+    )
 
 
 def plan_row_kernel(call: Call, target: Target, *, reduces: bool) -> Plan:
