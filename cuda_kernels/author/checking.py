@@ -110,15 +110,11 @@ class Checker:
             spills[aspect] = max(spills[aspect], binary.local_bytes.get(kernel, 0))
         text = f"{len(registers)} compiled, up to {max(registers.values())} registers, "
         text += f"{spills['shapes']} bytes spilled" if spills["shapes"] else "no spills"
-        text += f" ({spills['layouts']} bytes in awkward layouts)" * (
-            spills["layouts"] > spills["shapes"]
-        )
-        allowed = self.subject.cases.spills
-        return (
-            (PASSED, text)
-            if spills["shapes"] <= allowed
-            else (FAILED, f"{text}; its cases allow {allowed}")
-        )
+        if spills["layouts"] > spills["shapes"]:
+            text += f" ({spills['layouts']} bytes in awkward layouts)"
+        if spills["shapes"] > (allowed := self.subject.cases.spills):
+            return FAILED, f"{text}; its cases allow {allowed}"
+        return PASSED, text
 
     def run(self, regimes: dict[str, Regime]) -> None:
         """A trial's reference serves all regimes, so they take it in turn."""
@@ -182,9 +178,8 @@ class Checker:
         while len(suspects) > 1:
             half = len(suspects) // 2
             status, found = run(suspects[:half])
-            suspects, text = (
-                (suspects[:half], found) if status == FAILED else (suspects[half:], text)
-            )
+            text = found if status == FAILED else text
+            suspects = suspects[:half] if status == FAILED else suspects[half:]
         trial = files[suspects[0]]
         path = replays.write(self.folder, trial, self.card, text, tool)
         return self.finding(
@@ -205,11 +200,9 @@ class Checker:
             yield from self.verdicts(name, regime)
         if not any(each.trials for each in regimes.values()):
             yield self.finding("", "shapes", NOT_RUN, "no case needs a launch")
-        if (
-            why := absent
-            or (self.fatal and self.fatal.kind == "hang" and self.obstacle)
-            or (not sanitize and "not asked for")
-        ):
+        hung = self.fatal is not None and self.fatal.kind == "hang"
+        why = self.obstacle if absent or hung else None if sanitize else "not asked for"
+        if why:
             yield from (self.finding("", tool, NOT_RUN, why) for tool in sanitizers.TOOLS)
         else:
             yield from self.sanitize(regimes)
@@ -244,9 +237,7 @@ def replay(path: Path, target: str | None) -> Report:
     if trial.plan(card).source_hash != manifest.source:
         print("The kernel has changed since.")
     fault = trial.run(trial.intervals())
-    verdict = (
-        (FAILED, fault.text) if fault else (PASSED, "the fault is gone" * (not manifest.sanitizer))
-    )
+    verdict = (FAILED, fault.text) if fault else (PASSED, "the results are right this time")
     report = Report([finding("shapes", *verdict)], fault is not None and fault.kind == "hang")
     if manifest.sanitizer and not report.hung:
         status, text = sanitizers.run(manifest.sanitizer, [path], manifest.target)

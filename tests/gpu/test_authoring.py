@@ -96,7 +96,7 @@ def test_a_planted_fault_is_found_and_replayed(folder, fault):
     first, again = command("replay", file, cwd=folder, status=1).split("\n", 1)
     assert first.partition("gave: ")[2] in again
     edit(folder / "kernels.cu", new, old)
-    assert "the fault is gone" in command("replay", file, cwd=folder)
+    assert "right this time" in command("replay", file, cwd=folder)
 
 
 @needs_sanitizer
