@@ -1,6 +1,5 @@
 """From a plan to a kernel that is loaded on a card and ready to launch."""
 
-import re
 from dataclasses import replace
 from functools import cache
 
@@ -13,27 +12,23 @@ from .runtime import devices, launch
 _LAST_RENAMED = 90  # later cards have another kind of cubin, on which renaming is untried
 
 
-def profiler_name(plan: Plan, call: Call) -> str:
-    """Not every profiler demangles, and a mangled name here runs to hundreds of letters."""
-    dtype = next(each.dtype for each in call.given.values() if each and not each.is_number)
-    return re.sub(r"\W", "", f"ck_{plan.op}_{plan.regime}_{dtype}", flags=re.ASCII)
-
-
 _module = cache(launch.Module)
 
 
-@cache
-def _load(device: devices.Device, unit: Unit, kernel: str, name: str) -> tuple[launch.Module, str]:
-    binary = _built(unit, device.card.arch)
-    if device.card.capability > _LAST_RENAMED:
-        return _module(device, binary.cubin), binary.symbols[kernel]
-    cubin, symbol = binary.renamed(kernel, name)
-    return launch.Module(device, cubin), symbol
+def _profiler_names(unit: Unit, dtype: str) -> dict[str, str]:
+    """Not every profiler demangles, and a mangled name here runs to hundreds of letters."""
+    templates = (kernel.partition("<")[0].rpartition("::")[2] for kernel in unit.kernels)
+    endings = ("", "_few_rows")  # only the row engine compiles two kernels together
+    names = (f"ck_{each}_{dtype}{end}" for each, end in zip(templates, endings, strict=False))
+    return dict(zip(unit.kernels, names, strict=False))
 
 
 @cache
-def _built(unit: Unit, arch: str) -> Binary:
-    return helper.build(unit, arch)
+def _load(device: devices.Device, unit: Unit, dtype: str) -> tuple[launch.Module, Binary]:
+    binary = helper.build(unit, device.card.arch)
+    if device.card.capability <= _LAST_RENAMED:
+        binary = binary.renamed(_profiler_names(unit, dtype))
+    return launch.Module(device, binary.cubin), binary
 
 
 def make_launch(device: devices.Device, plan: Plan, call: Call, capability: int) -> launch.Launch:
@@ -41,7 +36,9 @@ def make_launch(device: devices.Device, plan: Plan, call: Call, capability: int)
     if unit := plan.unit:
         if capability != device.card.capability:
             unit = replace(unit, options=(*unit.options, f"-DCK_ARCH={10 * capability}"))
-        module, symbol = _load(device, unit, plan.kernel, profiler_name(plan, call))
+        dtype = next(each.dtype for each in call.given.values() if each and not each.is_number)
+        module, binary = _load(device, unit, dtype)
+        symbol = binary.symbols[plan.kernel]
     else:
         assert plan.binary is not None
         module, symbol = _module(device, plan.binary.cubin), plan.kernel

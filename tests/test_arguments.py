@@ -146,7 +146,7 @@ def test_ops_are_ordinary_functions():
     assert str(inspect.signature(ck.rms_norm)) == signature
     assert set(ck.runtime.ops.__all__) <= set(ck.__all__)
     assert ck.explain(ck.rms_norm, X).regime == "host"
-    with pytest.raises(TypeError, match="one of this package's ops"):
+    with pytest.raises(TypeError, match="it must be an op"):
         ck.explain(print, X)
 
 

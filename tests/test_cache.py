@@ -121,10 +121,11 @@ def test_a_pack_of_a_later_major_is_passed_over(tmp_path, monkeypatch):
 
 def test_a_kernel_is_renamed_for_profilers():
     binary, (kernel,) = nvrtc.compile_unit(UNIT, "sm_80"), UNIT.kernels
-    cubin, symbol = binary.renamed(kernel, "ck_a")
-    assert symbol == "ck_a" and len(cubin) == len(binary.cubin) and b".text.ck_a\0" in cubin
-    assert binary.symbols[kernel].encode() + b"\0" not in cubin
-    assert binary.renamed(kernel, "a" * 999) == (binary.cubin, binary.symbols[kernel])
+    plain = binary.renamed({kernel: "ck_a"})
+    assert plain.symbols == {kernel: "ck_a"} and len(plain.cubin) == len(binary.cubin)
+    assert b".text.ck_a\0" in plain.cubin
+    assert binary.symbols[kernel].encode() + b"\0" not in plain.cubin
+    assert binary.renamed({kernel: "a" * 999}) == binary
 
 
 @pytest.mark.parametrize("clear", ["clear", "--clear"])

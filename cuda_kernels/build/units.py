@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -63,16 +63,17 @@ class Binary:
     registers: Mapping[str, int]
     local_bytes: Mapping[str, int]
 
-    def renamed(self, kernel: str, name: str) -> tuple[bytes, str]:
-        """Return the cubin with `name` for a kernel's mangled symbol, and the symbol that it has.
+    def renamed(self, names: Mapping[str, str]) -> "Binary":
+        """Give some kernels plain symbols in place of their mangled ones.
 
         ELF points at names that end in a zero, so a shorter one can be written over another.
         """
-        symbol = self.symbols[kernel]
-        if not symbol.startswith("_Z") or len(name) > len(symbol):
-            return self.cubin, symbol
-        old, new = (each.ljust(len(symbol) + 1, "\0").encode() for each in (symbol, name))
-        return self.cubin.replace(old, new), name
+        cubin, symbols = self.cubin, dict(self.symbols)
+        for kernel, name in names.items():
+            old, new = symbols[kernel].encode() + b"\0", name.encode()
+            if old.startswith(b"_Z") and len(new) < len(old):
+                cubin, symbols[kernel] = cubin.replace(old, new.ljust(len(old), b"\0")), name
+        return replace(self, cubin=cubin, symbols=symbols)
 
     def dump(self, key: str) -> bytes:
         """Lay out a line of format, a line of checksum, a line of JSON, then the cubin."""

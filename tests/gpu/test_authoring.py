@@ -227,6 +227,8 @@ def test_a_triton_kernel_as_its_launch_specialised_it(tmp_path):
 
 def test_proton_shows_readable_names(tmp_path):
     pytest.importorskip("triton.profiler")
+    if subjects.present_card().capability != 90:
+        pytest.skip("these are the kernels of sm_90")
     program = """
 import sys, cuda_kernels as ck, triton.profiler as proton
 x = ck.zeros((300, 4096), "bfloat16")
@@ -236,4 +238,4 @@ proton.finalize()
 """
     run("-c", program, tmp_path / "profile")
     names = re.findall(r'"name": ?"(ck_\w+)"', (tmp_path / "profile.hatchet").read_text())
-    assert "ck_rms_norm_ordinary_bfloat16" in names and len(names) == 2
+    assert sorted(names) == ["ck_linear_hopper_bfloat16", "ck_rms_norm_bfloat16"]
