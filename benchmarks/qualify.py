@@ -37,9 +37,8 @@ def commands(step: str, seconds: int) -> list[Command]:
     if step == "tests":
         return [[*PYTEST, "-n", "auto", "tests/gpu"]]
     if step == "pipelines":
-        chosen = "gpu" if ck.runtime.MAJOR == 13 else "gpu and not one_major"
-        workers = ["-n", "auto", "--maxprocesses", "12" if ck.runtime.MAJOR == 13 else "4"]
-        return [[*PYTEST, *workers, "--maxschedchunk=1", "-raP", "-m", chosen, "tests/pipelines"]]
+        workers = ["-n", "auto", "--maxprocesses", "12", "--maxschedchunk=1"]
+        return [[*PYTEST, *workers, "-raP", "-m", "gpu", "tests/pipelines"]]
     if step == "demo":
         return [[sys.executable, "examples/generate.py"]]
     if step == "tutorial":
@@ -50,6 +49,10 @@ def commands(step: str, seconds: int) -> list[Command]:
     # A sanitizer of its own for each share, since one that follows many workers can hang.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool", step]
     return [[*sanitizer, *PYTEST, *tests[share::count]] for share in range(count)]
+
+
+def skipped_all(done: subprocess.CompletedProcess[str]) -> bool:
+    return "pytest" in done.args and not re.search(r"\d+ passed", done.stdout)
 
 
 def earlier(file: Path) -> dict[str, Any]:
@@ -72,7 +75,7 @@ def main() -> int:
             runs = list(pool.map(run, shares, [options.timeout] * len(shares)))
         lines = [line for each in runs for line in each.stdout.splitlines()]
         summary = [each for each in lines if step in ("demo", "tutorial") or KEPT.search(each)]
-        failures = [each.stdout for each in runs if each.returncode]
+        failures = [each.stdout for each in runs if each.returncode or skipped_all(each)]
         print(step, "FAILED" if failures else "passed", *(failures or summary), sep="\n  ")
         record.write(file, earlier(file) | {step: {"passed": not failures, "output": summary}})
         passed &= not failures

@@ -64,7 +64,11 @@ def main() -> int:
         }
         settings["CUDA_KERNELS_CACHE"] = f"{scratch}/cache"
         script = 'pip() { python -m pip "$@"; }\n' + script
-        return subprocess.run(["bash", "-ec", script], cwd=scratch, env=settings).returncode
+        done = subprocess.run(
+            ["bash", "-ec", script], cwd=scratch, env=settings, stdout=subprocess.PIPE, text=True
+        )
+        print(done.stdout.replace(f"{scratch}/", ""), end="")
+        return done.returncode
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+import cuda_kernels as ck
+from cuda_kernels.build import nvrtc
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 sys.path.append(str(EXAMPLES))
@@ -24,6 +28,12 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 )
 def on_card(request):
     return request.param
+
+
+def pytest_collection_finish():
+    """Load our NVRTC first, since the peers here may be built for the other major."""
+    with suppress(ck.CompileError):
+        nvrtc.find()
 
 
 @pytest.fixture

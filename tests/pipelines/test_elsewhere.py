@@ -18,7 +18,9 @@ def errors(printed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_card", [True])
 def test_own_kernels(example, on_card):
-    pytest.importorskip("cupy"), pytest.importorskip("numba.cuda")
+    cupy, _ = pytest.importorskip("cupy"), pytest.importorskip("numba.cuda")
+    if cupy.cuda.runtime.runtimeGetVersion() // 1000 != ck.runtime.MAJOR:
+        pytest.skip("CuPy is not built for this CUDA major, and would load another NVRTC")
     from own_kernels import Chain
 
     chain = Chain((8, 1000))

@@ -181,7 +181,6 @@ def test_the_handler_for_cards(driver, tmp_path):
 
 
 @pytest.mark.one_major
-def test_the_example(example, on_card):
-    pytest.importorskip("jax")
+def test_the_example(example, jax, on_card):
     place, distance = example("with_jax.py").split("%")[0].split(", int8 is ")
     assert ("cuda" in place) == on_card and float(distance) < 2
