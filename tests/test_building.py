@@ -1,7 +1,9 @@
 """`cuda-kernels build`: a project's wheel, and packs of recorded workloads."""
 
 import os
+import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 from support.projects import command, edit, run, starter
@@ -101,6 +103,26 @@ print(kernels.get_local_kernel(pathlib.Path(sys.argv[1])).unit_rows(numpy.float3
 """
     for absent in (["torch"], ["torch", "cuda_kernels"]):
         assert run("-c", program, tmp_path, *absent).endswith("[0.6 0.8]\n")
+
+
+@pytest.mark.one_major
+def test_a_project_of_an_exported_kernel_is_built_into_a_hub_folder(recording_driver, tmp_path):
+    folder, root = starter(tmp_path), Path(__file__).resolve().parent.parent
+    (folder / "kernels.cu").unlink()
+    shutil.copy(root / "tests/stored/1.kernel", folder / "unit_rows.kernel")
+    shutil.copy(root / "examples/gluon_plan.py", folder / "plan.py")
+    assert "x has dtype bfloat16; it must be float16" in command("build", folder, status=2)
+    edit(folder / "cases.py", "bfloat16", "float16")
+    command("export", "--hub", tmp_path / "hub", folder)
+    (variant,) = (tmp_path / "hub/build").iterdir()
+    program = """
+sys.path.append(sys.argv[2])
+from unit_rows import unit_rows
+x = ck.empty((5, 64), "float16")
+print(unit_rows(x).shape, ck.explain(unit_rows, x))
+"""
+    printed = on_the_recorder(recording_driver, program, variant, **NO_COMPILING)
+    assert printed.startswith("(5, 64) unit_rows: gluon, grid (5, 1, 1), 128 threads")
 
 
 def test_a_pack_of_a_workload(recording_driver, tmp_path):

@@ -89,12 +89,24 @@ def test_a_triton_kernel_keeps_what_it_was_specialised_on(compiled, tmp_path):
         kernel[1](None, 0.0, 2, 5)
 
 
+def test_an_array_that_was_none_must_stay_none(compiled, tmp_path):
+    made = compiled("optional", {"out": "*fp32", "extra": "constexpr"}, {"extra": None})
+    export(made, tmp_path / "a.kernel", writes=["out"])
+    kernel = ck.load(tmp_path / "a.kernel")
+    with pytest.raises(ValueError, match="extra is 0, but the kernel was compiled for None"):
+        kernel[1](None, 0)
+    with pytest.raises(ValueError):
+        kernel[1](None, np.zeros(3, "f4"))
+
+
 def test_what_cannot_be_launched_is_refused(compiled, tmp_path):
     constants, path = {"step": 1, "BLOCK": 64}, tmp_path / "a.kernel"
     for kernel, writes, message in [
         (compiled("fill", FILL, constants), ["count"], "it must list some of out"),
         (compiled("fill", FILL, constants, num_ctas=2), ["out"], "num_ctas is 2"),
         (compiled("fill", FILL, constants, launch_cooperative_grid=True), ["out"], "cooperative"),
+        (compiled("optional", {"out": "*fp32", "extra": ("i32", "i32")}), ["out"], "extra is of"),
+        (compiled("streaming", {"out": "*i32", "stream": "i32"}), ["out"], "named stream"),
         (compiled("describe", {"out": "*fp32"}), ["out"], "needs scratch"),
         (compiled("described", {"out": "tensordesc<fp32[16, 16]>"}), ["out"], "tensor descriptor"),
     ]:

@@ -22,3 +22,13 @@ def described(out):
 @triton.jit
 def describe(out):
     described(tl.make_tensor_descriptor(out, [16, 16], [16, 1], [16, 16]))
+
+
+@triton.jit
+def optional(out, extra):
+    tl.store(out, 1.0)
+
+
+@triton.jit
+def streaming(out, stream):
+    tl.store(out, stream)
