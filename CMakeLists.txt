@@ -53,7 +53,7 @@ if(NOT "$ENV{CUDA_KERNELS_ARCHS}" STREQUAL "")
   set(pack "${PROJECT_BINARY_DIR}/kernels.pack")
   add_custom_target(pack ALL
     COMMAND "${CMAKE_COMMAND}" -E env --modify "PYTHONPATH=path_list_append:${PROJECT_BINARY_DIR}"
-            "${Python_EXECUTABLE}" -B -m cuda_kernels.ops.common "$ENV{CUDA_KERNELS_ARCHS}" "${pack}"
+            "${Python_EXECUTABLE}" -B -m cuda_kernels.author.precompiling "$ENV{CUDA_KERNELS_ARCHS}" "${pack}"
     DEPENDS ${modules}
     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
     VERBATIM)

@@ -1,5 +1,8 @@
 # `make demo` and `make test` set up all that they need, in .venv-* folders.
 PYTHON ?= python3
+# For the demo: a hub name or a folder. It reaches the shell as text, through the environment.
+override MODEL := $(value MODEL)
+export MODEL
 PYTEST_FLAGS ?= -n auto --dist worksteal
 MAKEFLAGS += -j3  # the environments are set up while the wheel is built
 
@@ -16,17 +19,21 @@ DEVICE_CODE = $(shell find cuda_kernels -name '*.cu' -o -name '*.cuh' -o -name '
 .SECONDARY:
 
 demo: .venv-demo/installed-$(EXTRA)
-	.venv-demo/bin/python examples/generate.py
+	@.venv-demo/bin/python examples/block.py
+	@echo
+	@.venv-demo/bin/python examples/generate.py $${MODEL:+"--model=$$MODEL"} || [ $$? = 3 ]
 
 test: lint .venv-cu12/installed .venv-cu13/installed
 	OMP_NUM_THREADS=1 .venv-cu13/bin/pytest $(PYTEST_FLAGS)
 	OMP_NUM_THREADS=1 .venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
+	@.venv-cu13/bin/python -m benchmarks.record || echo 'The GPU record is out of date; see AGENTS.md.'
 
 lint: .venv-cu13/tools
 	.venv-cu13/bin/python -m codegen --check
 	.venv-cu13/bin/ruff check .
 	.venv-cu13/bin/ruff format --check .
 	.venv-cu13/bin/mypy
+	.venv-cu13/bin/lint-imports --no-cache
 	PATH="$(CURDIR)/.venv-cu13/bin:$$PATH" cython-lint cuda_kernels/runtime/*.pyx cuda_kernels/runtime/*.pxd
 	.venv-cu13/bin/clang-format --dry-run --Werror $(DEVICE_CODE)
 
@@ -36,24 +43,28 @@ clean:
 	rm -rf build .venv-*
 
 .venv-%/created:
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q --upgrade 'pip>=25.1'
-	touch $@
+	@echo 'Making the environment .venv-$*'
+	@$(PYTHON) -m venv .venv-$*
+	@.venv-$*/bin/pip install -q --upgrade 'pip>=25.1'
+	@touch $@
 
 # The wheel is built from the sdist, so a file missing there shows.
 build/dist/built: .venv-build/created $(SOURCES)
-	rm -rf build/dist
-	.venv-build/bin/pip install -q build
-	.venv-build/bin/python -m build --outdir build/dist . >build.log 2>&1 || { cat build.log; exit 1; }
-	mv build.log build/
-	touch $@
+	@echo 'Building the wheel: Cython and C for CUDA 12 and 13, a minute or two. The log is build.log'
+	@rm -rf build/dist
+	@.venv-build/bin/pip install -q build
+	@{ .venv-build/bin/python -m build --outdir build/dist . 2>&1 || echo 'The build failed.'; } \
+		| tee build.log | sed -u -n -E 's|^\[([0-9]*0)/([0-9]+)\].*|  step \1 of \2|p; s|^\[ *([0-9]*0%)\].*Built.*|  \1|p'
+	@! grep -q '^The build failed' build.log || { cat build.log; exit 1; }
+	@mv build.log build/
+	@touch $@
 
 .venv-cu13/tools: .venv-cu13/created pyproject.toml
 	.venv-cu13/bin/pip install -q --no-compile --group test --group lint --group oracles --group frameworks
 	touch $@
 
 .venv-cu12/tools: .venv-cu12/created pyproject.toml
-	.venv-cu12/bin/pip install -q --group test
+	.venv-cu12/bin/pip install -q --group test --group oldest
 	touch $@
 
 .venv-cu%/installed: .venv-cu%/tools build/dist/built
@@ -62,7 +73,8 @@ build/dist/built: .venv-build/created $(SOURCES)
 	touch $@
 
 .venv-demo/installed-cu%: .venv-demo/created build/dist/built
-	$(@D)/bin/pip install -q --force-reinstall --no-deps $(WHEEL)
-	$(@D)/bin/pip install -q "$(WHEEL)[cu$*]" --group demo
-	rm -f $(@D)/installed-*
-	touch $@
+	@echo 'Installing it, with NVRTC and the tokenizer: about 150 MB to download'
+	@$(@D)/bin/pip install -q --force-reinstall --no-deps $(WHEEL)
+	@$(@D)/bin/pip install -q "$(WHEEL)[cu$*]" --group demo
+	@rm -f $(@D)/installed-*
+	@touch $@

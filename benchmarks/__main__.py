@@ -1,12 +1,15 @@
 """Time the ops beside a copy, cuBLAS, cuDNN and torch, for the docs."""
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import cuda_kernels as ck
+from cuda_kernels.author import benching, subjects
+from cuda_kernels.author.trials import Trial
 
 from . import attention, host, products, record, report
 from .timing import REST, Launch, Recording, plain_copies, race
@@ -23,7 +26,7 @@ def measure(workload: Workload) -> dict[str, object]:
     }
     recordings = {name: Recording(each) for name, each in contenders.items()}
     with ck.force(overlap=0):
-        recordings["ours, no overlap"] = Recording(contenders["ours"])
+        recordings["ours, no PDL"] = Recording(contenders["ours"])
     times = {name: round(time, 2) for name, time in race(recordings).items()}
     regime = workload.plan(inputs).regime
     print(f"{workload.name}: {times['ours'] / times['copy']:.3f} of {workload.target}", times)
@@ -41,7 +44,7 @@ def race_peer(
     with ck.force(regime):
         recordings["ours"] = Recording(ours)
     with ck.force(regime, overlap=0):
-        recordings["ours, no overlap"] = Recording(ours)
+        recordings["ours, no PDL"] = Recording(ours)
     times = {name: round(time, 2) for name, time in race(recordings, 9, REST).items()}
     print(f"{work.name}: {times['peer'] / times['ours']:.3f} of {work.target}", times)
     facts = {"peer": peer, "operations": work.operations, "target": work.target}
@@ -66,7 +69,7 @@ def measure_read(read: attention.Read) -> dict[str, object]:
     recordings = {name: Recording(each) for name, each in plain_copies(read.moved).items()}
     recordings["ours"] = Recording(ours)
     with ck.force(overlap=0):
-        recordings["ours, no overlap"] = Recording(ours)
+        recordings["ours, no PDL"] = Recording(ours)
     times = {name: round(time, 2) for name, time in race(recordings, 7).items()}
     print(f"{read.name}: {times['ours'] / times['copy']:.3f} of {read.target}", times)
     return {"name": read.name, "target": read.target, "times": times}
@@ -87,6 +90,26 @@ def sweep_widths() -> dict[str, dict[int, float]]:
     return ratios
 
 
+def every_op() -> list[dict[str, object]]:
+    """What `cuda-kernels bench` says of each op, at the shape of its definition."""
+    found = [subjects.find(name)[0] for name in ck.runtime.ops.__all__]
+    with ThreadPoolExecutor() as pool:  # making the arguments takes most of the time
+        trials = [*pool.map(lambda op: Trial.at(op, op.dtypes()[0], op.cases.typical), found)]
+    results = (
+        benching.measure_trial(each, each.subject.dtypes()[0], each.subject.cases.typical)
+        for each in trials
+    )
+    return [
+        {
+            "name": each.name,
+            "time": round(each.time.microseconds, 2),
+            "limit": each.limit,
+            "share": round(each.share, 3),
+        }
+        for each in results
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--results", type=Path, default=record.RESULTS)
@@ -97,6 +120,7 @@ def main() -> None:
         "reads": [measure_read(each) for each in attention.READS],
         "kernels": [measure(each) for each in WORKLOADS],
         "widths": sweep_widths(),
+        "ops": every_op(),
     }
     costs = {"warm": host.warm_calls(), "start": host.start_up()}
     print(costs)

@@ -13,11 +13,11 @@ import cupy
 import torch
 
 import cuda_kernels as ck
-from cuda_kernels import dispatch
 from cuda_kernels.build import helper
+from cuda_kernels.dispatch import registry
 from cuda_kernels.runtime import devices, launch
 
-CALLS = 500  # fewer than the driver queues, so the card never holds the host back
+CALLS = 500  # fewer than the driver queues, so the GPU never holds the host back
 ROUNDS = 41
 
 RAW_KERNEL = """
@@ -53,7 +53,7 @@ def _time(call: Callable[[], Any]) -> float:
 
 
 def warm_calls() -> dict[str, float]:
-    """Microseconds to queue `rms_norm(x, w, out=y)` on one short row, or a small product."""
+    """Microseconds to queue `rms_norm(x, w, out=y)` on one short row, or a small GEMM."""
     x, w, y = (cupy.ones(shape, "float32") for shape in ((1, 256), 256, (1, 256)))
     ox, ow, oy = (ck.to_device(array) for array in (x, w, y))
     tx, tw, ty = (torch.as_tensor(array, device="cuda") for array in (x, w, y))
@@ -65,7 +65,7 @@ def warm_calls() -> dict[str, float]:
     binary = helper.build(plan.unit, device.card.arch)
     arrays = {"x": ox, "weight": ow, "y": oy}
     values = {name: plan.params[name] | {"data": array.ptr} for name, array in arrays.items()}
-    params = dispatch.named("rms_norm").contract.struct.pack({**plan.params, **values, "eps": 1e-6})
+    params = registry.named("rms_norm").contract.struct.pack({**plan.params, **values, "eps": 1e-6})
     module, symbol = launch.Module(device, binary.cubin), binary.symbols[plan.kernel]
     bare = launch.Launch(module, symbol, params, plan.grid, plan.block, overlap=plan.overlap)
 

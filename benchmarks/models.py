@@ -47,7 +47,7 @@ def memory_in_use() -> int:
 
 
 def race(folder: str) -> dict[str, list[dict[str, object]]]:
-    """All load and compile side by side, and then each has the card to itself."""
+    """All load and compile side by side, and then each has the GPU to itself."""
     results: dict[str, list[dict[str, object]]] = {work: [] for work in CONTENDERS}
     with ExitStack() as stack:
         processes = {

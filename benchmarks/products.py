@@ -1,4 +1,4 @@
-"""The matrix products that are timed: each kind with its peer in torch, and the speed to reach."""
+"""The GEMMs that are timed: each kind with its peer in torch, and the speed to reach."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

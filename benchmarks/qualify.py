@@ -14,7 +14,7 @@ import cuda_kernels as ck
 
 from . import record
 
-PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short"]
+PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", "-ra"]
 STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
@@ -40,7 +40,7 @@ def commands(step: str, seconds: int) -> list[Command]:
         workers = ["-n", "auto", "--maxprocesses", "12", "--maxschedchunk=1"]
         return [[*PYTEST, *workers, "-raP", "-m", "gpu", "tests/pipelines"]]
     if step == "demo":
-        return [[sys.executable, "examples/generate.py"]]
+        return [["sh", "-c", '"$0" examples/block.py && "$0" examples/generate.py', sys.executable]]
     if step == "tutorial":
         return [[sys.executable, "-m", "benchmarks.tutorial", *map(str, WHEELS.glob("*.whl"))]]
     listing = run([*PYTEST, "--collect-only", "-m", "sanitized", "tests/gpu"], seconds)

@@ -69,11 +69,22 @@ def write(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(describe() | content, indent=1) + "\n")
 
 
+def verdict(name: str) -> tuple[bool, str]:
+    """Whether a record is of these sources and has no failed step, and that in words."""
+    content, current = json.loads((RESULTS / name).read_text()), source_hash()
+    where = f"benchmarks/results/{name}"
+    if content["sources"] != current:
+        return (
+            False,
+            f"{where} DOES NOT MATCH the sources: it is of {content['sources']}, not {current}",
+        )
+    failed = [k for k, v in content.items() if isinstance(v, dict) and v.get("passed") is False]
+    return not failed, f"{where} matches the sources" + f", but {', '.join(failed)} FAILED" * bool(
+        failed
+    )
+
+
 if __name__ == "__main__":
-    current = source_hash()
-    records = {
-        file.name: json.loads(file.read_text())["sources"] for file in RESULTS.glob("*.json")
-    }
-    for name, sources in sorted(records.items()):
-        print(name, "is current" if sources == current else f"is of {sources}, not of {current}")
-    sys.exit(set(records.values()) != {current})
+    verdicts = [verdict(file.name) for file in sorted(RESULTS.glob("*.json"))]
+    print(*(text for _, text in verdicts), sep="\n")
+    sys.exit(not all(good for good, _ in verdicts))

@@ -12,7 +12,7 @@ from .record import RESULTS, ROOT
 
 PAGE = ROOT / "docs/speed.md"
 MARK = "<!-- `python -m benchmarks.report` writes all below this line. -->\n"
-TIMES = ("copy", "ours", "ours, no overlap")
+TIMES = ("copy", "ours", "ours, no PDL")
 WORKS = {"text": "SmolLM2-135M, one token", "video": "LTX-Video 2B, one step"}
 COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
 
@@ -36,7 +36,7 @@ def kernel_table(kernels: list[dict[str, Any]], title: str, columns: Iterable[st
 
 
 def peer_table(products: list[dict[str, Any]], title: str) -> str:
-    columns = ("peer", "ours", "ours, no overlap")
+    columns = ("peer", "ours", "ours, no PDL")
     rows = (
         (
             each["name"],
@@ -118,12 +118,20 @@ def write(source: Path) -> None:
         ),
         "![Time over a copy, for each width](widths.png)\n",
         width_table(data["widths"]),
-        "### Matrix products\n",
+        "### GEMM\n",
         peer_table(data["products"], "Microseconds, m x n x k"),
         "### Attention\n",
         peer_table(data["attention"], "Microseconds, batch x length x dim"),
         "### Decoding and sampling\n",
         kernel_table(data["reads"], "Microseconds", TIMES),
+        "### Every op\n",
+        table(
+            ("Op and case", "Microseconds", "Speed over the limit"),
+            (
+                (op["name"], f"{op['time']:.1f}", f"{op['share']:.0%} of {op['limit']}")
+                for op in data["ops"]
+            ),
+        ),
         "### The host\n",
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())

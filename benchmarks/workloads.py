@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch.nn import functional
 
 import cuda_kernels as ck
 from cuda_kernels.build import helper
-from cuda_kernels.plan import Plan
+from cuda_kernels.core.cases import Data
+from cuda_kernels.core.plan import Plan
+from cuda_kernels.dispatch.registry import named
 from cuda_kernels.runtime import devices
 
 from .timing import Launch, copies_needed, random
@@ -21,7 +23,27 @@ class Kind:
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     arguments: Callable[[int, int], tuple[Any, ...]]  # from rows and width; all bfloat16
-    bytes_per_element: float  # read and written
+
+    @cached_property
+    def bytes_per_element(self) -> int:
+        """Read and written, in the arrays that are as large as the rows."""
+        given = self.arguments(4, 4096)
+        made = self.ours(*given)
+        arrays = (*given, *(made if isinstance(made, tuple) else [made]))
+        return sum(each.element_size() for each in arrays if each.numel() == 4 * 4096)
+
+
+def _defined(name: str, **sizes: int) -> Callable[[int, int], tuple[Any, ...]]:
+    """Random arrays on the GPU, shaped as the op's definition makes them."""
+    contract, cases = named(name).contract, named(name).definition.cases
+    assert cases is not None
+
+    def arguments(rows: int, width: int) -> tuple[Any, ...]:
+        given = cases.make(Data("bfloat16"), rows=1, n=width, **sizes)
+        shapes = (given[each.name].shape for each in contract.inputs if each.name in given)
+        return tuple(random(*[rows] * (len(shape) - 1), shape[-1]) for shape in shapes)
+
+    return arguments
 
 
 def _add_rms_norm(x: Any, residual: Any, weight: Any) -> Any:
@@ -62,48 +84,41 @@ H64 = ck.hadamard(torch.eye(64, device="cuda", dtype=torch.bfloat16))
 
 
 def _hadamard(x: Any) -> Any:
-    """torch has no such transform; order 4096 is two products with the matrix of order 64."""
+    """torch has no such transform; order 4096 is two GEMMs with the matrix of order 64."""
     return (H64 @ x.view(-1, 64, 64) @ H64).view(x.shape)
 
 
-def _rows(*shapes: str) -> Callable[[int, int], tuple[Any, ...]]:
-    """Make full arrays ("x") and weights ("w")."""
-    return lambda m, n: tuple(random(m, n) if kind == "x" else random(n) for kind in shapes)
-
-
-KINDS = {
-    "rms_norm": Kind(ck.rms_norm, _rms_norm, _rows("x", "w"), 4),
-    "layer_norm": Kind(
-        ck.layer_norm,
-        lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
-        _rows("x", "w", "w"),
-        4,
-    ),
-    "adaln": Kind(ck.adaln, _adaln, _modulation, 4),
+# The same in torch, for the ops that are timed beside it.
+PEERS: dict[str, Callable[..., Any]] = {
+    "rms_norm": _rms_norm,
+    "add_rms_norm": _add_rms_norm,
+    "layer_norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+    "softmax": partial(torch.softmax, dim=-1),
+    "gelu": functional.gelu,
+    "hadamard": _hadamard,
+}
+KINDS = {name: Kind(getattr(ck, name), peer, _defined(name)) for name, peer in PEERS.items()} | {
+    # These take views or options, as in a model, or are fused.
+    "adaln": Kind(ck.adaln, _adaln, _modulation),
     "rms_norm_rope": Kind(
-        partial(ck.rms_norm_rope, interleaved=True), _rms_norm_rope, _rows("x", "w", "x", "x"), 8
+        partial(ck.rms_norm_rope, interleaved=True),
+        _rms_norm_rope,
+        _defined("rms_norm_rope", quarters=4),
     ),
-    "softmax": Kind(ck.softmax, partial(torch.softmax, dim=-1), _rows("x"), 4),
-    "gelu": Kind(ck.gelu, functional.gelu, _rows("x"), 4),
-    "hadamard": Kind(ck.hadamard, _hadamard, _rows("x"), 4),
     "rms_norm+fp8": Kind(
         ck.fuse(lambda x, weight: ck.quantize(ck.rms_norm(x, weight), "float8_e4m3fn")),
         lambda x, weight: _quantize(_rms_norm(x, weight), torch.float8_e4m3fn, 448),
-        _rows("x", "w"),
-        3,
+        _defined("rms_norm"),
     ),
     "adaln+hadamard+int8": Kind(
         ck.fuse(lambda x, a, b: ck.quantize(ck.hadamard(ck.adaln(x, a, b)), "int8")),
         _prologue,
         _modulation,
-        3,
     ),
-    "add_rms_norm": Kind(ck.add_rms_norm, _add_rms_norm, _rows("x", "x", "w"), 8),
     "swiglu": Kind(
         ck.swiglu,
         lambda gate, up: functional.silu(gate) * up,
         lambda m, n: tuple(random(m, 2 * n).chunk(2, dim=-1)),
-        6,
     ),
 }
 
@@ -121,7 +136,7 @@ class Workload:
 
     @property
     def moved(self) -> int:
-        return int(KINDS[self.op].bytes_per_element * self.rows * self.width)
+        return KINDS[self.op].bytes_per_element * self.rows * self.width
 
     def plan(self, inputs: list[tuple[Any, ...]]) -> Plan:
         ours = KINDS[self.op].ours
@@ -137,7 +152,7 @@ class Workload:
 
 def compile_ahead(plans: Iterable[Plan]) -> None:
     """Fill the kernel cache on all cores."""
-    jobs = [(plan.unit, devices.get(0).card.arch) for plan in plans if plan.unit]
+    jobs = [(unit, devices.get(0).card.arch) for plan in plans for unit in plan.units]
     list(helper.on_all_cores(helper.build, jobs))
 
 

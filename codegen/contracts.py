@@ -21,6 +21,7 @@ _DTYPES = (*_FLOATS, *_FLOAT8, "float64", *_INTEGERS, "bool")
 _DTYPE_SETS = {
     "floats": _FLOATS,
     "quantized": ("int8", *_FLOAT8),
+    "integers": _INTEGERS,
     "indices": ("int32", "int64"),
     "any": _DTYPES,
 }
@@ -44,7 +45,10 @@ _OUTPUT_KEYS = {**_ARRAY_KEYS, "may_be": str, "given": str, "when": str}
 _OP_KEYS = {"name": str, "error": _NUMBER, "of": str}
 # For each C++ type of a scalar: its kind, and the keys it takes with the types of their values.
 _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
-    "float": ("real", {"default": (*_NUMBER, type(None)), "min": _NUMBER}),
+    "float": (
+        "real",
+        {"default": (*_NUMBER, type(None)), "min": _NUMBER, "needs": str, "warns": bool},
+    ),
     "long long": ("integer", {"default": int}),
     "bool": ("flag", {"default": bool}),
     "Choice": ("choice", {"default": (str, type(None)), "choices": str}),
@@ -117,7 +121,9 @@ def _keys(cursor: Cursor, accepted: dict[str, Any], required: tuple[str, ...]) -
             raise error_at(cursor, f"{cursor.spelling}: unknown key {key!r}; it takes {known}")
         kinds = accepted[key] if isinstance(accepted[key], tuple) else (accepted[key],)
         if type(value) not in kinds or not _is_in_range(value):
-            raise error_at(cursor, f"{cursor.spelling}: {key} cannot be {value!r}")
+            listed = str in kinds and isinstance(value, tuple | list)
+            advice = f'; write one string, {key}="{" ".join(map(str, value))}"' if listed else ""
+            raise error_at(cursor, f"{cursor.spelling}: {key} cannot be {value!r}{advice}")
     for key in required:
         if key not in keys:
             raise error_at(cursor, f"{cursor.spelling}: {key}= is missing")
@@ -189,7 +195,9 @@ def _array(cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: li
     return Array(name, _doc(cursor), written, shape, dtypes, may_be=may_be, **keys)
 
 
-def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
+def _scalar(
+    cursor: Cursor, earlier: list[Array | Scalar], kind: str, accepted: dict[str, Any]
+) -> Scalar:
     listed = "choices" in accepted
     keys = _keys(cursor, {**accepted, "keyword": bool}, ("choices",) if listed else ())
     if listed:
@@ -201,6 +209,14 @@ def _scalar(cursor: Cursor, kind: str, accepted: dict[str, Any]) -> Scalar:
     least, default = 1 if kind == "size" else keys.get("min"), keys.get("default")
     if least is not None and default is not None and default < least:
         raise error_at(cursor, f"{cursor.spelling}: the default must be at least {least}")
+    switches = [
+        f.name for f in earlier if (f.may_be_none if isinstance(f, Array) else f.kind == "flag")
+    ]
+    if {"needs", "warns"} & {*keys} and (keys.get("needs") not in switches or default is None):
+        raise error_at(
+            cursor,
+            f"{cursor.spelling}: needs= takes an earlier bool or optional input, and a default",
+        )
     return Scalar(_name(cursor, cursor.spelling), _doc(cursor), kind, **keys)
 
 
@@ -221,7 +237,7 @@ def _op(struct: Cursor, family: str) -> Op:
         if type in _ARRAYS:
             field = _array(cursor, type, fields, keys.get("derived", "").split())
         elif type in _SCALARS:
-            field = _scalar(cursor, *_SCALARS[type])
+            field = _scalar(cursor, fields, *_SCALARS[type])
         else:
             raise error_at(
                 cursor, f"an argument is In, Out, InOut, {', '.join(_SCALARS)}; not {type}"

@@ -62,8 +62,10 @@ def accepts(op: Op, field: Array | Scalar) -> str:
 
 
 def _either(choices: Sequence[str]) -> str:
-    if len(choices) > 8:
+    if {"float64", "bool"} <= {*choices}:
         return "any dtype"
+    if "uint64" in choices and len(choices) > 8:
+        choices = [*(each for each in choices if "int" not in each), "any integer"]
     return " or ".join(filter(None, (", ".join(choices[:-1]), *choices[-1:])))
 
 
@@ -71,6 +73,10 @@ def meaning(field: Array | Scalar) -> str:
     text = " ".join(field.doc.split())
     if isinstance(field, Array) and field.may_be:
         text += f" Its `out` may be {' or '.join(f'`{name}`' for name in field.may_be)} itself."
+    if isinstance(field, Scalar) and field.needs:
+        text += (
+            f" Without `{field.needs}`, another value {'warns' if field.warns else 'is refused'}."
+        )
     return text
 
 
@@ -107,4 +113,8 @@ def docstring(op: Op) -> str:
             *(["\nNotes\n-----", textwrap.fill(error_bound(op), 92)] if error_bound(op) else []),
         ]
     )
+    return escaped(text)
+
+
+def escaped(text: str) -> str:
     return text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')

@@ -53,6 +53,8 @@ class Scalar:
     keyword: bool = True
     min: float | None = None
     choices: tuple[str, ...] = ()
+    needs: str | None = None
+    warns: bool = False
 
     @property
     def encoded(self) -> tuple[str | None, ...]:

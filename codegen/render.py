@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from . import contracts, describe, driver, seal
+from . import contracts, describe, driver, seal, sizes
 from .errors import SourceError
 from .model import Op
 
@@ -41,10 +41,11 @@ def render(root: Path, headers: Mapping[int, Path]) -> dict[Path, bytes]:
     ops = read_ops(seal.contract_headers(root), root / "cuda_kernels/include")
     inputs, page = seal.project_inputs(root), seal.API_PAGE
     files = {page: seal.apply(page, expand(page.name, ops), "any", inputs)}
+    functions = [each for header in seal.size_headers(root) for each in sizes.read(header)]
     for major in seal.MAJORS:
         api = driver.read(major, headers[major])
         for path in seal.package_files(major):
-            body = expand(path.name, ops, major=major, driver=api, runtime=".")
+            body = expand(path.name, ops, major=major, driver=api, runtime=".", sizes=functions)
             files[path] = seal.apply(path, body, api.toolkit, {**api.inputs, **inputs})
     return files
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-TEMPLATES = Path(__file__).resolve().parent / "templates"
+ROOT = Path(__file__).absolute().parent.parent
+TEMPLATES = Path(__file__).absolute().parent / "templates"
 MAJORS = (12, 13)
 API_PAGE = Path("docs/api.md")
 
@@ -33,9 +33,14 @@ def contract_headers(root: Path) -> list[Path]:
     return sorted(root.glob("cuda_kernels/ops/*/contract.h"))
 
 
+def size_headers(root: Path) -> list[Path]:
+    return sorted(root.glob("cuda_kernels/engines/*/sizes.h"))
+
+
 def project_inputs(root: Path) -> dict[str, str]:
     """Hash the project's own headers that the generator reads, by their path from `root`."""
     files = [*sorted(root.glob("cuda_kernels/include/ck/*.h")), *contract_headers(root)]
+    files += size_headers(root)
     return {file.relative_to(root).as_posix(): digest(file.read_bytes()) for file in files}
 
 

@@ -1,48 +1,25 @@
 """Fused CUDA kernels for CuPy, Numba, JAX and DLPack arrays, without PyTorch or nvcc."""
 
-from .array import DeviceArray, asarray, empty, to_device, zeros
-from .errors import CompileError, CudaError, FormatError
+from os import PathLike as _PathLike
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from . import _moved, ops, runtime  # noqa: F401  # importing `ops` gives the wrappers their ops
+from .core.errors import ArgumentWarning, CompileError, CudaError, FormatError
+from .dispatch.overrides import explain, force
 from .fusion.function import fuse
-from .loading import load
-from .machine import is_available, synchronize, trim_memory
 from .ops.rope.tables import rope_tables
-from .ops.sample.generator import Generator
-from .overrides import explain, force
+from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
+from .runtime.generator import Generator
 from .runtime.graphs import Graph
-from .runtime.ops import (
-    adaln,
-    add_layer_norm,
-    add_rms_norm,
-    append_kv,
-    attention,
-    cast,
-    cross_entropy,
-    dequantize,
-    embedding,
-    geglu,
-    gelu,
-    hadamard,
-    layer_norm,
-    linear,
-    log_softmax,
-    merge_attention,
-    paged_attention,
-    quantize,
-    rms_norm,
-    rms_norm_rope,
-    rope,
-    rope_append_kv,
-    sample,
-    silu,
-    softmax,
-    swiglu,
-    varlen_attention,
-)
+from .runtime.machine import is_available, synchronize, trim_memory
+from .runtime.ops import *  # noqa: F403
 from .runtime.streams import Event, Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "ArgumentWarning",
     "CompileError",
     "CudaError",
     "DeviceArray",
@@ -51,43 +28,36 @@ __all__ = [
     "Generator",
     "Graph",
     "Stream",
-    "adaln",
-    "add_layer_norm",
-    "add_rms_norm",
-    "append_kv",
     "asarray",
-    "attention",
-    "cast",
-    "cross_entropy",
-    "dequantize",
-    "embedding",
     "empty",
     "explain",
     "force",
     "fuse",
-    "geglu",
-    "gelu",
-    "hadamard",
     "is_available",
-    "layer_norm",
-    "linear",
     "load",
-    "log_softmax",
-    "merge_attention",
-    "paged_attention",
-    "quantize",
-    "rms_norm",
-    "rms_norm_rope",
-    "rope",
-    "rope_append_kv",
     "rope_tables",
-    "sample",
-    "silu",
-    "softmax",
-    "swiglu",
     "synchronize",
     "to_device",
     "trim_memory",
-    "varlen_attention",
     "zeros",
 ]
+__all__ += runtime.generated("ops").__all__
+
+
+def load(path: str | _PathLike[str]) -> _Any:
+    """Load a project's folder, an exported Triton or Gluon kernel, or a kernel pack.
+
+    Returns
+    -------
+    For a folder, a namespace of its ops, which are called like the built-in ones. This needs the
+    extra `author`, and each call of `load` reads the files anew. For an exported kernel, an object
+    to launch as `kernel[grid](...)`. For a file named `*.pack`, None: later calls take their
+    kernels from it.
+    """
+    from .author import loading  # only now, to keep the package's import short
+
+    return loading.load(path)
+
+
+if not _TYPE_CHECKING:
+    __getattr__ = _moved.attributes(__name__)

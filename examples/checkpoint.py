@@ -23,6 +23,10 @@ class ModelError(Exception):
     """A model is missing, damaged or of a kind that the example cannot run."""
 
 
+class NotFound(ModelError):
+    """Neither a path nor the hub has the model."""
+
+
 def progress(count: int, title: str) -> Iterable[int]:
     """Count up, with a bar once that has taken a second."""
     return tqdm(range(count), title, leave=False, delay=1, disable=None)
@@ -35,7 +39,8 @@ def download(model: str, prefix: str) -> Path:
     try:
         return Path(snapshot_download(model, allow_patterns=wanted))
     except Exception as error:  # which type depends on the client's version
-        raise ModelError(f"{model} is no folder, and the hub did not give it: {error}") from None
+        cause = type(error).__name__
+        raise NotFound(f"{model} is no folder, and the hub did not give it ({cause})") from None
 
 
 def embedded_config(file: Path, part: str) -> dict[str, Any]:
@@ -110,7 +115,7 @@ class Checkpoint:
         return np.frombuffer(found["data"], DTYPES[found["dtype"]]).reshape(shape)
 
     def layers(self, names: Iterable[str], rows: Iterable[int], k: int) -> tuple[Any, Any]:
-        """Stack the weights and any biases of linear layers, so that one product serves all."""
+        """Stack the weights and any biases of linear layers, so that one GEMM serves all."""
         parts = list(zip(names, rows, strict=True))
         weight = np.concatenate([self.tensor(f"{name}.weight", n, k) for name, n in parts])
         if not any(self.has(f"{name}.bias") for name, _ in parts):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from checkpoint import Checkpoint, ModelError
+from checkpoint import Checkpoint, ModelError, NotFound
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llama import Batch, Llama
@@ -18,7 +18,8 @@ import cuda_kernels as ck
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ("What is the capital of France?", "Explain in a few sentences why the sky is blue.")
-BURST = 8  # steps that the card runs between two looks at its tokens
+NOT_FOUND = 3  # the exit status for a model that cannot be had, which `make demo` lets pass
+BURST = 8  # steps that the GPU runs between two looks at its tokens
 
 
 def generate(
@@ -27,8 +28,8 @@ def generate(
     """Yield `count` times the next token of every prompt."""
     batch = Batch(model, prompts, count)
     ids = ck.sample(batch.prefill(), **sampling)
-    yield ids.numpy() if model.on_card else ids
-    if not model.on_card:
+    yield ids.numpy() if model.on_gpu else ids
+    if not model.on_gpu:
         for step in range(count - 1):
             batch.seek(step)
             yield (ids := ck.sample(batch.decode(ids), **sampling))
@@ -99,27 +100,31 @@ def main() -> None:
     options = parser.parse_args()
     if options.tokens is not None and options.tokens < 1:
         parser.error("--tokens must be at least 1")
-    on_card = ck.is_available()
-    if not on_card:
+    on_gpu = ck.is_available()
+    if not on_gpu:
         print("No usable GPU (`cuda-kernels info` says why), so the slow host path will answer.")
-    prompts = options.prompts or PROMPTS[: None if on_card else 1]
+    prompts = options.prompts or PROMPTS[: None if on_gpu else 1]
     sampling = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p")}
 
     source = Checkpoint(options.model)
-    model, tokenizer = Llama(source, on_card, options.dtype), source.tokenizer()
+    model, tokenizer = Llama(source, on_gpu, options.dtype), source.tokenizer()
     settings = source.config | source.json("generation_config.json", optional=True)
     ends = np.ravel(settings.get("eos_token_id", [])).tolist()
     encoded = [encode(source, tokenizer, prompt) for prompt in prompts]
-    count = options.tokens or (128 if on_card else 12)
+    count = options.tokens or (128 if on_gpu else 12)
     start = time.perf_counter()
     steps = generate(model, encoded, count, rng=ck.Generator(options.seed), **sampling)
     taken = show(steps, prompts, tokenizer, ends)
-    where = "GPU, with any first compiling" if on_card else "host"
+    where = "GPU, with any first compiling" if on_gpu else "host"
     print(f"\n{taken} steps in {time.perf_counter() - start:.2f} s on the {where}.")
 
 
 if __name__ == "__main__":
     try:
         main()
+    except NotFound as error:
+        fix = "name a hub model or a folder with `make demo MODEL=...` or --model"
+        print(f"Cannot generate: {error}; {fix}.", file=sys.stderr)
+        sys.exit(NOT_FOUND)
     except (ModelError, ValueError) as error:
         sys.exit(f"Cannot generate: {error}")

@@ -1,4 +1,4 @@
-"""A project's `plan.py` for the kernel that export_gluon.py writes."""
+"""A plan for the kernel that export_gluon.py writes, for a project's `definition.py` to import."""
 
 import math
 

@@ -17,9 +17,9 @@ def scaled(weight: Any, by: Any, dtype: str) -> Any:
 
 
 class Llama:
-    """The weights, on the card or else on the host. The same calls run on either."""
+    """The weights, on the GPU or else on the host. The same calls run on either."""
 
-    def __init__(self, source: Checkpoint, on_card: bool, dtype: str = "bfloat16") -> None:
+    def __init__(self, source: Checkpoint, on_gpu: bool, dtype: str = "bfloat16") -> None:
         source.require("model_type", "llama", "mistral", "qwen2")
         source.require("hidden_act", "silu", None)
         source.require("use_sliding_window", False, None)
@@ -39,7 +39,7 @@ class Llama:
             raise ModelError("the config's partial_rotary_factor must be 1")
         self.base = rope.get("rope_theta", config.get("rope_theta", 10000))
         self.scaling = rope if rope.keys() - {"rope_theta"} else None
-        self.on_card, self.dtype = on_card, dtype
+        self.on_gpu, self.dtype = on_gpu, dtype
         try:
             self.tables(0)
         except ValueError as error:
@@ -50,7 +50,7 @@ class Llama:
             return [a if a is None or a.dtype == dtype else ck.cast(a, dtype) for a in ready]
 
         def after(norm: str, weight: Any, bias: Any) -> list[Any]:
-            """Fold a norm's weight into the product that follows it, which then normalises too."""
+            """Fold a norm's weight into the GEMM that follows it, which then normalises too."""
             by = self.put(source.tensor(f"{norm}.weight", width))
             return [scaled(self.put(weight), by, dtype), *weights(bias)]
 
@@ -76,7 +76,7 @@ class Llama:
             (self.head,) = weights(source.tensor("lm_head.weight", words, width))
 
     def put(self, array: np.ndarray) -> Any:
-        return ck.to_device(array) if self.on_card else array.copy()
+        return ck.to_device(array) if self.on_gpu else array.copy()
 
     def tables(self, positions: int) -> tuple[np.ndarray, np.ndarray]:
         return ck.rope_tables(positions, self.dim, base=self.base, scaling=self.scaling)
@@ -97,10 +97,10 @@ class Batch:
         self.pages = self.indices(first[:, None] + np.arange(counts.max()))  # the excess is unread
         self.tables = [model.put(each) for each in model.tables(totals.max())]
         shape = (len(model.layers), 2, counts.sum(), PAGE, model.kv_heads, model.dim)
-        caches = ck.empty(shape, model.dtype) if model.on_card else np.empty(shape, model.dtype)
+        caches = ck.empty(shape, model.dtype) if model.on_gpu else np.empty(shape, model.dtype)
         self.caches = [tuple(each) for each in caches]
 
-        # The positions, slots and lengths of every step are known, so they go to the card once.
+        # The positions, slots and lengths of every step are known, so they go to the GPU once.
         positions = self.lengths + np.arange(new_tokens)[:, None]
         steps = np.stack([positions, self.first_slots + positions, positions + 1], 1)
         self.steps, self.now = self.indices(steps), self.indices(steps[0])

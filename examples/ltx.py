@@ -1,4 +1,4 @@
-"""The LTX-Video transformer: in bfloat16, or with Hadamard-rotated int8 or fp8 products."""
+"""The LTX-Video transformer: in bfloat16, or with Hadamard-rotated int8 or fp8 GEMMs."""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ def rename(key: str) -> str:
 
 @ck.fuse
 def rotate(x: Any, form: str) -> Any:
-    """Make rows ready for a product in 8 bits. int8 has a scale for each row, and fp8 none."""
+    """Make rows ready for a GEMM in 8 bits. int8 has a scale for each row, and fp8 none."""
     x = ck.hadamard(x)
     return ck.quantize(x, "int8") if form == "int8" else (x.astype(FP8),)
 
@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
 class Transformer:
     """`form` is one of `FORMS`, or "float32" to check against."""
 
-    def __init__(self, source: Checkpoint, on_card: bool, form: str = "bfloat16") -> None:
+    def __init__(self, source: Checkpoint, on_gpu: bool, form: str = "bfloat16") -> None:
         source.require("activation_fn", "gelu-approximate", None)
         source.require("norm_elementwise_affine", False, None)
         source.require("patch_size", 1, None)
@@ -64,7 +64,7 @@ class Transformer:
         source.require("positional_embedding_theta", 10000, None)
         source.require("positional_embedding_max_pos", [20, 2048, 2048], None)
         source.require("rope_type", "interleaved", None)
-        self.source, self.on_card, self.form = source, on_card, form
+        self.source, self.on_gpu, self.form = source, on_gpu, form
         self.dtype = "float32" if form == "float32" else "bfloat16"
         self.heads, self.eps = (
             source.size("num_attention_heads"),
@@ -86,8 +86,8 @@ class Transformer:
         }
         self.table = self.put(source.tensor("scale_shift_table", 2, width))
         names = [f"transformer_blocks.{index}" for index in range(source.size("num_layers"))]
-        # Every block reads the same text, so one product makes all their keys and values.
-        self.text_kv = self.product(*(f"{at}.attn2.to_{each}" for at in names for each in "kv"))
+        # Every block reads the same text, so one GEMM makes all their keys and values.
+        self.text_kv = self.projection(*(f"{at}.attn2.to_{each}" for at in names for each in "kv"))
         self.text_k_norms = self.norms(*(f"{at}.attn2.norm_k" for at in names))
         self.blocks = [self.block(names[index]) for index in progress(len(names), "Loading")]
         del self.source
@@ -95,25 +95,25 @@ class Transformer:
     def put(self, array: Any, dtype: str = "") -> Any:
         if array is None:
             return None
-        return ck.cast(ck.to_device(array) if self.on_card else array, dtype or self.dtype)
+        return ck.cast(ck.to_device(array) if self.on_gpu else array, dtype or self.dtype)
 
     def block(self, at: str) -> dict[str, Any]:
         return {
             "table": self.put(self.source.tensor(f"{at}.scale_shift_table", 6, self.width)),
-            "qkv": self.product(*(f"{at}.attn1.to_{each}" for each in "qkv")),
+            "qkv": self.projection(*(f"{at}.attn1.to_{each}" for each in "qkv")),
             "qk_norms": self.norms(f"{at}.attn1.norm_q", f"{at}.attn1.norm_k"),
-            "out": self.product(f"{at}.attn1.to_out.0"),
-            "text_q": self.product(f"{at}.attn2.to_q"),
+            "out": self.projection(f"{at}.attn1.to_out.0"),
+            "text_q": self.projection(f"{at}.attn2.to_q"),
             "text_q_norm": self.norms(f"{at}.attn2.norm_q")[0],
-            "text_out": self.product(f"{at}.attn2.to_out.0"),
-            "up": self.product(f"{at}.ff.net.0.proj", n=4),
-            "down": self.product(f"{at}.ff.net.2", k=4),
+            "text_out": self.projection(f"{at}.attn2.to_out.0"),
+            "up": self.projection(f"{at}.ff.net.0.proj", n=4),
+            "down": self.projection(f"{at}.ff.net.2", k=4),
         }
 
     def norms(self, *names: str) -> Any:
         return self.put(np.stack([self.source.tensor(f"{n}.weight", self.width) for n in names]))
 
-    def product(self, *names: str, n: int = 1, k: int = 1) -> dict[str, Any]:
+    def projection(self, *names: str, n: int = 1, k: int = 1) -> dict[str, Any]:
         """Stack layers whose weights are `n` by `k` times the model's width."""
         weight, bias = self.source.layers(names, [n * self.width] * len(names), k * self.width)
         return {"bias": self.put(bias), **self.weight(weight, names[0])}

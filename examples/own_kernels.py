@@ -1,6 +1,6 @@
 """Your CuPy and Numba kernels take turns with ours: on one side stream, then in one graph.
 
-All work on the same memory, and nothing waits for the card until the results are read.
+All work on the same memory, and nothing waits for the GPU until the results are read.
 """
 
 import sys

@@ -65,7 +65,7 @@ def scene(source: Checkpoint, grid: tuple[int, ...], words: int, per_token: bool
 
 def step(model: Transformer, latents: np.ndarray, **rest: Any) -> np.ndarray:
     result = model(model.put(latents), model.inputs(**rest))
-    return np.asarray(result.numpy() if model.on_card else result, np.float32)
+    return np.asarray(result.numpy() if model.on_gpu else result, np.float32)
 
 
 def main() -> None:
@@ -74,25 +74,25 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, help="of random weights; 2b, or small with no GPU")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     parser.add_argument("--per-token", action="store_true", help="a timestep for each token")
-    options, on_card = parser.parse_args(), ck.is_available()
-    if not on_card:
+    options, on_gpu = parser.parse_args(), ck.is_available()
+    if not on_gpu:
         print("No usable GPU (`cuda-kernels info` says why), so this runs the host path.")
-    source: Checkpoint = RandomWeights(options.size or ("2b" if on_card else "small"))
+    source: Checkpoint = RandomWeights(options.size or ("2b" if on_gpu else "small"))
     if options.model:
         source = Checkpoint(options.model, "transformer", rename)
     else:
         print("The weights are random.")
-    given = scene(source, (7, 16, 24) if on_card else (2, 4, 6), 128, options.per_token)
+    given = scene(source, (7, 16, 24) if on_gpu else (2, 4, 6), 128, options.per_token)
     latents, first = given.pop("latents"), None
     print(f"Batch 2, {latents.shape[1]} tokens.")
     for form in options.forms:
-        model = Transformer(source, on_card, form)
+        model = Transformer(source, on_gpu, form)
         result = step(model, latents, **given)  # compiles
         first = result if first is None else first
         arrays = model.put(latents), model.inputs(**given)
         start = time.perf_counter()
         model(*arrays)
-        if on_card:
+        if on_gpu:
             ck.synchronize()
         elapsed = 1000 * (time.perf_counter() - start)
         distance = np.linalg.norm(result - first) / np.linalg.norm(first)

@@ -26,19 +26,19 @@ def score(x: Any, gain: float) -> Any:
 
 def local_cluster() -> Any:
     """Workers inherit CUDA_KERNELS_CACHE, or the default folder, so they share what is compiled."""
-    cards = ["", ""]
+    gpus = ["", ""]
     if ck.is_available():
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         listed = os.environ.get("CUDA_VISIBLE_DEVICES") or subprocess.check_output(query, text=True)
-        cards = listed.replace(",", " ").split()
+        gpus = listed.replace(",", " ").split()
     local = {"host": "127.0.0.1"}
     workers = {
         index: {
             "cls": Nanny,
             "options": local
-            | {"nthreads": 1, "silence_logs": logging.ERROR, "env": {"CUDA_VISIBLE_DEVICES": card}},
+            | {"nthreads": 1, "silence_logs": logging.ERROR, "env": {"CUDA_VISIBLE_DEVICES": gpu}},
         }
-        for index, card in enumerate(cards)
+        for index, gpu in enumerate(gpus)
     }
     options = local | {"port": 0, "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     return SpecCluster(workers, {"cls": Scheduler, "options": options}, silence_logs=logging.ERROR)
@@ -49,8 +49,8 @@ def to_numpy(chunk: Any) -> Any:
 
 
 def run(client: Any, rows: int) -> None:
-    on_cards = client.run(ck.is_available)
-    xp = importlib.import_module("cupy" if all(on_cards.values()) else "numpy")
+    on_gpus = client.run(ck.is_available)
+    xp = importlib.import_module("cupy" if all(on_gpus.values()) else "numpy")
     # Chunks hold whole rows, since the function works along the last axis.
     random = dask.array.random.default_rng(0)
     x = random.standard_normal((rows, 1024), chunks=(1024, -1)).astype("float32")
@@ -60,7 +60,7 @@ def run(client: Any, rows: int) -> None:
 
     got = y[::100].map_blocks(to_numpy, meta=np.empty((0, 0), "float32")).compute()
     error = np.abs(got / score(x[::100].compute(), 2.0) - 1).max()
-    print(f"\n{y.npartitions} {xp.__name__} chunks on {len(on_cards)} worker(s).")
+    print(f"\n{y.npartitions} {xp.__name__} chunks on {len(on_gpus)} worker(s).")
     print(f"Against the host path, the largest relative error is {error:.1e}")
 
 

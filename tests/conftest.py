@@ -43,6 +43,16 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+def pytest_terminal_summary(terminalreporter):
+    """A run without a GPU says how much it left out, and whether the record makes up for that."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("no usable GPU" in str(each.longrepr) for each in skipped):
+        from benchmarks import record
+
+        terminalreporter.write_sep("=", f"{count} tests were skipped for want of a GPU")
+        terminalreporter.write_line(record.verdict(f"gpu-tests-cu{ck.runtime.MAJOR}.json")[1])
+
+
 @pytest.fixture(scope="session")
 def recording_driver(tmp_path_factory):
     return isolation.build_driver(tmp_path_factory.mktemp("driver"))

@@ -12,7 +12,7 @@ from support import cases
 from support.numerics import as_tuple, normal
 
 import cuda_kernels as ck
-from cuda_kernels.layout import Layout
+from cuda_kernels.core.layout import Layout
 
 X, W = normal((3, 8)), normal(8, seed=1)
 
@@ -189,6 +189,6 @@ def test_the_checks_of_single_ops(call, error, message):
 @pytest.mark.parametrize("case", cases.CASES)
 def test_no_rows_give_no_rows(case):
     args, kwargs = case.arguments((0, 16), "float16")
-    assert all(len(result) == 0 for result in as_tuple(case.op(*args, **kwargs)))
+    assert all(len(result) == 0 for result in as_tuple(case.op(*args, **kwargs)) if np.ndim(result))
     with ck.force(like="sm_80"):
         assert ck.explain(case.op, *args, **kwargs).regime == "empty"

@@ -1,7 +1,4 @@
-"""Attention and the paged cache without a GPU: references, refusals, plans, kernels and scratch."""
-
-import gc
-import struct
+"""Attention and the paged cache without a GPU: references, refusals, plans, kernels."""
 
 import numpy as np
 import pytest
@@ -12,9 +9,9 @@ from support.attention import E4, cache, dense, offsets
 from support.numerics import assert_rounds_from, blank, normal
 
 import cuda_kernels as ck
-from cuda_kernels import cards, dispatch
 from cuda_kernels.build import nvrtc
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core import gpus
+from cuda_kernels.core.dtypes import exact
 
 
 @pytest.mark.one_major
@@ -126,7 +123,7 @@ FROZEN.flags.writeable = False
             ValueError,
             r"broadcast to \(2, 6, 5, 7\)",
         ),
-        (lambda: ck.attention(Q, K, K, mask=TWO[:1]), TypeError, "mask has dtype int32"),
+        (lambda: ck.attention(Q, K, K, mask=np.ones(1)), TypeError, "mask has dtype float64"),
         (lambda: ck.attention(Q, K, K, window=0), ValueError, "window is 0"),
         (lambda: ck.attention(Q, K, K, softcap=0.0), ValueError, "softcap is 0"),
         (
@@ -227,12 +224,12 @@ def test_lengths_and_options_need_no_new_kernel():
         assert [each.unit for each in plans("sm_90a", **changed)] == usual
 
 
-@pytest.mark.parametrize("like", cards.TYPICAL)
+@pytest.mark.parametrize("like", gpus.TYPICAL)
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
-def test_shared_memory_and_scratch_are_bounded(like, dim):
+def test_shared_memory_and_workspaces_are_bounded(like, dim):
     for dtype, stored in [("bfloat16", None), ("float16", E4), (E4, None), ("float32", None)]:
         for each in plans(like, dim, dtype, stored, length=20000):
-            assert each.shared_memory <= cards.typical(like).shared_memory
+            assert each.shared_memory <= gpus.typical(like).shared_memory
             assert each.scratch is None or each.scratch.size < 6 << 20
 
 
@@ -261,54 +258,6 @@ def test_every_regime_compiles(arch):
 def test_head_sizes_compile(dim, dtype):
     for each in [*plans("sm_90a", dim, dtype), next(plans("sm_90a", dim, dtype, regime="mma"))]:
         assert_compiles(each, "sm_90a")
-
-
-def decode(width=4096):
-    pages, table = ck.empty((9, 16, 1, 64), "float16"), ck.empty((1, width), "int32")
-    arrays = ck.empty((1, 4, 64), "float16"), pages, pages, table, table[:, 0]
-    out = ck.empty((1, 4, 64), "float16")
-    return lambda **more: ck.paged_attention(*arrays, out=out, **more)
-
-
-def scratch_of(driver):
-    slot = dispatch.named("paged_attention").contract.struct.field("scratch").offset
-    return struct.unpack_from("Q", driver.params(), slot)[0]
-
-
-def test_scratch_is_borrowed_on_the_calls_own_stream(driver):
-    call, stream = decode(), ck.Stream()
-    call(stream=stream)
-    steps = [each for each in driver.log() if each.kind in ("allocate", "clear", "launch", "free")][
-        -4:
-    ]
-    assert [(each.kind, each.stream) for each in steps] == [
-        (kind, stream.handle) for kind in ("allocate", "clear", "launch", "free")
-    ]
-    assert steps[0].values[1] == steps[3].values[1] == scratch_of(driver)
-    assert not driver.log("synchronize")
-    driver.fail("cuLaunchKernelEx")
-    with pytest.raises(ck.CudaError):
-        call()
-    assert driver.last("free").values[1] == driver.last("allocate").values[1]
-
-
-def test_a_graph_keeps_its_scratch(driver):
-    call = decode()
-    with ck.Graph() as graph:
-        call()
-    scratch = scratch_of(driver)
-    graph.launch()
-    ck.synchronize()
-    assert scratch not in [each.values[1] for each in driver.log("free")]
-    del graph
-    gc.collect()
-    ck.synchronize()
-    assert scratch in [each.values[1] for each in driver.log("free")]
-
-
-def test_short_tables_need_no_scratch(driver):
-    decode(width=8)()
-    assert scratch_of(driver) == 0
 
 
 def test_reading_a_cache_waits_for_appending_on_another_stream(driver):

@@ -6,10 +6,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.projects import command, edit, run, starter
+from support.projects import command, edit, run, starter, use_plan
 
 import cuda_kernels as ck
-from cuda_kernels import cli
+from cuda_kernels.author import cli
 
 ON_THE_RECORDER = """
 import ctypes, sys
@@ -74,7 +74,7 @@ def test_the_wheel_needs_neither_compiler_nor_generator(wheel, recording_driver,
     run("-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", tmp_path, wheel)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     program = WITH_THE_WHEEL + WORKLOAD
-    printed = on_the_recorder(recording_driver, program, "card", PYTHONPATH=path, **NO_COMPILING)
+    printed = on_the_recorder(recording_driver, program, "gpu", PYTHONPATH=path, **NO_COMPILING)
     assert "[0.6 0.8] True" in printed and "block False" in printed
     assert f'complex=0, object=None, out=None, stream=None) It"s\nmine {TRICKY}' in printed
     assert "unit_rows: eps is -1.0" in printed
@@ -106,13 +106,42 @@ print(kernels.get_local_kernel(pathlib.Path(sys.argv[1])).unit_rows(numpy.float3
 
 
 @pytest.mark.one_major
+def test_two_hub_folders_of_one_version_in_a_cache_of_links(wheel, recording_driver, tmp_path):
+    """The hub's cache keeps each file as a link into a folder of blobs."""
+    pytest.importorskip("kernels")
+    other = tmp_path / wheel.name
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(other, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"return y if", b"return -y if"))
+    for name, source in (("a", wheel), ("b", other)):
+        assert cli.main(["export", "--hub", str(tmp_path / name), str(source)]) == 0
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate([f for f in (tmp_path / "a").rglob("*") if f.is_file()]):
+        file.symlink_to(file.rename(tmp_path / f"blobs/{number}"))
+    program = """
+import ctypes, pathlib, sys, numpy
+ctypes.CDLL(sys.argv[1])
+sys.modules.update(torch=None, cuda_kernels=None)
+import kernels
+for name in "ab":
+    ops = kernels.get_local_kernel(pathlib.Path(sys.argv[2], name))
+    print(ops.unit_rows(numpy.float32([3, 4])))
+import cuda_kernels as ck
+print(ck.silu(ck.empty(5)).shape, sys.argv[2] in ck.__file__)
+"""
+    printed = run("-c", program, recording_driver.path, tmp_path)
+    assert "\n[0.6 0.8]\n" in printed and printed.endswith("[-0.6 -0.8]\n(5,) True\n")
+
+
+@pytest.mark.one_major
 def test_a_project_of_an_exported_kernel_is_built_into_a_hub_folder(recording_driver, tmp_path):
     folder, root = starter(tmp_path), Path(__file__).resolve().parent.parent
     (folder / "kernels.cu").unlink()
     shutil.copy(root / "tests/stored/1.kernel", folder / "unit_rows.kernel")
     shutil.copy(root / "examples/gluon_plan.py", folder / "plan.py")
+    use_plan(folder)
     assert "x has dtype bfloat16; it must be float16" in command("build", folder, status=2)
-    edit(folder / "cases.py", "bfloat16", "float16")
+    edit(folder / "definition.py", "bfloat16", "float16")
     command("export", "--hub", tmp_path / "hub", folder)
     (variant,) = (tmp_path / "hub/build").iterdir()
     program = """
@@ -128,12 +157,12 @@ print(unit_rows(x).shape, ck.explain(unit_rows, x))
 def test_a_pack_of_a_workload(recording_driver, tmp_path):
     workload, pack = tmp_path / "calls", tmp_path / "calls.pack"
     for _ in range(2):
-        on_the_recorder(recording_driver, WORKLOAD, "card", CUDA_KERNELS_RECORD=str(workload))
+        on_the_recorder(recording_driver, WORKLOAD, "gpu", CUDA_KERNELS_RECORD=str(workload))
     printed = command("build", "--pack", pack, "--workload", workload, "--arch", "sm_90a,sm_75")
     assert "Packed 6 variants" in printed
-    on_the_recorder(recording_driver, f"ck.load({str(pack)!r})" + WORKLOAD, "card", **NO_COMPILING)
+    on_the_recorder(recording_driver, f"ck.load({str(pack)!r})" + WORKLOAD, "gpu", **NO_COMPILING)
     settings = {"CUDA_KERNELS_PACKS": str(pack), "status": 1, **NO_COMPILING}
-    printed = on_the_recorder(recording_driver, WORKLOAD + "ck.softmax(x)", "card", **settings)
+    printed = on_the_recorder(recording_driver, WORKLOAD + "ck.softmax(x)", "gpu", **settings)
     assert "this variant of softmax/kernels.cu for sm_90a" in printed and str(pack) in printed
 
 

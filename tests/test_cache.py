@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from cuda_kernels import cli
-from cuda_kernels.build import cache, helper, nvrtc, pack, units
-from cuda_kernels.build.units import Unit
+from cuda_kernels.author import cli
+from cuda_kernels.build import cache, helper, nvrtc, pack
+from cuda_kernels.core import gpus, units
+from cuda_kernels.core.units import Unit
 
 UNIT = Unit("one.cu", '#include "ck/pack.cuh"\n__global__ void k(int* p) { *p = 1; }', ("k",))
 
@@ -144,3 +146,65 @@ def test_info_says_how_to_mend_what_is_missing():
     assert all(
         word in text for word in (b"major    CUDA 1", b"NVRTC    1", b"a cache", b"Only NumPy")
     )
+
+
+def test_the_least_recently_used_entries_are_evicted(monkeypatch):
+    monkeypatch.setenv("CUDA_KERNELS_CACHE_MIB", "1")
+    binary = units.Binary(bytes(300_000), {}, {}, {})
+    for age, key in enumerate("abc"):
+        cache.write(key, binary)
+        os.utime(cache.entries()[-1], (age, age))
+    assert cache.read("a") == binary
+    cache.write("d", binary)
+    assert [each.stem for each in cache.entries()] == ["a", "c", "d"]
+    monkeypatch.setenv("CUDA_KERNELS_CACHE_MIB", "1G")
+    with pytest.raises(ValueError, match="CUDA_KERNELS_CACHE_MIB is '1G'"):
+        cache.write("e", binary)
+
+
+def test_cold_threads_compile_each_kernel_once(compiled):
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(helper.build, [UNIT] * 16, ["sm_80", "sm_75"] * 8))
+    assert sorted(compiled) == ["sm_75", "sm_80"]
+
+
+def test_builds_of_one_version_and_size_are_told_apart(tmp_path):
+    """NVRTC 13.2.51, 13.2.78 and 13.2.86 have one size, and end in their build ids."""
+    for name in "ab":
+        (tmp_path / name).write_bytes(bytes(1 << 20) + name.encode())
+    assert len({nvrtc._fingerprint(str(tmp_path / name)) for name in "ab"}) == 2
+    assert nvrtc._fingerprint(nvrtc.find().path) in nvrtc.find().version
+
+
+@pytest.mark.parametrize(
+    ("packed", "served"),
+    [
+        ("sm_80", {"sm_86", "sm_89"}),
+        ("sm_86", {"sm_89"}),
+        ("sm_87", set()),
+        ("sm_100", {"sm_103"}),
+        ("sm_120", {"sm_121"}),
+    ],
+)
+def test_which_other_gpus_a_pack_serves(tmp_path, packed, served):
+    pack.write(tmp_path / "a.pack", {(UNIT, packed): helper.build(UNIT, packed)}, [packed])
+    assert {a for a in gpus.TYPICAL if pack.read(tmp_path / "a.pack", UNIT, a)} == {packed, *served}
+    assert all(helper.build(UNIT, arch).cubin for arch in served)  # even if NVRTC is older
+
+
+def test_leaving_python_while_daemon_threads_compile():
+    program = """
+import threading, time, numpy as np, cuda_kernels as ck
+from cuda_kernels.build import nvrtc
+with ck.force(like="sm_80"):
+    unit = ck.explain(ck.silu, np.ones(8, "f4")).unit
+def forever():
+    while True:
+        nvrtc.compile_unit(unit, "sm_80"), once.set()
+once = threading.Event()
+for _ in range(2):
+    threading.Thread(target=forever, daemon=True).start()
+once.wait(), time.sleep(0.02)
+"""
+    for _ in range(4):
+        assert subprocess.run([sys.executable, "-P", "-c", program], timeout=120).returncode == 0

@@ -1,14 +1,19 @@
 """Every regime compiles for every architecture, and keeps its row in registers."""
 
+import os
+import shutil
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 from support import cases
+from support.projects import run
 
 import cuda_kernels as ck
-from cuda_kernels import cards, dispatch
 from cuda_kernels.build import nvrtc
-from cuda_kernels.build.units import Unit
+from cuda_kernels.core import gpus
+from cuda_kernels.core.units import Unit
+from cuda_kernels.dispatch import registry
 
 
 def assert_no_spills(plans, arch):
@@ -24,7 +29,7 @@ def assert_no_spills(plans, arch):
 def test_every_regime(case, arch):
     plans = []
     for regime, width in case.regimes.items():
-        if cards.typical(arch).largest_cluster > 1 or "wide" not in regime:
+        if gpus.typical(arch).largest_cluster > 1 or "wide" not in regime:
             args, kwargs = case.arguments((2, width), "bfloat16")
             with ck.force(regime, like=arch):
                 plans.append(ck.explain(case.op, *args, **kwargs))
@@ -50,7 +55,7 @@ def test_the_longest_rows_of_each_shape(case):
 
 
 def test_a_layout_that_the_device_disagrees_with_does_not_compile():
-    struct = dispatch.named("rms_norm").contract.struct
+    struct = registry.named("rms_norm").contract.struct
     moved = replace(struct, fields=(replace(struct.field("eps"), offset=4),))
     with pytest.raises(ck.CompileError, match="static assertion failed"):
         nvrtc.compile_unit(
@@ -72,3 +77,42 @@ def test_spills_are_seen():
 
 def test_the_compiler_is_of_the_major_in_use():
     assert nvrtc.find().version.startswith(f"{ck.runtime.MAJOR}.")
+
+
+# Prints the descriptor registers that paged decoding's copies use and nothing writes.
+UNWRITTEN = """
+import re, subprocess, sys, numpy as np, cuda_kernels as ck
+from cuda_kernels.build import nvrtc
+from cuda_kernels.core.dtypes import numpy_dtype
+print(nvrtc.find().version.split()[0])
+for case in sys.argv[2:]:
+    arch, q, stored = case.split()
+    pages, table = np.zeros((8, 16, 2, 64), numpy_dtype(stored)), np.zeros((2, 400), "i4")
+    with ck.force(like=arch):
+        q = np.zeros((2, 8, 64), numpy_dtype(q))
+        plan = ck.explain(ck.paged_attention, q, pages, pages, table, table[:, 0])
+    open("a.cubin", "wb").write(nvrtc.compile_unit(plan.unit, arch).cubin)
+    code = subprocess.check_output([sys.argv[1], "-c", "a.cubin"], text=True)
+    assert "LDGSTS" in code
+    print(re.findall(r"LDGSTS.*\\+UR0\\b.*desc\\[UR1\\]", code)[:1])
+"""
+CASES = ("sm_90a float16 float8_e5m2", "sm_100 bfloat16 bfloat16", "sm_120 float16 float8_e5m2")
+
+
+@pytest.mark.parametrize(
+    "version",
+    {12: ["12.8.61", "12.9.86"], 13: ["13.0.48", "13.1.115", "13.4.59"]}[ck.runtime.MAJOR],
+)
+def test_no_allowed_nvrtc_miscompiles_paged_decoding(version, tmp_path):
+    """From the oldest of each major, to the first that gets a copy with a cache policy right."""
+    name = "nvidia-cuda-nvrtc" + "-cu12" * (ck.runtime.MAJOR == 12)
+    run("-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, f"{name}=={version}")
+    (nvdisasm,) = (
+        f.locate() for f in metadata.files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm"
+    )
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    printed = run(
+        "-c", UNWRITTEN, nvdisasm, *CASES, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}
+    )
+    shutil.rmtree(tmp_path / "nvidia")
+    assert printed.split() == [version.rpartition(".")[0], *["[]"] * len(CASES)]

@@ -129,6 +129,8 @@ def test_any_comment(tmp_path_factory, comment):
         ("float eps", "float _check", "cannot be the name"),
         ("Leading leading", "struct { int a; } own", "plain ASCII name"),
         ("Leading leading", "int é", "plain ASCII name"),
+        ('choices="a b"', 'choices=("a", "b")', 'write one string, choices="a b"'),
+        ("min=0.0", 'needs="x"', "an earlier bool or optional input"),
         ("error=2e-6", "error=-1", "must not be negative"),
         ('choices="a b"', r'choices="a \ud800"', "choices cannot be|invalid"),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import cuda_kernels as ck
-from cuda_kernels import dtypes
+from cuda_kernels.core import dtypes
 
 
 def test_views_have_numpys_geometry(driver):
@@ -71,3 +71,12 @@ def test_remembered_views_are_told_apart(driver):
         ):
             with pytest.raises(TypeError):
                 attempt()
+
+
+def test_values_are_not_compared_by_identity(driver):
+    x = ck.zeros(4)
+    for other in (x, 0, 0.5, np.zeros(4)):
+        for compare in (x.__eq__, x.__ne__):
+            with pytest.raises(TypeError, match=r"compare its \.numpy\(\)"):
+                compare(other)
+    assert x != None and {x: 1}[x] == 1 and x in [None, x]  # noqa: E711

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cuda_kernels as ck
-from cuda_kernels import exported
+from cuda_kernels.dispatch import exported
 from cuda_kernels.triton import export
 
 pytestmark = pytest.mark.one_major
@@ -50,7 +50,7 @@ def test_each_assumption_is_checked_at_each_call(driver, tmp_path):
             kernel[grid](*args)
     other, members = replace(kernel.manifest, capability=80), {exported.CUBIN: kernel.binary.cubin}
     exported.FORMAT.write_archive(tmp_path / "other.kernel", other, members)
-    with pytest.raises(ValueError, match=r"the card is sm_90a, but .* for sm_80"):
+    with pytest.raises(ValueError, match=r"the GPU is sm_90a, but .* for sm_80"):
         ck.load(tmp_path / "other.kernel")[1](x, y, 64, 0.0)
     assert len(driver.log("launch")) == 1
 

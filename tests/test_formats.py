@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuda_kernels as ck
-from cuda_kernels import exported, formats, tuning
 from cuda_kernels.author import benching, replays
 from cuda_kernels.build import pack, workload
+from cuda_kernels.core import formats
+from cuda_kernels.core.units import Binary
+from cuda_kernels.dispatch import exported, tuning
 
 pytestmark = pytest.mark.one_major
 # A file of each format as it was released. They are never rewritten: a new version adds its own.
@@ -20,6 +22,7 @@ STORED = Path(__file__).with_name("stored")
 READERS = {
     "1.pack": (pack.FORMAT, pack.manifest),
     "1.kernel": (exported.FORMAT, lambda path: ck.load(path).manifest),
+    "2.kernel": (exported.FORMAT, lambda path: ck.load(path).manifest),
     "1.replay": (replays.FORMAT, lambda path: replays.read(path)[0]),
     "1.tuning": (tuning.FORMAT, tuning.FORMAT.read),
     "1.workload": (workload.FORMAT, lambda path: list(workload.read(path))),
@@ -49,6 +52,8 @@ def test_the_stored_files_open_whole():
     assert (unit.kernels, arch, read["1.pack"].archs) == (("k<2>",), "sm_80", ("sm_80",))
     assert pack.read(STORED / "1.pack", unit, arch).cubin.startswith(b"\x7fELF")
     assert [each.multiple for each in read["1.kernel"].arguments] == [16, 16, 16, 1, 1]
+    assert ck.load(STORED / "1.kernel").cuda == read["2.kernel"].cuda == 13
+    assert Binary.load("1", (STORED / "1.ckbin").read_bytes()).registers.keys() == {"k<2>"}
     assert read["1.tuning"].entries[0].tuning == {"packs": 2}
     assert read["1.benchmark"].results[0].time.microseconds == 2.5
     _, trial = replays.read(STORED / "1.replay")
@@ -60,7 +65,7 @@ def test_the_stored_files_open_whole():
 def test_too_new_too_large_or_of_another_kind(name, tmp_path, monkeypatch):
     kind, reader = READERS[name]
     for change, message in [
-        ({"format": 2}, "is too new"),
+        ({"format": kind.version + 1}, "is too new"),
         ({"format": "1"}, "is damaged"),
         ({"kind": "other"}, f"is damaged, or no {kind.kind}"),
         ({"more": 1}, "is damaged: 'more' is not one of the keys"),

@@ -6,12 +6,14 @@ import io
 import struct
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cuda_kernels as ck
-from cuda_kernels import cli, dispatch
+from cuda_kernels.author import cli
+from cuda_kernels.dispatch import registry
 from cuda_kernels.runtime import call, devices
 
 
@@ -25,7 +27,7 @@ def test_a_launch_is_the_plan_with_this_calls_addresses_and_scalars(driver):
     x, w = ck.empty((300, 65536), "bfloat16"), ck.empty(65536, "bfloat16")
     plan = ck.explain(ck.rms_norm, x, w)
     assert not driver.log("launch")
-    fields = dispatch.named("rms_norm").contract.struct.field
+    fields = registry.named("rms_norm").contract.struct.field
     for eps in (0.25, 0.5):
         y = ck.rms_norm(x, w, eps=eps)
         _, device, *shape, holds_gil = driver.last("launch").values
@@ -90,13 +92,13 @@ def test_overlap_is_checked_on_every_call(driver):
     assert len(driver.log("launch")) == 2
 
 
-def test_a_card_that_cannot_place_a_cluster_gets_a_smaller_one(driver):
+def test_a_gpu_that_cannot_place_a_cluster_gets_a_smaller_one(driver):
     driver.set(cluster=4)
     ck.rms_norm(ck.empty((2, 65536), "float16"))
     assert driver.last("launch").values[4] == 4
 
 
-def test_a_card_without_memory_pools(driver):
+def test_a_gpu_without_memory_pools(driver):
     driver.set(pools=0)
     address = ck.zeros(4).ptr
     assert driver.last("free").values == (0, address)
@@ -132,7 +134,7 @@ def test_an_old_driver_says_what_to_install(driver):
         ck.empty(1)
 
 
-def test_no_card_says_where_to_look(driver):
+def test_no_gpu_says_where_to_look(driver):
     driver.fail("cuInit", 100)
     assert not ck.is_available()
     with pytest.raises(ck.CudaError, match="CUDA_VISIBLE_DEVICES"):
@@ -152,7 +154,7 @@ def test_no_nvrtc_says_what_to_install(driver):
 
     x = ck.empty(8)
     ctypes.CDLL = missing
-    with pytest.raises(ck.CompileError, match=r"needs NVRTC 1\d.*pip install"):
+    with pytest.raises(ck.CompileError, match=r"^Compiling a kernel needs NVRTC 1\d.*pip install"):
         ck.rms_norm(x)
 
 
@@ -166,8 +168,27 @@ def test_calls_from_threads(driver):
     assert [entry.stream for entry in driver.log("launch")] == [1, 1]
 
 
-def test_info_lists_the_cards(driver):
+def test_info_lists_the_gpus(driver):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         assert cli.main(["info"]) == 0
-    for part in ("supports CUDA 13.0", "card 1   Recorder, sm_90a, 132 SMs, 80 GiB", "are ready"):
+    for part in ("supports CUDA 13.0", "GPU 1    Recorder, sm_90a, 132 SMs, 80 GiB", "are ready"):
         assert part in output.getvalue()
+
+
+def test_a_failed_allocation_gives_back_what_it_took_and_says_how_much(driver):
+    ck.empty(1)
+    driver.fail("cuMemAllocFromPoolAsync", 2)
+    with pytest.raises(ck.CudaError, match=r"4,096.0 MiB were asked for, and 3,072 of .* 81,920"):
+        ck.empty(1 << 30)
+    assert driver.log()[-1].kind == "trim"
+
+
+@pytest.mark.skipif(ck.runtime.MAJOR > 12, reason="only CUDA 12 runs on such a driver")
+def test_an_exported_kernel_refuses_a_driver_older_than_its_cuda(driver):
+    driver.set(version=12080)
+    kernel, x = (
+        ck.load(Path(__file__).with_name("stored") / "2.kernel"),
+        ck.empty((1, 16), "float16"),
+    )
+    with pytest.raises(ValueError, match="compiled with CUDA 13, and the driver supports 12"):
+        kernel[1](x, x, 16, 0.0)

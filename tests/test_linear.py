@@ -11,9 +11,10 @@ from support.numerics import assert_rounds_from, blank, normal
 from support.products import E4, everything
 
 import cuda_kernels as ck
-from cuda_kernels import cards, dispatch
 from cuda_kernels.build import nvrtc
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core import gpus
+from cuda_kernels.core.dtypes import exact
+from cuda_kernels.dispatch import registry
 
 
 def plan(*args, like="sm_90a", regime=None, **kwargs):
@@ -99,7 +100,7 @@ LONG = np.broadcast_to(np.int8(1), (1, 1 << 17))
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'; it must be one of"),
         ({"activation": ck.gelu}, TypeError, "activation is of type"),
         ({"out_dtype": "int8"}, TypeError, "out_dtype is 'int8'"),
-        ({"out_dtype": "int32"}, TypeError, "a product of bfloat16"),
+        ({"out_dtype": "int32"}, TypeError, "a GEMM of bfloat16"),
         (
             {"x": Q[:6], "weight": Q, "x_scale": 2.0, "out_dtype": "int32"},
             TypeError,
@@ -175,7 +176,7 @@ def test_a_layer_has_few_kernels_whatever_its_rows(like, n, k, dtype):
     x, weight = blank(20000, k, dtype=dtype), blank(n, k, dtype=dtype)
     plans = [plan(x[:m], weight, like=like) for m in (*range(1, 70), *range(70, 20000, 97))]
     assert len({each.unit for each in plans}) <= 10
-    assert max(each.shared_memory for each in plans) <= cards.typical(like).shared_memory
+    assert max(each.shared_memory for each in plans) <= gpus.typical(like).shared_memory
 
 
 def assert_compiles(each, arch):
@@ -209,7 +210,7 @@ def test_tiles_compile(regime, x, weight, tile):
 
 def test_tensor_maps_follow_each_calls_arrays(driver):
     x = ck.empty((300, 80), "bfloat16")[:, :64]
-    slot = dispatch.named("linear").contract.struct.field("weight_map").offset
+    slot = registry.named("linear").contract.struct.field("weight_map").offset
     for weight in [ck.empty((256, 64), "bfloat16") for _ in range(2)]:
         y = ck.linear(x, weight)
         described = [entry.values for entry in driver.log("map")[-3:]]
@@ -226,7 +227,7 @@ def test_tensor_maps_follow_each_calls_arrays(driver):
     assert len(driver.log("launch")) == 2
 
 
-def test_a_card_that_cannot_place_a_cluster_gets_smaller_tiles(driver):
+def test_a_gpu_that_cannot_place_a_cluster_gets_smaller_tiles(driver):
     driver.set(cluster=1)
     x = ck.empty((4096, 4096), "bfloat16")
     assert ck.explain(ck.linear, x, x).cluster == 2

@@ -1,7 +1,11 @@
 """Streams, lifetimes and graphs, read from the recording driver's log."""
 
 import gc
+import itertools
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -211,3 +215,78 @@ def test_streams_wait_for_events_and_streams(driver):
     third.wait(other)
     assert driver.ordered(first, work_on(driver, third))
     assert third.record(timing=True).seconds_since(start) == 0.002
+
+
+def test_an_array_with_no_memory_is_refused(driver):
+    class OnHost:
+        __array_interface__ = np.zeros(4, "float32").__array_interface__ | {"data": (0, False)}
+
+    for hollow in (Interface(None, data=(0, False)), OnHost()):
+        with pytest.raises(ValueError, match="x has no memory"):
+            ck.rms_norm(hollow)
+    assert ck.rms_norm(Interface(None, data=(0, False), shape=(0, 8))).shape == (0, 8)
+    assert not driver.log("launch")
+
+
+def test_an_out_that_exports_a_copy_is_refused(driver):
+    class Copying(Producer):
+        def __dlpack__(self, **asked):
+            return self.array.__dlpack__(**asked, copy=True)
+
+    ck.rms_norm(Copying(False))
+    with pytest.raises(ValueError, match="exports only a copy"):
+        ck.rms_norm(ck.empty((2, 8)), out=Copying(False))
+
+
+def test_threads_that_share_a_generator_take_turns(driver):
+    logits, rng, start = ck.empty((2, 8)), ck.Generator(0), threading.Barrier(4)
+    ck.sample(logits, rng=rng)
+    driver.set(delay=2000)
+
+    def draw(stream):
+        start.wait()
+        return [ck.sample(logits, rng=rng, stream=stream) for _ in range(5)]
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(draw, [ck.Stream(), ck.Stream(), 0x7000, 0x7001]))
+    assert all(driver.ordered(*pair) for pair in itertools.pairwise(driver.log("launch")))
+
+
+def test_nothing_is_destroyed_in_a_way_that_would_end_a_capture(driver):
+    with ck.Graph() as graph:
+        ck.rms_norm(ck.empty((2, 8)))
+    del graph
+    gc.collect()
+    assert driver.log("destroy") and not driver.log("unsafe")
+
+
+def is_freed(watcher):
+    """Wait for it, with no call of ours."""
+    deadline = time.monotonic() + 20
+    while watcher() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return watcher() is None
+
+
+def test_arrays_are_let_go_with_no_further_call(driver):
+    from cuda.bindings import driver as api
+
+    driver.set(busy=1)
+    for _ in range(2):  # the second finds the thread asleep
+        last = Interface(None)
+        watcher, _ = weakref.ref(last), ck.rms_norm(last)
+        del last
+        time.sleep(0.1)
+        assert watcher() is not None
+        driver.set(busy=0)
+        assert is_freed(watcher)
+        driver.set(busy=1)
+
+    recorded = Interface(0x7000)
+    api.cuStreamBeginCapture(0x7000, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    watcher, _ = weakref.ref(recorded), ck.rms_norm(recorded)
+    _, graph = api.cuStreamEndCapture(0x7000)
+    del recorded
+    assert watcher() is not None
+    api.cuGraphDestroy(graph)
+    assert is_freed(watcher)

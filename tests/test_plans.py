@@ -1,4 +1,4 @@
-"""Plans are pure functions, so NumPy arrays and a card's name are enough to test them."""
+"""Plans are pure functions, so NumPy arrays and a GPU's name are enough to test them."""
 
 import math
 
@@ -10,9 +10,9 @@ from support import cases
 from support.numerics import FLOATS
 
 import cuda_kernels as ck
-from cuda_kernels import cards, dtypes
-from cuda_kernels.layout import Exposed, Layout
-from cuda_kernels.rows.arrays import divisor
+from cuda_kernels.core import dtypes, gpus
+from cuda_kernels.core.layout import Exposed, Layout
+from cuda_kernels.engines.rows.arrays import divisor
 
 
 def phantom(*shape, dtype="bfloat16"):
@@ -50,9 +50,9 @@ def test_regimes(shape, like, regime):
     st.integers(1, 300) | st.integers(1, 1 << 33),
     st.integers(1, 5000) | st.integers(1, 1 << 19),
     st.sampled_from(FLOATS),
-    st.sampled_from(list(cards.TYPICAL)),
+    st.sampled_from(list(gpus.TYPICAL)),
 )
-def test_a_plan_covers_every_element_and_fits_the_card(call, rows, width, dtype, like):
+def test_a_plan_covers_every_element_and_fits_the_gpu(call, rows, width, dtype, like):
     op, count = call
     found = plan(op, *[phantom(rows, width, dtype=dtype)] * count, like=like)
     work = found.params["rows"]
@@ -62,7 +62,7 @@ def test_a_plan_covers_every_element_and_fits_the_card(call, rows, width, dtype,
     assert work["teams"] * work["width"] >= rows * width
     assert found.grid[0] < 1 << 31 and found.grid[1] < 1 << 16 and found.block <= 1024
     assert found.grid[0] % found.cluster == 0
-    assert found.cluster <= cards.typical(like).largest_cluster
+    assert found.cluster <= gpus.typical(like).largest_cluster
     one_row = plan(op, *[phantom(1, width, dtype=dtype)] * count, like=like)
     assert one_row.unit == found.unit or width == 1, "a new row count would compile"
 

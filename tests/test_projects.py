@@ -10,7 +10,8 @@ from support.numerics import normal
 from support.projects import edit, run, starter
 
 import cuda_kernels as ck
-from cuda_kernels import author, cli
+from cuda_kernels import author
+from cuda_kernels.author import cli
 
 pytestmark = pytest.mark.one_major
 
@@ -52,7 +53,7 @@ def test_calls_are_checked_like_ours(folder):
         (lambda: op(x, None, 1e-3), TypeError, "too many positional"),
         (lambda: op(x, scale=2), TypeError, "unexpected keyword argument 'scale'"),
         (lambda: op(x[:2], out=x[1:3]), ValueError, "out overlaps x"),
-        (lambda: ck.fuse(lambda x: op(x))(x), TypeError, "not built in"),
+        (lambda: ck.fuse(lambda x: op(x))(x), TypeError, "no built-in row op"),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -71,7 +72,7 @@ def test_a_launch_in_a_stream_and_a_graph(folder, driver):
 
 def test_clusters_scratch_and_tensor_maps(folder, driver):
     extras = 'author.TensorMap("map", "x", "uint16", (width, rows), (2 * width,), (64, 1), 0)'
-    edit(folder / "plan.py", "overlap=True", f"cluster=2, scratch=99, maps=[{extras}]")
+    edit(folder / "definition.py", "overlap=True", f"cluster=2, scratch=99, maps=[{extras}]")
     x = ck.empty((8, 64), "float16")
     with pytest.raises(TypeError, match="has no field"):
         ck.load(folder).unit_rows(x)
@@ -83,7 +84,7 @@ def test_clusters_scratch_and_tensor_maps(folder, driver):
     assert driver.last("map").values == (x.ptr, 64, 8, 128)
     assert struct.unpack_from("Q", driver.params(), 128) == driver.last("allocate").values[1:]
     driver.set(cluster=1)
-    with pytest.raises(ValueError, match="this card places 1"):
+    with pytest.raises(ValueError, match="this GPU places 1"):
         ck.load(folder).unit_rows(x)
 
 
@@ -124,17 +125,17 @@ def test_a_compile_error_shows_the_file_and_line(folder):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("kernels.toml", "format = 1", "format = 2", "is too new: its format is 2"),
-        ("kernels.toml", "format = 1", "", "its key format must be 1"),
-        ("kernels.toml", "format = 1", "format = ", "is damaged: .*line 1"),
+        ("kernels.toml", "format = 2", "format = 3", "is too new: its format is 3"),
+        ("kernels.toml", "format = 2", "", "its key format must be 2"),
+        ("kernels.toml", "format = 2", "format = ", "is damaged: .*line 1"),
         ("kernels.toml", "archs", "arch", "'arch' is not one of the keys"),
         ("kernels.toml", '"sm_80"', '"sm_81"', "not a known architecture"),
         ("kernels.toml", '"0.1.0"', "0.1", "version is 0.1; it must be text"),
         ("kernels.toml", '"0.1.0"', r'"1\nRequires-Dist: x"', "must be like 1.2.0"),
         ("kernels.toml", '"unit_rows"', '"../x"', "lower-case words"),
-        ("kernels.toml", "format = 1", "#" * (1 << 20), "is too large"),
+        ("kernels.toml", "format = 2", "#" * (1 << 20), "is too large"),
         ("kernels.cu", "#include", " " * (1 << 20), "is too large"),
-        ("plan.py", "def unit_rows", "def other", "has no function unit_rows"),
+        ("definition.py", "unit_rows = ", "other = ", "needs unit_rows = author.Definition"),
     ],
     ids=lambda value: value[:20],
 )
@@ -145,12 +146,12 @@ def test_a_bad_file_is_named(folder, file, old, new, message):
 
 
 def test_other_faults_of_a_project(folder, capsys):
-    edit(folder / "plan.py", 'call.sizes["n"]', 'int("n")')
+    edit(folder / "definition.py", 'call.sizes["n"]', 'int("n")')
     assert cli.main(["check", str(folder)]) == 3
     assert "invalid literal" in capsys.readouterr().out
-    edit(folder / "cases.py", "data.normal(n)", "data.normal(n, 1, 2, size=3)")
+    edit(folder / "definition.py", "data.normal(n)", "data.normal(n, 1, 2, size=3)")
     assert cli.main(["check", str(folder)]) == 2
-    assert f"{folder / 'cases.py'}:" in capsys.readouterr().err
+    assert f"{folder / 'definition.py'}:" in capsys.readouterr().err
     edit(folder / "contract.h", "min=0.0", "least=0.0")
     with pytest.raises(ck.CompileError, match=rf"{folder}/contract.h:\d+: eps: unknown key"):
         ck.load(folder)
@@ -174,6 +175,6 @@ def test_new_refuses_a_name(tmp_path, capsys, name):
 
 
 def test_new_overwrites_nothing(folder, capsys):
-    (folder / "plan.py").write_text("mine")
+    (folder / "definition.py").write_text("mine")
     assert cli.main(["new", str(folder)]) == 2 and "not empty" in capsys.readouterr().err
-    assert (folder / "plan.py").read_text() == "mine"
+    assert (folder / "definition.py").read_text() == "mine"

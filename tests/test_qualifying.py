@@ -1,6 +1,7 @@
-"""`check`, `replay`, `bench` and `tune`, as far as they go with no card to run a kernel."""
+"""`check`, `replay`, `bench` and `tune`, as far as they go with no GPU to run a kernel."""
 
 import json
+import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
@@ -9,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import projects
 from support.numerics import normal
 from support.projects import edit, starter
 
 import cuda_kernels as ck
-from cuda_kernels import author, cards, cli, tuning
-from cuda_kernels.author import bounds, checking, replays, sanitizers, subjects, timing, trials
+from cuda_kernels import author
+from cuda_kernels.author import bounds, checking, cli, replays, sanitizers, subjects, timing, trials
 from cuda_kernels.author.timing import Timing
+from cuda_kernels.core import gpus
+from cuda_kernels.dispatch import tuning
 
 pytestmark = pytest.mark.one_major
 
@@ -36,7 +40,7 @@ def command(*arguments, status=0):
 def test_each_ops_cases_reach_a_kernel_and_hold_its_host_path(op):
     (subject,) = subjects.find(op)
     made = list(checking.all_trials(subject, ()))
-    regimes = checking._plan_all(made, cards.typical("sm_90a"))
+    regimes = checking._plan_all(made, gpus.typical("sm_90a"))
     assert any(each.trials for each in regimes.values()) and checking.UNFORCED not in regimes
     _, trial = made[0]
     arrays = {
@@ -44,9 +48,9 @@ def test_each_ops_cases_reach_a_kernel_and_hold_its_host_path(op):
     }
     arrays |= {name: each.copy() for name, each in trial.values.items()}
     trial.launch(arrays)
-    for name, interval in trial.intervals().items():
-        assert interval.fault(arrays[name]) is None
-        assert interval.fault(np.roll(arrays[name], 1)) is not None
+    for name, judge in trial.judges().items():
+        assert judge.fault(arrays[name]) is None
+        assert judge.fault(np.roll(arrays[name], 1)) is not None
 
 
 def test_an_interval_allows_one_rounding_and_no_more():
@@ -66,7 +70,7 @@ def test_a_bound_by_terms(folder):
     assert np.allclose(slack["y"], [[1.2e-6, 1.6e-6]], rtol=1e-9, atol=0)
 
 
-def test_with_no_card_nothing_passes_for_run(folder, driver):
+def test_with_no_gpu_nothing_passes_for_run(folder, driver):
     driver.fail("cuInit", 100)
     report = author.check(folder)
     assert {f.aspect for f in report.findings if f.status == "passed"} == {"sm_90a", "sm_80"}
@@ -103,7 +107,7 @@ def test_a_kernel_that_writes_nothing_fails_and_replays(folder, driver):
 
 
 @pytest.mark.parametrize(("trouble", "kind"), [({"busy": 1}, "hang"), ({}, "crash")])
-def test_after_the_card_is_lost_the_rest_is_not_run(folder, driver, trouble, kind):
+def test_after_the_gpu_is_lost_the_rest_is_not_run(folder, driver, trouble, kind):
     trials.PATIENCE = 0.01
     driver.set(**trouble) if trouble else driver.fail("cuEventQuery", 700)
     report = author.check(folder, replays=folder, sanitize=False)
@@ -171,7 +175,7 @@ def pretend(driver, microseconds, wrong=()):
         self.threads = driver.last("launch").values[3]
         return record(self)
 
-    def judged(trial, intervals):
+    def judged(trial, judges):
         return trials.Fault("values", "planted") if trial.setup.tuning["threads"] in wrong else None
 
     timing.Recording.record, trials.Trial.run = recording, judged
@@ -179,8 +183,12 @@ def pretend(driver, microseconds, wrong=()):
 
 
 def test_tune_drops_the_wrong_and_plans_pick_up_the_winner(folder, driver):
-    edit(folder / "plan.py", "(64, 128, 256, 512, 1024)", "(64, 256, 512, 1024)")
-    edit(folder / "cases.py", "    space=", "    where=lambda threads: threads < 1024,\n    space=")
+    edit(folder / "definition.py", "(64, 128, 256, 512, 1024)", "(64, 256, 512, 1024)")
+    edit(
+        folder / "definition.py",
+        "    space=",
+        "    where=lambda threads: threads < 1024,\n    space=",
+    )
     pretend(driver, lambda threads: {64: 1, 256: 5, 512: 9, 128: 10}[threads], wrong=[64])
 
     def planned(rows=64, n=4096, dtype="bfloat16"):
@@ -206,9 +214,26 @@ def test_tune_drops_the_wrong_and_plans_pick_up_the_winner(folder, driver):
     edit(folder / "kernels.cu", "// zeros", "// noughts")
     assert planned().block == 512
     (folder / "tuning.json").write_text("{")
-    with pytest.raises(ck.FormatError, match=r"tuning\.json is damaged"):
+    with pytest.raises(ck.FormatError, match=r"tuning\.json is damaged.*delete it"):
         planned()
     assert np.isfinite(ck.load(folder).unit_rows(normal((2, 8)))).all()
+    for empty in ("", "\ufeff \r\n"):
+        (folder / "tuning.json").write_text(empty)
+        assert planned().block == 512
+    tuning.store(folder / "tuning.json", entry)
+    assert tuning.read(folder / "tuning.json").entries == (entry,)
+
+
+def test_tune_goes_on_in_a_new_process_after_each_candidate_that_crashes(folder, recording_driver):
+    edit(folder / "definition.py", "rows: int = 64", "rows: int = 4096")
+    settings = {"LD_LIBRARY_PATH": str(recording_driver.path.parent), "REC_FATAL_THREADS": "1024"}
+    printed = projects.command("tune", folder, "--size", "n=4096,8192", env=os.environ | settings)
+    assert printed.count("dropped block threads=1024: it crashed") == 2
+    assert printed.count("dropped warp threads=1024: it crashed") == 2
+    assert printed.count("timed 7 of 7 candidates") == 2
+    settings["REC_FATAL_THREADS"] = "512"
+    printed = projects.command("tune", folder, env=os.environ | settings, status=1)
+    assert "the default plan failed" in printed
 
 
 def test_a_winner_must_win_again_and_beyond_noise(folder, driver):

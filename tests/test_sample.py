@@ -9,7 +9,7 @@ from support.numerics import blank, normal
 
 import cuda_kernels as ck
 from cuda_kernels.build import nvrtc
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core.dtypes import exact
 from cuda_kernels.ops.sample.reference import philox, probabilities
 
 

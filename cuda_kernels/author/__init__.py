@@ -1,13 +1,14 @@
-"""What a project's `plan.py`, `cases.py` and tests import. `docs/projects.md` is the manual."""
+"""What a project's `definition.py` and tests import. `docs/projects.md` is the manual."""
 
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..contract import Binding, Call
-from ..plan import Plan, Target, TensorMap
-from .declaration import Data, cases
-from .plans import plan_exported, plan_kernel, plan_row_kernel
+from ..core.cases import Data, cases
+from ..core.contract import Binding, Call
+from ..core.definition import Definition
+from ..core.plan import Plan, Target, TensorMap, Workspace
+from .plans import plan_exported, plan_kernel, plan_row_kernel, plan_sequence
 
 if TYPE_CHECKING:
     from .findings import Report
@@ -16,14 +17,17 @@ __all__ = [
     "Binding",
     "Call",
     "Data",
+    "Definition",
     "Plan",
     "Target",
     "TensorMap",
+    "Workspace",
     "cases",
     "check",
     "plan_exported",
     "plan_kernel",
     "plan_row_kernel",
+    "plan_sequence",
 ]
 
 

@@ -1,4 +1,4 @@
-"""`cuda-kernels bench`: time an op beside the card's limit, and beside an earlier run."""
+"""`cuda-kernels bench`: time an op beside the GPU's limit, and beside an earlier run."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..array import empty, to_device
-from ..cards import Card
-from ..formats import Format
-from ..overrides import explain
+from ..core.cases import Data, Sizes
+from ..core.formats import Format
+from ..core.gpus import Card
+from ..dispatch.overrides import explain
 from ..runtime import ops
+from ..runtime.array import empty, to_device
 from . import timing
-from .declaration import Data, Sizes
 from .generating import require
 from .subjects import Subject
 from .timing import Recording, Timing
 from .trials import Trial
 
-MATRIX = 4096  # the order of the product that stands for the matrix limit
+MATRIX = 4096  # the order of the GEMM that stands for the matrix limit
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def each_size(subject: Subject, chosen: Mapping[str, Sequence[int]]) -> Iterator
 
 
 def rotation(trial: Trial) -> list[dict[str, Any]]:
-    """Enough sets of the trial's arrays on the card that none is still in the L2 cache."""
+    """Enough sets of the trial's arrays on the GPU that none is still in the L2 cache."""
     layouts = trial.setup.layouts
     return [
         {
@@ -78,14 +78,18 @@ def _copy(moved: int) -> Recording:
     return Recording([partial(ops.cast, x, "float32", out=y) for x, y in pairs])
 
 
-def _product(dtype: str) -> Recording:
+def _gemm(dtype: str) -> Recording:
     data = Data(dtype)
     x, weight = (to_device(data.normal(MATRIX, MATRIX)) for _ in range(2))
     return Recording([partial(ops.linear, x, weight, fast="float8" in dtype)] * 4)
 
 
 def measure(subject: Subject, dtype: str, sizes: Sizes) -> Result:
-    cases, trial = subject.cases, Trial.at(subject, dtype, sizes)
+    return measure_trial(Trial.at(subject, dtype, sizes), dtype, sizes)
+
+
+def measure_trial(trial: Trial, dtype: str, sizes: Sizes) -> Result:
+    subject, cases = trial.subject, trial.subject.cases
     setup, names = trial.setup, subject.operation.input_names
     moved = sum(each.nbytes for each in setup.layouts.values())
     if cases.moved:
@@ -100,7 +104,7 @@ def measure(subject: Subject, dtype: str, sizes: Sizes) -> Result:
     if not plan.kernel:
         raise ValueError(f"{subject.name} launches nothing for {setup.title}")
     recordings = {"op": Recording([partial(subject.function, **each) for each in calls])}
-    recordings |= {"copy": _copy(moved)} | ({"matrix": _product(dtype)} if operations else {})
+    recordings |= {"copy": _copy(moved)} | ({"matrix": _gemm(dtype)} if operations else {})
     times = timing.race(recordings, rest=timing.REST * bool(operations))
     limits = {"copy": times["copy"].microseconds}
     if operations:
@@ -112,10 +116,10 @@ def measure(subject: Subject, dtype: str, sizes: Sizes) -> Result:
     )
 
 
-def earlier(path: Path, card: Card) -> dict[str, Timing]:
+def earlier(path: Path, gpu: Card) -> dict[str, Timing]:
     run = FORMAT.read(path)
-    if run.card != card.name:
-        raise ValueError(f"{path} was measured on {run.card}, and this is {card.name}")
+    if run.card != gpu.name:
+        raise ValueError(f"{path} was measured on {run.card}, and this is {gpu.name}")
     return {each.name: each.time for each in run.results}
 
 

@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch import Operation
-from ..dtypes import convert, exact
-from ..ops.sample.generator import Generator
-from .declaration import Arguments
+from ..core.cases import Arguments
+from ..core.dtypes import convert, exact, is_float
+from ..dispatch.operation import Operation
+from ..runtime.generator import Generator
 from .subjects import cases_of
 
 SMALLEST = 2.0**-126  # the bounds hold in float32's normal range
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, np.ndarray) and "float" in value.dtype.name
 
 
 def generators(operation: Operation) -> dict[str, Generator]:
@@ -27,7 +23,7 @@ def exact_results(operation: Operation, arguments: Arguments) -> dict[str, np.nd
     """Run the reference on all the op's arguments. Return what it makes and changes, unrounded."""
     contract = operation.contract.under(arguments)
     changed = {
-        each.name: np.array(value, np.float64 if _is_float(value) else None)
+        each.name: np.array(value, np.float64 if is_float(value) else None)
         for each in contract.inputs
         if each.changed and (value := arguments[each.name]) is not None
     }
@@ -61,7 +57,7 @@ def by_contract(operation: Operation, arguments: Arguments, name: str, size: np.
     elif contract.error_of == "row" and size.ndim:
         size = np.where(np.isfinite(size), size, 0).max(axis=-1, keepdims=True, initial=0)
     elif contract.error_of == "terms":
-        sizes = {key: np.abs(exact(each)) for key, each in arguments.items() if _is_float(each)}
+        sizes = {key: np.abs(exact(each)) for key, each in arguments.items() if is_float(each)}
         size = np.abs(exact_results(operation, arguments | sizes)[name])
         size = size * max(1, _summed_terms(operation, arguments) / 256)
     return contract.error * size
@@ -76,11 +72,32 @@ def allowed(
         slack = dict(bound(arguments, results)) if bound else {}
         for name in results.keys() - slack.keys():
             result = results[name]
-            whole = not _is_float(result)
+            whole = not is_float(result)
             slack[name] = (
                 0 if whole else by_contract(operation, arguments, name, np.abs(exact(result)))
             )
     return slack
+
+
+def typical(
+    operation: Operation,
+    arguments: Arguments,
+    results: Mapping[str, np.ndarray],
+    slack: Mapping[str, Any],
+) -> dict[str, Any]:
+    """For each result, the root mean square error of right arithmetic in an element, unrounded."""
+    cases, contract = cases_of(operation), operation.contract
+    with np.errstate(all="ignore"):
+        if callable(cases.noise):
+            return {**slack, **cases.noise(arguments, results)}
+        noise = {name: cases.noise * each for name, each in slack.items()}
+        if contract.error_of == "terms" and contract.error and not cases.bound:
+            # Errors of either sign partly cancel, and those of one sign follow the result.
+            terms = _summed_terms(operation, arguments)
+            for name, each in noise.items():
+                biased = contract.error * max(1, terms / 256) * np.abs(exact(results[name]))
+                noise[name] = each / max(terms, 1) ** 0.5 + cases.noise * biased
+        return noise
 
 
 class Interval:
@@ -88,7 +105,7 @@ class Interval:
 
     def __init__(self, value: Any, slack: Any, dtype: str, shape: tuple[int, ...]) -> None:
         self.value, self.slack = np.broadcast_to(value, shape), np.broadcast_to(slack, shape)
-        if _is_float(self.value) or self.slack.any():
+        if is_float(self.value) or self.slack.any():
             middle, slack = exact(self.value), exact(self.slack)
             slack = np.where(np.isfinite(middle), slack + SMALLEST * (slack > 0), 0)
             ends = [np.asarray(middle - slack), np.asarray(middle + slack)]
@@ -98,7 +115,7 @@ class Interval:
 
     @staticmethod
     def _comparable(values: np.ndarray) -> np.ndarray:
-        return values.astype(np.float32) if _is_float(values) and values.itemsize < 4 else values
+        return values.astype(np.float32) if is_float(values) and values.itemsize < 4 else values
 
     def fault(self, got: np.ndarray) -> str | None:
         got = self._comparable(got)

@@ -12,16 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from .. import __version__, tuning
+from .. import __version__
 from ..build import helper, pack, workload
 from ..build.helper import Job
-from ..build.units import PACKAGE, Unit
-from ..cards import typical
-from ..errors import CompileError
-from ..formats import replacing
-from ..projects import SETTINGS_FILE, Project
+from ..core.errors import CompileError
+from ..core.formats import replacing
+from ..core.gpus import typical
+from ..core.units import PACKAGE, Unit
+from ..dispatch import tuning
 from . import subjects
 from .generating import generator, read_ops, require
+from .projects import SETTINGS_FILE, Project
 from .subjects import Subject, progress
 from .trials import Trial
 
@@ -31,22 +32,20 @@ _DIRECTIVES = "binding=False,auto_pickle=False,embedsignature=True,embedsignatur
 
 def _variants(subject: Subject, archs: Sequence[str]) -> Iterator[Job]:
     """What the op's cases get, in every dtype and layout, and what has been tuned."""
-    cases, cards = subject.cases, [typical(arch) for arch in archs]
+    cases, gpus = subject.cases, [typical(arch) for arch in archs]
     for dtype in subject.dtypes():
         shapes = [Trial.at(subject, dtype, sizes) for sizes in (*cases.shapes(), cases.typical)]
         reduced = (each for trial in shapes for each in trial.reduced())
         for trial in (*shapes, *reduced, *shapes[0].awkward()):
-            for card in cards:
+            for gpu in gpus:
                 with suppress(ValueError):  # then so will such a call be refused
-                    if unit := trial.plan(card).unit:
-                        yield unit, card.arch
+                    yield from ((unit, gpu.arch) for unit in trial.plan(gpu).units)
     for entry in tuning.entries(subject.operation.contract.family):
         if entry.op == subject.name and entry.card.arch in archs:
             with suppress(TypeError, ValueError):  # the cases may have changed since
                 trial = Trial.at(subject, entry.dtype, entry.sizes)
                 for each in (trial, trial.but(regime=entry.regime, tuning=entry.tuning)):
-                    if unit := each.plan(entry.card).unit:
-                        yield unit, entry.card.arch
+                    yield from ((unit, entry.card.arch) for unit in each.plan(entry.card).units)
 
 
 def recorded(workloads: Iterable[Path], archs: Sequence[str]) -> list[Job]:

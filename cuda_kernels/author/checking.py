@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from ..build import helper, nvrtc
-from ..build.units import Binary
-from ..cards import Card, typical
-from ..errors import CompileError, CudaError
-from ..plan import Plan
+from ..core.errors import CompileError, CudaError
+from ..core.gpus import Card, typical
+from ..core.plan import Plan
+from ..core.units import Binary
 from . import replays, sanitizers, subjects
 from .findings import FAILED, NOT_RUN, PASSED, Finding, Report
 from .subjects import Subject, progress
@@ -48,15 +48,15 @@ def all_trials(subject: Subject, dtypes: Sequence[str]) -> Iterator[tuple[str, T
             yield from (("layouts", trial) for trial in made[0].awkward())
 
 
-def _plan_all(trials: Iterable[tuple[str, Trial]], card: Card) -> dict[str, Regime]:
+def _plan_all(trials: Iterable[tuple[str, Trial]], gpu: Card) -> dict[str, Regime]:
     """Force each regime. What an unforced call gets is tried too, if it is none of those plans."""
     regimes: dict[str, Regime] = defaultdict(Regime)
     for aspect, trial in trials:
         seen = set()
-        for name in dict.fromkeys([*trial.regimes(card), None]):
+        for name in dict.fromkeys([*trial.regimes(gpu), None]):
             forced = trial.but(regime=name)
             try:
-                plan = forced.plan(card)
+                plan = forced.plan(gpu)
             except ValueError as error:
                 regimes[name or UNFORCED].refusals.append(f"{trial.setup.title}: {error}")
                 continue
@@ -69,32 +69,33 @@ def _plan_all(trials: Iterable[tuple[str, Trial]], card: Card) -> dict[str, Regi
 class Checker:
     """The check of one op. `obstacle` says why kernels cannot run, if they cannot."""
 
-    def __init__(self, subject: Subject, card: Card, obstacle: str | None, folder: Path) -> None:
-        self.subject, self.card, self.obstacle, self.folder = subject, card, obstacle, folder
+    def __init__(self, subject: Subject, gpu: Card, obstacle: str | None, folder: Path) -> None:
+        self.subject, self.card, self.obstacle, self.folder = subject, gpu, obstacle, folder
         self.finding = partial(Finding, subject.name)
         self.fatal: Fault | None = None
 
-    def resources(self, regimes: dict[str, Regime], card: Card) -> Iterator[Finding]:
+    def resources(self, regimes: dict[str, Regime], gpu: Card) -> Iterator[Finding]:
         """Compile each regime's kernels, and report their registers and spills."""
         plans = [plan for each in regimes.values() for _, _, plan in each.trials]
-        jobs = dict.fromkeys((plan.unit, card.arch) for plan in plans if plan.unit)
+        jobs = dict.fromkeys((unit, gpu.arch) for plan in plans for unit in plan.units)
         built: dict[object, Binary | CompileError] = {}
         try:
             if jobs:
                 nvrtc.find()
         except CompileError as error:
-            yield self.finding("", card.arch, NOT_RUN, str(error))
+            yield self.finding("", gpu.arch, NOT_RUN, str(error))
             return
         started = helper.on_all_cores(helper.compiled, jobs)
-        for (unit, _), future in progress(started, f"Compiling for {card.arch}", len(jobs)):
+        for (unit, _), future in progress(started, f"Compiling for {gpu.arch}", len(jobs)):
             try:
                 built[unit] = future.result()
             except CompileError as error:
                 built[unit] = error
         for name, regime in regimes.items():
             if regime.trials:
-                made = [(a, p.kernel, p.binary or built[p.unit]) for a, _, p in regime.trials]
-                yield self.finding(name, card.arch, *self._usage(regime, made))
+                launches = [(a, each) for a, _, plan in regime.trials for each in plan.launches]
+                made = [(a, each.kernel, each.binary or built[each.unit]) for a, each in launches]
+                yield self.finding(name, gpu.arch, *self._usage(regime, made))
 
     def _usage(
         self, regime: Regime, made: Sequence[tuple[str, str, Binary | CompileError]]
@@ -123,11 +124,11 @@ class Checker:
             for aspect, trial, _ in regime.trials:
                 turns[trial.setup.title].append((regime, aspect, trial))
         for turn in progress(turns.values(), "Running", len(turns)):
-            intervals = turn[0][2].intervals()
+            judges = turn[0][2].judges()
             for regime, aspect, trial in turn:
                 if self.obstacle or aspect in regime.failed:
                     continue
-                fault = trial.run(intervals)
+                fault = trial.run(judges)
                 if fault is None:
                     regime.passed[aspect] += 1
                     continue
@@ -136,7 +137,7 @@ class Checker:
                     path = replays.write(self.folder, trial, self.card, fault.text)
                     regime.failed[kind] = f"{trial.setup.title}: {fault.text}", path
                 if fault.is_fatal:
-                    self.fatal, self.obstacle = fault, f"the card was lost to a {fault.kind}"
+                    self.fatal, self.obstacle = fault, f"the GPU was lost to a {fault.kind}"
 
     def verdicts(self, name: str, regime: Regime) -> Iterator[Finding]:
         why = self.obstacle if regime.compiles else "it does not compile"
@@ -213,13 +214,13 @@ def check(
 ) -> Report:
     found, report = subjects.find(target, op), Report()
     try:
-        card, obstacle = subjects.present_card(), None
+        gpu, obstacle = subjects.present_card(), None
     except CudaError:
         project = found[0].project
-        card = typical(project.settings.archs[0] if project else "sm_90a")
+        gpu = typical(project.settings.archs[0] if project else "sm_90a")
         obstacle = "no usable GPU; `cuda-kernels info` says why"
     for subject in found:
-        checker = Checker(subject, card, obstacle, Path(folder))
+        checker = Checker(subject, gpu, obstacle, Path(folder))
         report.findings += checker.findings(dtypes, sanitize)
         obstacle = checker.obstacle
         report.hung |= checker.fatal is not None and checker.fatal.kind == "hang"
@@ -231,12 +232,12 @@ def replay(path: Path, target: str | None) -> Report:
     print(f"{manifest.setup.title}, on {manifest.card}, gave: {manifest.fault}")
     finding = partial(Finding, manifest.op, manifest.setup.regime or UNFORCED)
     try:
-        card = subjects.present_card()
+        gpu = subjects.present_card()
     except CudaError as error:
         return Report([finding("shapes", NOT_RUN, str(error))])
-    if trial.plan(card).source_hash != manifest.source:
+    if trial.plan(gpu).source_hash != manifest.source:
         print("The kernel has changed since.")
-    fault = trial.run(trial.intervals())
+    fault = trial.run(trial.judges())
     verdict = (FAILED, fault.text) if fault else (PASSED, "the results are right this time")
     report = Report([finding("shapes", *verdict)], fault is not None and fault.kind == "hang")
     if manifest.sanitizer and not report.hung:

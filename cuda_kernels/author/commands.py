@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -85,6 +86,7 @@ def add_commands(commands: Any) -> None:
         "--budget", type=_seconds, default=60.0, help="seconds to search, over all cases; 60"
     )
     tuning.add_argument("--dry-run", action="store_true", help="store nothing")
+    tuning.add_argument("--resume", type=Path, help=argparse.SUPPRESS)
 
     replaying = add(replay)
     replaying.add_argument("file", type=Path)
@@ -111,6 +113,18 @@ def _abandon(status: int) -> NoReturn:
     """Leave at once, since Python's own exit would wait for a kernel that never ends."""
     sys.stdout.flush()
     os._exit(status)
+
+
+def _resume(words: list[str], progress: str) -> NoReturn:
+    """Go on as a new program, since only that gets a new CUDA context and ends a hung kernel."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json", delete=False) as file:
+        file.write(progress)
+    sys.stdout.flush()
+    package, name, rest = __name__.rsplit(".", 2)[0], words[0], words[1:]
+    rest = [word for word in rest if not word.startswith("--resume=")]
+    os.execv(
+        sys.executable, [sys.executable, "-P", "-m", package, name, f"--resume={file.name}", *rest]
+    )
 
 
 def _conclude(report: "Report") -> int:
@@ -149,14 +163,14 @@ def _cases(options: argparse.Namespace) -> list[tuple[Any, str, dict[str, int]]]
 
 
 def bench(options: argparse.Namespace) -> int:
-    """time ops beside the card's limit"""
+    """time ops beside the GPU's limit"""
     from . import benching, subjects
 
-    cases, card = _cases(options), subjects.present_card()
-    before = options.against and benching.earlier(options.against, card)
+    cases, gpu = _cases(options), subjects.present_card()
+    before = options.against and benching.earlier(options.against, gpu)
     results = [benching.measure(*case) for case in subjects.progress(cases, "Timing", len(cases))]
-    print(card.name, benching.table(results, before), sep="\n")
-    run = benching.Run(card.name, tuple(results))
+    print(gpu.name, benching.table(results, before), sep="\n")
+    run = benching.Run(gpu.name, tuple(results))
     if options.json:
         benching.FORMAT.write(options.json, run)
     if options.plot:
@@ -168,20 +182,29 @@ def bench(options: argparse.Namespace) -> int:
 
 def tune(options: argparse.Namespace) -> int:
     """search ops' declared spaces, and store what beats their plans"""
-    from .. import tuning
+    from ..dispatch import tuning
     from . import searching, subjects
 
-    cases, card = _cases(options), subjects.present_card()
+    cases, gpu = _cases(options), subjects.present_card()
     for subject, _, _ in cases:
         list(tuning.entries(subject.operation.contract.family))  # a damaged table stops it now
-    for subject, dtype, sizes in cases:
+    done = searching.Progress()
+    if options.resume:
+        done = searching.PROGRESS.read(options.resume)
+        options.resume.unlink()
+    for index, (subject, dtype, sizes) in [*enumerate(cases)][done.case :]:
+        done = done if index == done.case else searching.Progress(index)
+        search = searching.Search(subject, gpu, dtype, sizes, options.replays, done)
         try:
-            entry = searching.Search(subject, card, dtype, sizes, options.replays).run(
-                options.budget / len(cases)
-            )
+            entry = search.run(options.budget / len(cases))
         except searching.Lost as error:
-            print(f"cuda-kernels: {error}", file=sys.stderr)
-            _abandon(1)
+            candidate, why = error.args
+            if candidate is search.default:
+                print(f"cuda-kernels: the default plan failed; {why}", file=sys.stderr)
+                _abandon(1)
+            print(f"  dropped {candidate}: {why}")
+            done.dropped += (str(candidate),)
+            _resume(options.words, searching.PROGRESS.text(done))
         if entry and not options.dry_run:
             tuning.store(table := searching.table_for(subject), entry)
             print(f"  Stored in {table}.", flush=True)
@@ -191,7 +214,7 @@ def tune(options: argparse.Namespace) -> int:
 def build(options: argparse.Namespace) -> int:
     """make a project's wheel, or a pack of a recorded workload; needs no GPU"""
     from .. import runtime
-    from ..cards import typical
+    from ..core.gpus import typical
     from . import building
 
     if options.pack:

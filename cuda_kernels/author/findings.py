@@ -34,7 +34,7 @@ class Report:
 
     @property
     def ran(self) -> bool:
-        """Whether every op's kernels were judged on a card."""
+        """Whether every op's kernels were judged on a GPU."""
         judged = {f.op for f in self.findings if f.aspect == "shapes" and f.status != NOT_RUN}
         return all(each.op in judged for each in self.findings)
 

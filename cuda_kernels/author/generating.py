@@ -8,12 +8,12 @@ from typing import Any
 
 from .. import runtime
 from ..build import helper, nvrtc
-from ..build.units import INCLUDE_FOLDERS, PACKAGE
-from ..cards import typical
-from ..dispatch import Operation
-from ..errors import CompileError, install_hint
-from ..projects import Project
+from ..core.errors import CompileError, install_hint
+from ..core.gpus import typical
+from ..core.units import INCLUDE_FOLDERS, PACKAGE
+from ..dispatch.operation import Operation
 from ..runtime import callers
+from .projects import Project
 
 
 def require(name: str) -> ModuleType:

@@ -1,10 +1,10 @@
-"""An array on the card with poison around it, between its elements, and in it if it is a result."""
+"""An array on the GPU with poison around it, between its elements, and in it if it is a result."""
 
 import numpy as np
 
-from .. import dtypes
-from ..array import DeviceArray, to_device
-from ..layout import Layout
+from ..core import dtypes
+from ..core.layout import Layout
+from ..runtime.array import DeviceArray, to_device
 
 POISON = 0xFF  # NaN in every float type
 BAND = 4096

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..layout import Layout
+from ..core.layout import Layout
 
 
 def _pitched(layout: Layout, step: int, pitch: int) -> Layout:

@@ -1,18 +1,18 @@
-"""The three kinds of plan that a project's `plan.py` makes."""
+"""The plans that a project's definitions make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ..contract import Call
-from ..exported import Kernel
-from ..ops.simple import LeadingAxes, plan_template
-from ..plan import Plan, Scratch, Target, TensorMap, check_grid
-from ..projects import Project
-from ..rows.arrays import MAX_AXES, RowArray
-from ..rows.job import Job
-from ..rows.planner import plan_rows
+from ..core.contract import Call
+from ..core.plan import Plan, Target, TensorMap, Workspace, check_grid
+from ..dispatch.exported import Kernel
+from ..engines.rows.arrays import MAX_AXES, RowArray
+from ..engines.rows.job import Job
+from ..engines.rows.planner import plan_rows
+from ..engines.simple import LeadingAxes, plan_template
+from .projects import Project
 
 Grid = int | Sequence[int]
 
@@ -53,6 +53,7 @@ def plan_kernel(
     shared_memory: int = 0,
     cluster: int = 1,
     scratch: int = 0,
+    workspaces: Sequence[Workspace] = (),
     maps: Sequence[TensorMap] = (),
     overlap: bool = False,
     kernel: str = "",
@@ -69,8 +70,10 @@ def plan_kernel(
         The bytes of dynamic shared memory.
     cluster
         The blocks in a cluster, along the grid's first axis.
+    workspaces
+        Global memory for the call. Each one's address goes in the `char*` field of its name.
     scratch
-        Bytes for this launch alone, not cleared, whose address goes in a field `char* scratch`.
+        Short for `Workspace("scratch", scratch)`.
     maps
         Tensor maps, which each launch writes into the fields that they name.
     overlap
@@ -79,18 +82,22 @@ def plan_kernel(
     kernel
         The template's name, if it is not the op's.
     """
-    contract, card = call.contract, target.card
+    contract, gpu = call.contract, target.card
     op, fields = contract.name, dict(fields or {})
-    if not 1 <= threads <= 1024 or not 0 <= shared_memory <= card.shared_memory:
+    if not 1 <= threads <= 1024 or not 0 <= shared_memory <= gpu.shared_memory:
         raise ValueError(
             f"{op}: a block has {threads} threads and {shared_memory} bytes of shared memory; "
-            f"{card.arch} has room for 1024 and {card.shared_memory}"
+            f"{gpu.arch} has room for 1024 and {gpu.shared_memory}"
         )
-    if cluster > (largest := min(card.largest_cluster, target.largest_cluster)):
-        raise ValueError(f"{op}: a cluster has {cluster} blocks, and this card places {largest}")
-    needed = {*fields, *(each.field for each in maps), *["scratch"] * bool(scratch)}
+    if cluster > (largest := min(gpu.largest_cluster, target.largest_cluster)):
+        raise ValueError(f"{op}: a cluster has {cluster} blocks, and this GPU places {largest}")
+    workspaces = [*workspaces, *[Workspace("scratch", scratch)] * bool(scratch)]
+    needed = {*fields, *(each.field for each in maps), *(each.name for each in workspaces)}
     for name in needed - {field.name for field in contract.struct.fields}:
         raise TypeError(f"{op}: {contract.struct.name} has no field {name}")
+    for each in workspaces:
+        if (field := contract.struct.field(each.name)).kind != "Q" or field.count:
+            raise TypeError(f"{op}: the field of the workspace {each.name} must be a pointer")
     arrays, leading = _arrays(call)
     blocks = check_grid(op, grid)
     plan = plan_template(
@@ -98,22 +105,52 @@ def plan_kernel(
     )
     if overlap and plan.unit and not any("await_earlier" in text for _, text in plan.unit.own):
         raise TypeError(f"{op}: under overlap=True the kernel must call await_earlier_kernels()")
-    return replace(
-        plan,
-        shared_memory=shared_memory,
-        cluster=cluster,
-        scratch=Scratch(scratch, 0) if scratch else None,
-        maps=tuple(maps),
-        overlap=overlap and plan.overlap,
-    )
+    launches = [
+        replace(
+            each,
+            shared_memory=shared_memory,
+            cluster=cluster,
+            maps=tuple(maps),
+            overlap=overlap and each.overlap,
+        )
+        for each in plan.launches
+    ]
+    return replace(plan, launches=tuple(launches), workspaces=_distinct(op, workspaces))
 
 
-def plan_row_kernel(call: Call, target: Target, *, reduces: bool) -> Plan:
+def _distinct(op: str, workspaces: Iterable[Workspace]) -> tuple[Workspace, ...]:
+    found: dict[str, Workspace] = {}
+    for each in workspaces:
+        if found.setdefault(each.name, each) != each:
+            raise ValueError(f"{op}: one field cannot hold both {found[each.name]} and {each}")
+    return tuple(found.values())
+
+
+def plan_sequence(first: Plan, *later: Plan) -> Plan:
+    """Join plans into one that makes their launches in order, under the first one's regime.
+
+    Every launch gets the whole struct, and so the workspaces that any of the plans asks for.
+    """
+    plans = (first, *later)
+    launches = [each for plan in plans for each in plan.launches]
+    workspaces = _distinct(first.op, (each for plan in plans for each in plan.workspaces))
+    regime = next((plan.regime for plan in plans if plan.launches), first.regime)
+    return Plan(first.op, regime, launches=launches, workspaces=workspaces)
+
+
+def plan_row_kernel(
+    call: Call,
+    target: Target,
+    *,
+    reduces: bool,
+    weights: Collection[str] = ("weight", "bias", "scale", "shift"),
+) -> Plan:
     """Plan a `CK_ROW_KERNEL`, with all the regimes of the built-in row ops.
 
-    Every array has the shape `... n`. `reduces` says whether the body reduces over a row.
+    Every array has the shape `... n`. `reduces` says whether the body reduces over a row, and
+    `weights` which arrays it reads with `load_weight`.
     """
-    return plan_rows(call, target, Job.of(call, reduces=reduces))
+    return plan_rows(call, target, Job.of(call, weights=weights, reduces=reduces))
 
 
 @cache

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import dtypes
-from ..cards import Card
-from ..errors import FormatError
-from ..formats import Format
+from ..core import dtypes
+from ..core.errors import FormatError
+from ..core.formats import Format
+from ..core.gpus import Card
 from . import subjects
 from .trials import Setup, Trial
 
@@ -40,8 +40,8 @@ class Manifest:
 FORMAT = Format("replay file", 1, Manifest, LIMIT)
 
 
-def write(folder: Path, trial: Trial, card: Card, fault: str, sanitizer: str | None = None) -> Path:
-    subject, setup, plan = trial.subject, trial.setup, trial.plan(card)
+def write(folder: Path, trial: Trial, gpu: Card, fault: str, sanitizer: str | None = None) -> Path:
+    subject, setup, plan = trial.subject, trial.setup, trial.plan(gpu)
     words = [
         subject.name,
         plan.regime,
@@ -52,7 +52,7 @@ def write(folder: Path, trial: Trial, card: Card, fault: str, sanitizer: str | N
     stem = "-".join(re.findall(r"\w+", " ".join(words).replace("=", ""), re.ASCII))
     path = folder / f"{stem[:200]}.replay"
     manifest = Manifest(
-        subject.target, subject.name, setup, card.name, plan.source_hash, fault, sanitizer
+        subject.target, subject.name, setup, gpu.name, plan.source_hash, fault, sanitizer
     )
     FORMAT.write_archive(path, manifest, {name: a.tobytes() for name, a in trial.values.items()})
     return path

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..machine import synchronize
+from ..runtime.machine import synchronize
 from . import replays
 from .findings import FAILED, NOT_RUN, PASSED
 

@@ -2,29 +2,46 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from .. import tuning
 from ..build import helper
-from ..cards import Card
-from ..errors import CompileError, CudaError
-from ..plan import Plan
+from ..core.cases import Sizes
+from ..core.errors import CompileError, CudaError
+from ..core.formats import Format
+from ..core.gpus import Card
+from ..core.plan import Plan
+from ..dispatch import tuning
 from . import benching, replays, timing
-from .declaration import Sizes
 from .subjects import Subject, progress
 from .timing import Recording, Timing
-from .trials import PATIENCE, Fault, Intervals, Trial, ends_in_time, identity
+from .trials import PATIENCE, Fault, Judges, Trial, ends_in_time, identity
 
 SHOWN = 5  # of the quickest candidates
 
 
 class Lost(RuntimeError):
-    """A candidate crashed or hung, so this process can no longer use the card."""
+    """A candidate crashed or hung, so this process can no longer use the GPU.
+
+    Its arguments are the candidate, and what happened.
+    """
+
+
+@dataclass
+class Progress:
+    """How far a run has come, for the process that takes over when a candidate faults."""
+
+    case: int = 0
+    seconds: float = 0.0  # spent on it
+    timed: dict[str, tuple[float, ...]] = field(default_factory=dict)  # ratio, time and spread
+    dropped: tuple[str, ...] = ()
+
+
+PROGRESS = Format("tuning run", 1, Progress, 16 << 20)
 
 
 @dataclass(frozen=True)
@@ -44,11 +61,18 @@ class Search:
     """For one dtype and shape."""
 
     def __init__(
-        self, subject: Subject, card: Card, dtype: str, sizes: Sizes, folder: Path
+        self,
+        subject: Subject,
+        gpu: Card,
+        dtype: str,
+        sizes: Sizes,
+        folder: Path,
+        done: Progress | None = None,
     ) -> None:
-        self.subject, self.card, self.dtype, self.sizes = subject, card, dtype, sizes
+        self.done = done or Progress()
+        self.subject, self.card, self.dtype, self.sizes = subject, gpu, dtype, sizes
         self.trial, self.folder = Trial.at(subject, dtype, sizes), folder
-        self.default = Candidate(None, {}, self.trial.plan(card))
+        self.default = Candidate(None, {}, self.trial.plan(gpu))
         self.rest = timing.REST * bool(subject.cases.operations)
 
     def candidates(self) -> list[Candidate]:
@@ -66,51 +90,56 @@ class Search:
             with suppress(ValueError):
                 plan = self.trial.but(regime=regime, tuning=values).plan(self.card)
                 found.setdefault(identity(plan), Candidate(regime, values, plan))
-        return list(found.values())[1:]
+        return [each for each in [*found.values()][1:] if str(each) not in self.done.dropped]
 
     def _recording(self, candidate: Candidate, sets: list[dict[str, Any]]) -> Recording:
         trial = candidate.on(self.trial)
         try:
             trial.launch(sets[0])
             if not ends_in_time():
-                raise Lost(f"{candidate} did not end within {PATIENCE} s; take it out of the space")
+                raise Lost(candidate, f"it did not end within {PATIENCE} s")
         except CudaError as error:
             try:
-                ends_in_time()  # a launch that was only refused leaves the card usable
+                ends_in_time()  # a launch that was only refused leaves the GPU usable
             except CudaError:
-                raise Lost(f"{candidate} crashed, so take it out of the space: {error}") from None
+                raise Lost(candidate, f"it crashed: {error}") from None
             raise
         return Recording([partial(trial.launch, arrays) for arrays in sets])
 
-    def ranking(self, seconds: float) -> list[tuple[Timing, Candidate]]:
-        """Time candidates until the budget is spent. Return those quicker than the default."""
-        sets, candidates = benching.rotation(self.trial), self.candidates()
+    def _time(self, candidates: Sequence[Candidate], seconds: float) -> None:
+        sets, done = benching.rotation(self.trial), self.done
         default = self._recording(self.default, sets)
-        deadline, timed = time.monotonic() + seconds, []
-        jobs = [(each.plan.unit, self.card.arch) for each in candidates if each.plan.unit]
+        start = time.monotonic() - done.seconds
+        jobs = [(unit, self.card.arch) for each in candidates for unit in each.plan.units]
         with closing(helper.on_all_cores(helper.compiled, jobs)) as started:
             futures: dict[object, Any] = {}
             for candidate in progress(candidates, "Tuning", len(candidates), delay=0):
-                if time.monotonic() > deadline:
+                done.seconds = time.monotonic() - start
+                if done.seconds > seconds:
                     break
                 try:
-                    while (unit := candidate.plan.unit) and unit not in futures:
-                        job, future = next(started)
-                        futures[job[0]] = future
-                    if unit:
+                    for unit in candidate.plan.units:
+                        while unit not in futures:
+                            job, future = next(started)
+                            futures[job[0]] = future
                         futures[unit].result()
                     pair = {"default": default, "it": self._recording(candidate, sets)}
                 except (CompileError, CudaError) as error:
                     print(f"  dropped {candidate}: {' '.join(str(error).splitlines()[:2])}")
                     continue
-                times = timing.race(pair, 3, self.rest)
-                timed.append(
-                    (
-                        times["it"].microseconds / times["default"].microseconds,
-                        times["it"],
-                        candidate,
-                    )
-                )
+                try:
+                    old, new = timing.race(pair, 3, self.rest).values()
+                except CudaError as error:
+                    raise Lost(candidate, f"it crashed: {error}") from None
+                ratio = new.microseconds / old.microseconds
+                done.timed[str(candidate)] = ratio, new.microseconds, new.spread
+
+    def ranking(self, seconds: float) -> list[tuple[Timing, Candidate]]:
+        """Time candidates until the budget is spent. Return those quicker than the default."""
+        candidates, known = self.candidates(), self.done.timed
+        self._time([each for each in candidates if str(each) not in known], seconds)
+        found = ((known[str(each)], each) for each in candidates if str(each) in known)
+        timed = [(ratio, Timing(*result), each) for (ratio, *result), each in found]
         timed.sort(key=lambda each: each[0])
         print(f"  timed {len(timed)} of {len(candidates)} candidates against {self.default}")
         for ratio, result, candidate in timed[:SHOWN]:
@@ -120,22 +149,22 @@ class Search:
         ]
 
     @cached_property
-    def _judged(self) -> list[tuple[Trial, Intervals]]:
+    def _judged(self) -> list[tuple[Trial, Judges]]:
         """A table's entry serves other shapes too, so a candidate is also tried on the edges."""
         edges = [Trial.at(self.subject, self.dtype, each) for each in self.subject.cases.shapes()]
-        return [(trial, trial.intervals()) for trial in (*edges, self.trial)]
+        return [(trial, trial.judges()) for trial in (*edges, self.trial)]
 
     def fault(self, candidate: Candidate) -> Fault | None:
         trials = []
-        for trial, intervals in self._judged:
+        for trial, judges in self._judged:
             with suppress(ValueError):
-                trials.append((candidate.on(trial), intervals, candidate.on(trial).plan(self.card)))
-        jobs = ((plan.unit, self.card.arch) for _, _, plan in trials if plan.unit)
+                trials.append((candidate.on(trial), judges, candidate.on(trial).plan(self.card)))
+        jobs = ((unit, self.card.arch) for _, _, plan in trials for unit in plan.units)
         for _, future in helper.on_all_cores(helper.compiled, jobs):
             if error := future.exception():
                 return Fault("values", " ".join(str(error).splitlines()[:2]))
-        for trial, intervals, _ in trials:
-            if fault := trial.run(intervals):
+        for trial, judges, _ in trials:
+            if fault := trial.run(judges):
                 path = replays.write(self.folder, trial, self.card, fault.text)
                 return fault._replace(text=f"{trial.setup.title}: {fault.text}; see {path}")
         return None
@@ -145,7 +174,7 @@ class Search:
             if (fault := self.fault(candidate)) is None:
                 yield candidate
             elif fault.is_fatal:
-                raise Lost(f"{candidate} must leave the space: {fault.text}")
+                raise Lost(candidate, fault.text)
             else:
                 print(f"  dropped {candidate}: {fault.text}")
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..projects import Settings
 from .generating import generator
+from .projects import Settings
 
 STARTER = Path(__file__).with_name("starter")
 

@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import dispatch, dtypes, overrides
-from ..cards import Card
-from ..projects import SETTINGS_FILE, Project
+from ..core import dtypes
+from ..core.cases import Cases
+from ..core.gpus import Card
+from ..dispatch import registry
+from ..dispatch.operation import Operation
 from ..runtime import devices, ops
-from .declaration import Cases
 from .generating import functions, require
+from .projects import SETTINGS_FILE, Project
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 class Subject:
     target: str  # by which `find` finds it again, from any folder
     function: Callable[..., Any]
-    operation: dispatch.Operation
+    operation: Operation
 
     @property
     def name(self) -> str:
@@ -44,10 +46,13 @@ class Subject:
         ] or known
 
 
-def cases_of(operation: dispatch.Operation) -> Cases:
-    found = getattr(operation.contract.family.module("cases"), operation.name, None)
-    if not callable(found) and not isinstance(found, Cases):
-        raise ValueError(f"cases.py has no function {operation.name}")
+def cases_of(operation: Operation) -> Cases:
+    family = operation.contract.family
+    found = (
+        family.cases(operation.name) if isinstance(family, Project) else operation.definition.cases
+    )
+    if found is None:
+        raise ValueError(f"the definition of {operation.name} has no cases")
     return found if isinstance(found, Cases) else Cases(found)
 
 
@@ -60,11 +65,11 @@ def _is_built(name: str) -> bool:
 def find(target: str, op: str | None = None) -> list[Subject]:
     folder = Path(target).expanduser()
     if target in ops.__all__ and not (folder / SETTINGS_FILE).exists():
-        found = [Subject(target, getattr(ops, target), dispatch.named(target))]
+        found = [Subject(target, getattr(ops, target), registry.named(target))]
     elif not (folder / SETTINGS_FILE).exists() and _is_built(target):
         package = import_module(target)
         made = (getattr(package, name) for name in package.__all__)
-        found = [Subject(target, each, overrides.BUILT[each]) for each in made]
+        found = [Subject(target, each, registry.operation_of(each)) for each in made]
     elif folder.is_dir():
         loaded = functions(Project(folder)).values()
         found = [Subject(str(folder.resolve()), each, each.operation) for each in loaded]
@@ -79,8 +84,8 @@ def find(target: str, op: str | None = None) -> list[Subject]:
 
 
 def present_card() -> Card:
-    """The card that new arrays go to. With none, raise CudaError, which says why."""
-    from ..array import empty
+    """The GPU that new arrays go to. With none, raise CudaError, which says why."""
+    from ..runtime.array import empty
 
     return devices.get(empty(0).device).card
 

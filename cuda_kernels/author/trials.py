@@ -8,28 +8,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import dtypes
-from ..cards import Card
-from ..contract import Call
-from ..deferred import Deferred, is_number
-from ..errors import CudaError
-from ..layout import NUMBER, Layout
-from ..overrides import force
-from ..plan import Plan, Target, UnknownRegime
+from ..core import dtypes
+from ..core.cases import Arguments, Data, Sizes
+from ..core.contract import Call
+from ..core.errors import CudaError
+from ..core.gpus import Card
+from ..core.layout import NUMBER, Layout
+from ..core.plan import Plan, Target, UnknownRegime
+from ..dispatch.deferred import Deferred, is_number
+from ..dispatch.overrides import force
 from ..runtime.streams import Event
 from . import bounds
-from .declaration import Arguments, Data, Sizes
 from .guarded import BAND, POISON, Guarded
+from .judge import Judge, judges
 from .layouts import AWKWARD
 from .subjects import Subject
 
 POISONS = (POISON, 0x7B, POISON)  # one for each run. A maximum skips NaN, but not a large number
 PATIENCE = 30  # seconds for a kernel to end
-Intervals = Mapping[str, bounds.Interval]
+Judges = Intervals = Mapping[str, Judge]
 
 
 class Fault(NamedTuple):
-    kind: str  # "values", "memory", "repeats", or after which the card is lost, "crash" or "hang"
+    kind: str  # "values", "memory", "repeats", or after which the GPU is lost, "crash" or "hang"
     text: str
 
     @property
@@ -77,7 +78,7 @@ class Trial:
             elif isinstance(value, np.ndarray):
                 values[name] = value
             else:
-                raise TypeError(f"cases.py: {name} must be a NumPy array or a number")
+                raise TypeError(f"cases: {name} must be a NumPy array or a number")
         layouts = {
             name: Layout.contiguous(dtypes.of_array(each.dtype, deferred.label(name)), each.shape)
             for name, each in values.items()
@@ -140,14 +141,14 @@ class Trial:
         outs = tuple(arrays.get(each.name) for each in contract.outputs)
         return outs if contract.returns_tuple else outs[0] if outs else None
 
-    def plan(self, card: Card) -> Plan:
-        target = Target(card, self.setup.regime, self.setup.forced)
+    def plan(self, gpu: Card) -> Plan:
+        target = Target(gpu, self.setup.regime, self.setup.forced)
         return self.subject.operation.plan_for(self.call(), target)
 
-    def regimes(self, card: Card) -> tuple[str | None, ...]:
+    def regimes(self, gpu: Card) -> tuple[str | None, ...]:
         """Learn them from the plan's refusal of another. None stands for a plan with no choice."""
         try:
-            self.but(regime="?").plan(card)
+            self.but(regime="?").plan(gpu)
         except UnknownRegime as error:
             return tuple(error.args[2])
         except ValueError:
@@ -160,25 +161,17 @@ class Trial:
         with force(setup.regime, like=None, **setup.forced):
             self.subject.function(**inputs | setup.scalars, out=self.outs(arrays))
 
-    def intervals(self) -> Intervals:
-        """Run the reference, for what each array that is written may hold."""
-        operation, setup = self.subject.operation, self.setup
-        arguments: Arguments = {**setup.scalars}
-        for name in operation.input_names:
-            number = setup.scalars.get(name)
+    def arguments(self) -> Arguments:
+        """As the reference takes them."""
+        arguments: Arguments = {**self.setup.scalars}
+        for name in self.subject.operation.input_names:
+            number = self.setup.scalars.get(name)
             arguments[name] = self.values.get(name) if number is None else np.array(number)
-        results = bounds.exact_results(operation, arguments)
-        slack = bounds.allowed(operation, arguments, results)
-        given = {each.name for each in operation.contract.outputs} - setup.layouts.keys()
-        found = {}
-        for name in (name for name in results if name not in given):
-            layout, result = setup.layouts[name], results[name]
-            if result.shape != layout.shape:
-                raise ValueError(
-                    f"the reference gives {name} the shape {result.shape}, not {layout.shape}"
-                )
-            found[name] = bounds.Interval(result, slack[name], layout.dtype, layout.shape)
-        return found
+        return arguments
+
+    def judges(self) -> Judges:
+        """Run the reference, for what each array that is written may hold."""
+        return judges(self.subject.operation, self.arguments(), self.setup.layouts)
 
     def place(self, poison: int = POISON, band: int = BAND) -> dict[str, Guarded]:
         placed = {
@@ -188,8 +181,8 @@ class Trial:
         }
         return placed | {result: placed[name] for result, name in self.setup.in_place.items()}
 
-    def run(self, intervals: Intervals) -> Fault | None:
-        """Run it several times on the card, and return what is first found wrong."""
+    def run(self, judges: Judges) -> Fault | None:
+        """Run it several times on the GPU, and return what is first found wrong."""
         first: dict[str, np.ndarray] = {}
         for poison in POISONS:
             placed = self.place(poison)
@@ -200,15 +193,15 @@ class Trial:
                     return Fault("hang", f"the kernel did not end within {PATIENCE} s")
             except CudaError as error:
                 return Fault("crash", str(error))
-            written = [placed[name] for name in intervals]
+            written = [placed[name] for name in judges]
             for name, each in placed.items():
                 if each not in written and not each.is_unchanged():
                     return Fault("memory", f"{name} is an input, but it or its guard was written")
-            for name, interval in intervals.items():
+            for name, judge in judges.items():
                 got, stray = placed[name].inspect()
                 if stray is not None:
                     return Fault("memory", f"byte {stray} from {name}, outside it, was written")
-                if name not in first and (text := interval.fault(got)):
+                if name not in first and (text := judge.fault(got)):
                     unwritten = (
                         got.size and (got.reshape(-1, 1).view(np.uint8) == poison).all(1).sum()
                     )
@@ -235,7 +228,8 @@ def ends_in_time() -> bool:
 
 def identity(plan: Plan) -> str:
     """The same for two plans only if they launch the same."""
-    launch = plan.kernel, plan.grid, plan.block, plan.cluster, plan.shared_memory, plan.overlap
-    return repr(
-        (plan.unit.name if plan.unit else plan.source_hash, launch, plan.params, plan.arguments)
-    )
+    launches = [
+        (each, each.unit.name if each.unit else each.source_hash, each.params, each.arguments)
+        for each in plan.launches
+    ]
+    return repr((launches, plan.workspaces))

@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..errors import CompileError
-from ..runtime import MAJOR
+from ..core.errors import CompileError
+from ..core.major import MAJOR
+from ..core.units import Binary, Unit
 from . import cache, nvrtc, pack
-from .units import Binary, Unit
 
 Job = tuple[Unit, str]  # with its architecture
+
+_running: dict[str, "Future[Binary]"] = {}  # by key, for the threads that want the same
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def build(unit: Unit, arch: str) -> Binary:
@@ -21,7 +24,7 @@ def build(unit: Unit, arch: str) -> Binary:
             raise CompileError("CUDA_KERNELS_COMPILE=0 forbids compiling it.")
         nvrtc.find()
     except CompileError as error:
-        raise CompileError(f"{_missing(unit, arch)} {error}") from None
+        raise CompileError(f"{error}\n{_missing(unit, arch)}") from None
     return compiled(unit, arch)
 
 
@@ -33,16 +36,27 @@ def _missing(unit: Unit, arch: str) -> str:
     packs = "".join(described(path, pack.manifest(path)) for path in pack.in_use())
     advice = f"\nLooked in:{packs}\nTo pack it, record this call with CUDA_KERNELS_RECORD."
     kernels = "".join(f"\n  {kernel}" for kernel in unit.kernels)
-    return f"No pack has this variant of {unit.name} for {arch}:{kernels}{packs and advice}\n"
+    opening = "No pack has" if packs else "The call needs"
+    return f"{opening} this variant of {unit.name} for {arch}:{kernels}{packs and advice}"
 
 
 def compiled(unit: Unit, arch: str) -> Binary:
     """Build with this installation's compiler, whatever the packs hold."""
     key = unit.key(arch, nvrtc.find().version)
-    binary = cache.read(key)
-    if binary is None:
-        binary = nvrtc.compile_unit(unit, arch)
-        cache.write(key, binary)
+    mine: Future[Binary] = Future()
+    if (first := _running.setdefault(key, mine)) is not mine:
+        return first.result()
+    try:
+        binary = cache.read(key)
+        if binary is None:
+            binary = nvrtc.compile_unit(unit, arch)
+            cache.write(key, binary)
+        mine.set_result(binary)
+    except BaseException as error:
+        mine.set_exception(error)
+        raise
+    finally:
+        _running.pop(key, None)
     return binary
 
 

@@ -1,18 +1,26 @@
 """Find the NVRTC of the major in use, and compile with it."""
 
+import atexit
 import ctypes
+import hashlib
+import os
 import re
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import CompileError, install_hint
-from ..runtime import MAJOR
-from .units import OPTIONS, Binary, Unit
+from ..core.errors import CompileError, install_hint
+from ..core.gpus import ALSO_RUNS
+from ..core.major import MAJOR
+from ..core.units import OPTIONS, Binary, Unit
 
 _WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
+_END_BYTES = 1 << 16
 _USAGE = re.compile(
     r"Function properties for (\S+)\D+(\d+) bytes stack frame.*?Used (\d+) registers", re.DOTALL
 )
@@ -35,10 +43,60 @@ def _open_library() -> str:
         for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
             ctypes.CDLL(str(builtins))
     ctypes.CDLL(str(file or name))
-    return str(file or name)
+    if file is None:  # the system's, wherever the loader found it
+        mapped = re.search(
+            rf"/.*/{re.escape(name)}[.\d]*$", Path("/proc/self/maps").read_text(), re.M
+        )
+        return mapped[0] if mapped else name
+    return str(file)
+
+
+def _fingerprint(path: str) -> str:
+    """Tell builds of one version apart. The library's ELF build id is near one of its ends."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(_END_BYTES)
+            file.seek(-len(head), os.SEEK_END)
+            return hashlib.sha256(head + file.read()).hexdigest()[:12]
+    except OSError:
+        return "system"
+
+
+class _Compilations:
+    """Those in progress. At exit NVRTC destroys its globals, which would crash a daemon thread."""
+
+    def __init__(self) -> None:
+        self.reset()
+        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._changed, self._count = threading.Condition(), 0
+        self._exiting: int | None = None  # the one thread that may still compile
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._exiting in (None, threading.get_ident()))
+            self._count += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._count -= 1
+                self._changed.notify_all()
+
+    def _finish(self) -> None:
+        with self._changed:
+            self._exiting = threading.get_ident()
+            self._changed.wait_for(lambda: not self._count)
+
+
+_compilations = _Compilations()
 
 
 @cache
+@_compilations.one()
 def find() -> Compiler:
     hint = install_hint(f"cu{MAJOR}")
     try:
@@ -52,8 +110,7 @@ def find() -> Compiler:
             f"NVRTC {major}.{minor} was loaded before this package could load NVRTC {MAJOR}. "
             f"Uninstall NVRTC {major}, or use the extra cu{major}."
         )
-    build = Path(path).stat().st_size if Path(path).is_file() else "system"
-    return Compiler(nvrtc, path, f"{major}.{minor} ({build})")
+    return Compiler(nvrtc, path, f"{major}.{minor} ({_fingerprint(path)})")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -87,11 +144,15 @@ def _located(log: str, unit: Unit) -> str:
     return re.sub(r"^(.+?)\((\d+)\):", place, log, flags=re.MULTILINE)
 
 
+@_compilations.one()
 def _compile(unit: Unit, arch: str, spilled: int) -> Binary:
     compiler = find()
     api, headers = compiler.api, unit.headers()
-    if int(re.sub(r"\D", "", arch)) not in _checked(api.nvrtcGetSupportedArchs()):
+    known = _checked(api.nvrtcGetSupportedArchs())
+    usable = [a for a in (arch, *ALSO_RUNS.get(arch, ())) if int(re.sub(r"\D", "", a)) in known]
+    if not usable:
         raise CompileError(f"NVRTC {compiler.version} does not know {arch}; install a newer one.")
+    arch = usable[0]
     options = [*OPTIONS, *unit.options, f"-DCK_SPILLED={spilled}", f"--gpu-architecture={arch}"]
     if api.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache would initialise the driver

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import FormatError
-from ..formats import Format
-from ..runtime import MAJOR
-from .units import Binary, Unit
+from ..core.errors import FormatError
+from ..core.formats import Format
+from ..core.gpus import ALSO_RUNS
+from ..core.major import MAJOR
+from ..core.units import Binary, Unit
 
 BUILT_IN = Path(__file__).with_name("kernels.pack")
 
-_ALSO_RUNS = {"sm_86": ("sm_80",), "sm_87": ("sm_80",), "sm_89": ("sm_86", "sm_80")}
 _used: dict[Path, None] = {}
 
 
@@ -54,7 +54,7 @@ def in_use() -> Iterator[Path]:
 
 
 def read(path: Path, unit: Unit, arch: str) -> Binary | None:
-    keys = [unit.key(usable, "any") for usable in (arch, *_ALSO_RUNS.get(arch, ()))]
+    keys = [unit.key(usable, "any") for usable in (arch, *ALSO_RUNS.get(arch, ()))]
     facts, members = FORMAT.read_archive(path, keys)
     if facts.cuda > MAJOR or not members:
         return None

@@ -4,12 +4,13 @@ A line of JSON stands for each, so that many processes can add to one file.
 """
 
 import fcntl
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..formats import Format, read_text
-from .units import Unit
+from ..core.formats import Format, read_text
+from ..core.units import Unit, read_source
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,16 @@ def note(path: Path, unit: Unit, archs: Sequence[str]) -> None:
     _noted.update((path, unit, arch) for arch in new)
 
 
+def _current(line: Line) -> str:
+    """A file of ours is taken as it now is, with the proof of its layout that followed it."""
+    if line.own or (source := read_source(line.name)) is None:
+        return line.text
+    proof = re.search(r"(^static_assert\(.*\n)*\Z", line.text, re.MULTILINE)
+    return f"{source}\n{proof[0] if proof else ''}"
+
+
 def read(path: Path) -> Iterator[tuple[Unit, str]]:
     for text in filter(str.strip, read_text(path, FORMAT.limit).splitlines()):
         line = FORMAT.parse(path, text)
-        unit = Unit(line.name, line.text, line.kernels, own=tuple(line.own.items()))
+        unit = Unit(line.name, _current(line), line.kernels, own=tuple(line.own.items()))
         yield from ((unit, arch) for arch in line.archs)

@@ -1,13 +1,8 @@
 // The frame of a fused kernel. Python's string.Template fills it.
-#include "activation/stages.cuh"
-#include "embedding/stages.cuh"
-#include "hadamard/stages.cuh"
-#include "norm/stages.cuh"
-#include "quantize/stages.cuh"
-#include "rope/stages.cuh"
-#include "softmax/stages.cuh"
-
 // clang-format off
+#include "ck/row/engine.cuh"
+$includes
+
 namespace ck::kernels {
 
 struct Params {

@@ -5,31 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..dtypes import DEVICE_TYPES, FLOAT8_LARGEST
-from ..layout import Layout, Shape
-from ..ops.hadamard.plan import add_transform
-from ..ops.rope.plan import add_rotation
-from ..rows.arrays import WEIGHTS, RowArray
-from ..rows.job import LANE_COLUMNS, Job
-from ..rows.planner import find_anchor
+from ..core.dtypes import FLOAT8
+from ..core.layout import Layout, Shape
+from ..engines.rows.arrays import RowArray
+from ..engines.rows.job import LANE_COLUMNS, Job
+from ..engines.rows.planner import find_anchor
+from ..engines.simple import spell
 from .trace import ancestors
-from .values import ARITHMETIC, FLOATS, Value, refuse
+from .values import FLOATS, Value, refuse
 
-ELEMENTWISE = (*ARITHMETIC, "silu", "gelu", "cast")
-# Stages over whole rows, with the most reductions that each makes.
-WHOLE_ROW = {
-    "rms_norm": 2,
-    "layer_norm": 6,
-    "adaln": 6,
-    "softmax": 1,
-    "log_softmax": 1,
-    "cross_entropy": 2,
-    "rope": 0,
-    "embedding": 0,
-}
 MOST_REDUCTIONS = 64  # kMostReductions in engine.cuh
-EXACT_IN_FLOAT32 = (*FLOATS, *FLOAT8_LARGEST, "int8", "uint8", "int16", "uint16", "bool")
-READ_IN_PLACE = ("cos", "sin", "positions", "table", "ids", "targets")  # these are not tiles
+EXACT_IN_FLOAT32 = (*FLOATS, *FLOAT8, "int8", "uint8", "int16", "uint16", "bool")
+
+
+def _is_elementwise(value: Value) -> bool:
+    return value.stage.reach == "element"
 
 
 def _is_lane_local(extent: int) -> bool:
@@ -44,6 +34,7 @@ class Lowering:
     are called flat.
 
     `given` has the layouts of the arguments, under the names of `fields`, and of the results.
+    The public methods are for stages, to spell themselves with.
     """
 
     def __init__(
@@ -65,7 +56,8 @@ class Lowering:
         written = {f"out{i}": each for i, each in enumerate(results) if each is not None}
         self.results = list(written.values())
         self._survey(self.results)
-        self.job = Job([], self.width, floats=sum(stage.op == "softmax" for stage in self.stages))
+        self.job = Job([], self.width, floats=sum(each.stage.floats for each in self.stages))
+        self.headers = sorted({each.stage.header for each in self.stages} - {""})
         self._shape_rows(written)
         for value in self.stages:
             self._names[id(value), id(value) in self._flat] = self._emit(value)
@@ -78,31 +70,30 @@ class Lowering:
         values = ancestors(results)
         for value in values:
             inputs = map(id, value.inputs.values())
-            if value.op == "cross_entropy" or (value.op in ELEMENTWISE and self._flat & {*inputs}):
+            if value.stage.flat or (_is_elementwise(value) and self._flat & {*inputs}):
                 self._flat.add(id(value))
         self.stages = [each for each in values if each.op not in ("argument", "constant")]
         tiles = {id(each): each for each in results if id(each) not in self._flat}
         for stage in reversed(self.stages):
-            spreads = stage.op in ELEMENTWISE and id(stage) in self._flat
-            if stage.op not in ELEMENTWISE or id(stage) in tiles:
+            spreads = _is_elementwise(stage) and id(stage) in self._flat
+            if not _is_elementwise(stage) or id(stage) in tiles:
                 tiles |= {id(each): each for each in self._operands(stage)}
             elif spreads:
                 self._flat |= {id(each) for each in self._operands(stage)}
         for value in values:
-            mixed = id(value) in tiles or value.op not in (
-                *ELEMENTWISE,
-                "argument",
-                "cross_entropy",
-            )
+            mixed = id(value) in tiles or not (_is_elementwise(value) or value.stage.flat)
             if id(value) in self._flat and mixed:
-                refuse("cross_entropy's loss, combined with rows,", "return it and go on outside")
+                source = next(each.op for each in values if each.stage.flat)
+                refuse(f"{source}'s loss, combined with rows,", "return it and go on outside")
         self.tiles = list(tiles.values())
         self.width = max(map(self._columns, self.tiles))
 
     @staticmethod
     def _operands(stage: Value) -> list[Value]:
         named = stage.inputs.items()
-        found = (each for name, each in named if each is not None and name not in READ_IN_PLACE)
+        found = (
+            each for name, each in named if each is not None and name not in stage.stage.gathered
+        )
         return [each for each in found if not each.layout.is_number]
 
     def _columns(self, value: Value) -> int:
@@ -132,19 +123,17 @@ class Lowering:
         ]
         splitting = []
         for stage in self.stages:
-            if stage.op in ELEMENTWISE:
+            if _is_elementwise(stage):
                 continue
-            rows = stage if stage.op == "embedding" else self._operands(stage)[0]
+            rows = (*self._operands(stage), stage)[0]  # a lookup has no operand with rows
             if self._columns(rows) != self.width:
                 what = f"{stage.op} of shape {rows.shape} beside rows of width {self.width}"
                 refuse(what, "row ops must share one width")
-            if stage.op in (*WHOLE_ROW, "hadamard", "scales"):
-                splitting.append(
-                    stage.options.get("block") or stage.options.get("group") or self.width
-                )
+            if stage.stage.reach == "row":
+                splitting.append(stage.options.get(stage.stage.span) or self.width)
         self.extents = [*extents, *splitting]
         self.unit = self.width if all(map(_is_lane_local, splitting)) else math.lcm(*self.extents)
-        self.paired = any(s.op == "rope" and not s.options["interleaved"] for s in self.stages)
+        self.paired = any(each.stage.pairs(each.options) for each in self.stages)
 
     def _name(self, value: Value | None) -> str:
         """Spell a value in the kernel, loading it if it is an argument."""
@@ -152,12 +141,12 @@ class Lowering:
             return "Nothing{}"
         key = id(value), id(value) in self._flat
         if key not in self._names and value.op == "constant":
-            self._names[key] = self._constant(value.options["value"])
+            self._names[key] = self.constant(value.options["value"])
         elif key not in self._names:
             self._names[key] = self._load(value)
         return self._names[key]
 
-    def _constant(self, number: float | int) -> str:
+    def constant(self, number: float | int) -> str:
         name = f"constant{len(self.constants)}"
         self.constants[name] = number
         return f"p.{name}"
@@ -178,7 +167,7 @@ class Lowering:
         layout = layout.broadcast_to((*self.leading, self.width if full else columns))
         return RowArray(name, layout, "row" if full else "side", written, shared, share=int(full))
 
-    def _claim(self, value: Value, role: object, user: str) -> tuple[str, bool]:
+    def claim(self, value: Value, role: object, user: str) -> tuple[str, bool]:
         """Return an argument's field, and whether this is its first use."""
         if value.op != "argument" or (value.layout.is_number and role != "number"):
             refuse(f"{user} with a computed table or index", "pass that as an array argument")
@@ -192,7 +181,7 @@ class Lowering:
         flat, number = id(value) in self._flat, value.layout.is_number
         if value.layout.dtype not in EXACT_IN_FLOAT32:
             refuse(f"arithmetic on {value.layout.dtype}", "float32 cannot hold it; cast it first")
-        field, _ = self._claim(
+        field, _ = self.claim(
             value, "number" if number else "index" if flat else "tile", "arithmetic"
         )
         array, operand = self._array(field, value, flat=flat), spell_operand(field)
@@ -204,16 +193,12 @@ class Lowering:
             return self._declare(self.loads, "x", f"filled<S>(row.value({operand}))")
         if array.role == "row":
             uses = [
-                name
+                name in stage.stage.weights
                 for stage in self.stages
                 for name, each in stage.inputs.items()
                 if each is value
             ]
-            late = (
-                len(uses) == 1
-                and uses[0] in WEIGHTS
-                and not any(value is each for each in self.results)
-            )
+            late = uses == [True] and not any(value is each for each in self.results)
             self.job.arrays[-1] = replace(array, weight=late)
             return self._declare(self.loads, "x", f"row.load{'_weight' * late}({operand})")
         self.roles[field] = "groups"
@@ -225,10 +210,10 @@ class Lowering:
         self.job.aligned = True
         return self.width // self._columns(value)
 
-    def _index(self, value: Value | None, user: str) -> str:
+    def index(self, value: Value | None, user: str) -> str:
         if value is None:
             return "Operand<i64, Access::kAbsent>{p.out0}"
-        field, _ = self._claim(value, "index", user)
+        field, _ = self.claim(value, "index", user)
         if field not in (each.name for each in self.job.arrays):
             self.job.arrays.append(
                 replace(self._array(field, value, flat=True), role="side", share=0)
@@ -247,48 +232,24 @@ class Lowering:
             group = "kWholeRow" if whole else self._grain(value)
             self.stores.append(f"row.template store_groups<{group}>({arguments});")
 
-    def _emit(self, stage: Value) -> str:
-        special = {"rope": self._rope, "embedding": self._embedding}.get(stage.op)
-        return (
-            special(stage) if special else self._declare(self.steps, "v", self._expression(stage))
-        )
+    def _emit(self, value: Value) -> str:
+        spelled = (value.stage.spell or Lowering.call)(self, value)
+        return spelled if spelled.isidentifier() else self._declare(self.steps, "v", spelled)
 
-    def _expression(self, stage: Value) -> str:
-        op, options = stage.op, stage.options
-        names = [self._name(v) for key, v in stage.inputs.items() if key not in READ_IN_PLACE]
-        listed = ", ".join(names)
-        element = DEVICE_TYPES[options.get("dtype", "float32")]
-        if op in (*ARITHMETIC, "dequantize"):
-            return f" {'*' if op == 'dequantize' else op} ".join(names)
-        if op == "cast":
-            if options["dtype"] not in EXACT_IN_FLOAT32:
-                refuse(f"a cast to {options['dtype']}", "cast the result outside the function")
-            return f"rounded_to<{element}>({listed})"
-        if op == "quantize":
-            scale = stage.inputs["scale"]
-            assert scale is not None
-            fitted = scale.op == "scales" and scale.inputs["x"] is stage.inputs["x"]
-            fitted = fitted and scale.options["dtype"] == options["dtype"]
-            return f"quantize_{'fitted' if fitted else 'saturating'}<{element}>({listed})"
-        if op == "scales":
-            return f"scales_for<{element}, {self._group(options['group'])}>(row, {listed})"
-        if op == "hadamard":
-            odd, power, exchange = add_transform(
-                self.job, options["block"] or self.width, self.paired
-            )
-            scale_too = listed if len(names) > 1 else f"{listed}, not_a_number()"
-            return f"ck::hadamard<{odd}, {power}, {'Unit' if exchange else 0}>(row, {scale_too})"
-        if op == "cross_entropy":
-            target = f"row.value({self._index(stage.inputs['targets'], op)})"
-            listed += f", {self._declare(self.loads, 'target', target)}"
-            listed += f", {self._constant(options['ignore_index'])}"
-        if op not in (*WHOLE_ROW, *ELEMENTWISE):
-            refuse(op)
-        flag = {"gelu": options.get("approximate"), "adaln": options.get("norm") == "layer"}.get(op)
-        template = "" if flag is None else f"<{str(flag).lower()}>"
-        return f"ck::{op}{template}({'row, ' * (op in WHOLE_ROW)}{listed})"
+    def names(self, value: Value) -> list[str]:
+        """Spell a value's inputs, less those that it gathers."""
+        return [self._name(v) for key, v in value.inputs.items() if key not in value.stage.gathered]
 
-    def _group(self, group: int | None) -> str:
+    def call(self, value: Value, *more: str, template: Sequence[object] = ()) -> str:
+        """Spell a call of the stage's device function, with `more` arguments after its inputs."""
+        arguments = [*["row"] * (value.stage.reach == "row"), *self.names(value), *more]
+        return f"ck::{value.op}{f'<{spell(*template)}>' * bool(template)}({', '.join(arguments)})"
+
+    def preload(self, stem: str, expression: str) -> str:
+        """Declare something among the loads, which come before all arithmetic."""
+        return self._declare(self.loads, stem, expression)
+
+    def group(self, group: int | None) -> str:
         if (group or self.width) == self.unit:
             self.job.reduces = True
             return "kWholeRow"
@@ -299,40 +260,12 @@ class Lowering:
         self.job.aligned, self.job.lane_columns = True, max(self.job.lane_columns, group)
         return str(group)
 
-    def _embedding(self, stage: Value) -> str:
-        table, ids = stage.inputs["table"], stage.inputs["ids"]
-        assert table is not None
-        field, first = self._claim(table, "table", "embedding")
-        if first:
-            self.job.arrays.append(RowArray(field, self.given[field], "table"))
-        lookup = f"ck::embedding(row, {spell_operand(field)}, {self._index(ids, 'embedding')})"
-        return self._declare(self.loads, "x", lookup)
-
-    def _rope(self, stage: Value) -> str:
-        interleaved, positions = stage.options["interleaved"], stage.inputs["positions"]
-        picked, half, tables, fields = positions is not None, self.job.half, [], []
-        for table in (stage.inputs["cos"], stage.inputs["sin"]):
-            assert table is not None
-            field, _ = self._claim(table, ("rope", interleaved, picked), "rope")
-            layout = self.given[field]
-            layout = layout if picked else layout.broadcast_to((*self.leading, layout.shape[-1]))
-            tables.append(RowArray(field, layout))
-            fields.append(spell_operand(field))
-        per_channel = add_rotation(self.job, tables, interleaved, picked)
-        self.job.arrays = list({array.name: array for array in self.job.arrays}.values())
-        if interleaved == self.paired or half not in (None, self.job.half):
-            refuse("rope with two different pairings", "use a call for each")
-        flags = f"{interleaved}, {per_channel}".lower()
-        load = f"load_rotation<{flags}>(row, {', '.join(fields)}, {self._index(positions, 'rope')})"
-        rotate = self._declare(self.loads, "rotate", load)
-        return self._declare(self.steps, "v", f"{rotate}({self._name(stage.inputs['x'])})")
-
     def _finish(self) -> None:
         job = self.job
-        reductions = sum(WHOLE_ROW.get(stage.op, stage.op == "scales") for stage in self.stages)
+        reductions = sum(each.stage.reductions for each in self.stages)
         if reductions > MOST_REDUCTIONS:
             refuse(f"a chain of {reductions} reductions", f"the limit is {MOST_REDUCTIONS}")
-        job.reduces |= any(WHOLE_ROW.get(stage.op) for stage in self.stages)
+        job.reduces |= any(each.stage.reductions and not each.stage.span for each in self.stages)
         if job.half is not None:
             groups = [extent for extent in self.extents if 1 < extent < self.width]
             grouped = any(
@@ -345,8 +278,7 @@ class Lowering:
                 refuse(f"half-split rope with {what}", f"each half must be a multiple of {run}")
         if job.vector == 4 and job.lane_columns > LANE_COLUMNS // 2:
             refuse("a hadamard block this short beside a group or block of 256", "use two calls")
-        stages = {stage.op for stage in self.stages}
-        job.joinable = not (job.reduces or job.exchanges or stages & {"rope", "embedding"}) and all(
+        job.joinable = not (job.reduces or job.exchanges) and all(
             array.role == "row" for array in job.arrays
         )
         job.arrays.sort(key=lambda array: array.role != "row")

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import dispatch, runtime
-from ..build.units import Unit
-from ..contract import Bound, Call, Contract, Operand, check_result
-from ..dtypes import exact
-from ..families import Family
-from ..layout import NUMBER, Layout
-from ..params import Field, Struct
-from ..plan import Plan, Target
-from ..rows.planner import plan_kernel
+from .. import runtime
+from ..core.contract import Bound, Call, Contract, Operand, check_result
+from ..core.families import Family
+from ..core.layout import NUMBER, Layout
+from ..core.params import Field, Struct
+from ..core.plan import Plan, Target
+from ..core.units import Unit
+from ..dispatch.operation import Operation, spread_out
+from ..engines.rows.planner import plan_kernel
 from .lowering import Lowering
 from .trace import Trace, ancestors, trace
-from .values import ARITHMETIC, Value, refuse
+from .values import Value, refuse
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class FusedCall(Call):
     lowering: Lowering | None  # None if there is nothing to write
 
 
-class FusedOperation(dispatch.Operation):
+class FusedOperation(Operation):
     def __init__(
         self, name: str, inputs: Sequence[str], function: Callable[[dict[str, Any]], Any]
     ) -> None:
@@ -55,7 +55,7 @@ class FusedOperation(dispatch.Operation):
     def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
         traced = self._trace(inputs)
         names = [f"out{index}" for index in range(len(traced.results))]
-        outs = dispatch.spread_out(self.name, names, traced.returns_tuple, out)
+        outs = spread_out(self.name, names, traced.returns_tuple, out)
         given = dict(zip([*self.fields.values(), *names], [*inputs, *outs], strict=True))
         labels = self.labels(traced.returns_tuple, len(names))
         for name, label, result in zip(names, labels[len(inputs) :], traced.results, strict=True):
@@ -95,6 +95,7 @@ class FusedOperation(dispatch.Operation):
         types = [f"class {each.name.capitalize()}" for each in call.contract.operands]
         text = Template(Path(__file__).with_name("kernel.cu").read_text()).substitute(
             name=name,
+            includes="\n".join(f'#include "{each}"' for each in lowering.headers),
             fields="\n  ".join(f"{_type_name(each)} {each.name};" for each in struct.fields),
             parameters=", ".join(["class S", *types, *["int Unit"] * lowering.job.exchanges]),
             anchor=lowering.anchor,
@@ -124,16 +125,9 @@ class FusedOperation(dispatch.Operation):
 
 
 def _evaluate(value: Value, inputs: dict[str, Any]) -> Any:
-    if value.op == "constant":
-        return exact(value.options["value"])
-    if value.op in ARITHMETIC:
-        return ARITHMETIC[value.op](*map(exact, inputs.values()))
     if not value.layout.nbytes:
         return np.empty(value.shape)
-    if value.op == "scales":
-        return dispatch.named("quantize").compute(**inputs, scale=None, **value.options)[1]
-    result = dispatch.named(value.op).compute(**{**value.options, **inputs})
-    return np.broadcast_to(result[0] if value.op == "quantize" else result, value.shape)
+    return np.broadcast_to(value.stage.reference(**{**value.options, **inputs}), value.shape)
 
 
 def _type_name(field: Field) -> str:

@@ -4,14 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..dispatch import Operation
-from ..families import Family
-from ..layout import Layout
-from ..overrides import Request, asking
-from .values import Value, arithmetic, refuse, traced
-
-Inputs = dict[str, Value | None]
-NOT_BY_ROWS = ("linear", "attention", "cache", "merge", "sample")  # families of ops
+from ..core.layout import Layout
+from ..dispatch.operation import Operation
+from ..dispatch.requests import Request, asking
+from .values import ARGUMENT, Inputs, Value, refuse, traced
 
 
 @dataclass(eq=False)
@@ -24,12 +20,9 @@ class Tracer:
         self, operation: Operation, arrays: Sequence[Any], values: Sequence[Any], passes_out: bool
     ) -> Value | tuple[Value, ...]:
         """Check a call of an op as usual, and return its results' stand-ins."""
-        name = operation.name
-        family = operation.contract.family
-        if type(family) is not Family or family.name == "exported":
-            refuse(name, "it is not built in, so call it before or after the fused function")
-        if family.name in NOT_BY_ROWS:
-            refuse(name, "it is no row op, so call it before or after the fused function")
+        name, fused = operation.name, operation.definition.fused
+        if fused is None:
+            refuse(name, "it is no built-in row op, so call it before or after the fused function")
         if passes_out:
             refuse(f"{name} with out= or stream=", "give those to the fused function's own call")
         contract = operation.contract
@@ -39,6 +32,7 @@ class Tracer:
         }
         given = [None if each is None else each.layout for each in inputs.values()]
         call = operation.bind(given, None, operation.options(values))
+        call.review(values)
 
         options = dict(call.options)
         for scalar, value in zip(contract.scalars, values, strict=True):
@@ -52,30 +46,8 @@ class Tracer:
             elif not scalar.is_option:
                 options[scalar.name] = scalar.decode(value)
         layouts = [call.arrays[output.name] for output in contract.outputs]
-        return _stages(name, inputs, options, *layouts)
-
-
-def _stages(
-    name: str, inputs: Inputs, options: dict[str, Any], first: Any, second: Any = None
-) -> Value | tuple[Value, ...]:
-    """Express an op by the stages that it is made of. `first` and `second` lay out its results."""
-    if name in ("add_rms_norm", "add_layer_norm"):
-        h = arithmetic("+", inputs["x"], inputs.pop("residual"), second.dtype)
-        return Value(name.removeprefix("add_"), first, inputs | {"x": h}), h
-    if name in ("swiglu", "geglu"):
-        gate = traced(inputs["gate"], name)
-        active = Value("silu" if name == "swiglu" else "gelu", gate.layout, {"x": gate}, options)
-        return arithmetic("*", active, inputs["up"])
-    if name == "rms_norm_rope":
-        norm = {key: inputs.pop(key) for key in ("x", "weight", "eps")}
-        normed = Value("rms_norm", first, norm | {"weight_offset": traced(0.0, name)})
-        return Value("rope", first, inputs | {"x": normed}, options)
-    if name == "quantize":
-        scale = inputs["scale"]
-        if scale is None:
-            scale = Value("scales", second, {"x": inputs["x"]}, options)
-        return Value(name, first, inputs | {"scale": scale}, options), scale
-    return Value(name, first, inputs, options)
+        results: Value | tuple[Value, ...] = fused(inputs, options, *layouts)
+        return results
 
 
 def ancestors(values: Iterable[Value]) -> list[Value]:
@@ -103,7 +75,7 @@ def trace(
     name: str, function: Callable[[dict[str, Any]], Any], layouts: Mapping[str, Layout | None]
 ) -> Trace:
     arguments = {
-        key: None if layout is None else Value("argument", layout, options={"name": key})
+        key: None if layout is None else Value(ARGUMENT, layout, options={"name": key})
         for key, layout in layouts.items()
     }
     tracer = Tracer()

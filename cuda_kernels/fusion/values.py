@@ -1,15 +1,15 @@
 """The values that a traced function computes with, and the arithmetic on them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from .. import dtypes
-from ..layout import NUMBER, Layout, Shape
+from ..core import dtypes
+from ..core.layout import NUMBER, Layout, Shape
+from ..core.typing import DTypeLike
 from ..runtime import call, ops
-from ..typing import DTypeLike
 
 FLOATS = ("float32", "float16", "bfloat16")
 ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
@@ -20,14 +20,65 @@ def refuse(what: str, advice: str = "") -> NoReturn:
     raise TypeError(f"{what} cannot be fused; {advice}")
 
 
+Inputs = dict[str, "Value | None"]  # numbers too
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One step of a fused row kernel, as an op's definition describes it.
+
+    Calling it with inputs, options and a layout gives its result. By `reach`, it works on each
+    "element" of operands that broadcast, on each element of a full "tile", or along the "row".
+    """
+
+    name: str
+    reference: Callable[..., Any]  # takes its inputs and options by name
+    header: str = ""  # that has its device code
+    reach: Literal["element", "tile", "row"] = "row"
+    # Given the `Lowering` and the value, its C++. By default a call of `ck::<name>`.
+    spell: Callable[[Any, "Value"], str] | None = None
+    reductions: int = 0  # the most that it makes
+    floats: int = 0  # tiles of floats that it keeps alive
+    span: str = ""  # the option that cuts the row into runs, if one does
+    weights: tuple[str, ...] = ()  # inputs that may be loaded late, with `load_weight`
+    gathered: tuple[str, ...] = ()  # inputs that `spell` reads in place: tables and indices
+    flat: bool = False  # its result has no axis for the columns
+    pairs: Callable[[Options], bool] = lambda options: False  # it needs a row's halves side by side
+
+    def __call__(self, inputs: Inputs, options: Options, layout: Layout) -> "Value":
+        return Value(self, layout, inputs, options)
+
+
+# The values that have no inputs. Their options hold a `name` and a `value`.
+ARGUMENT = Stage("argument", lambda name: name, reach="element")
+CONSTANT = Stage("constant", lambda value: dtypes.exact(value), reach="element")
+
+
+def _operator(symbol: str) -> Stage:
+    return Stage(
+        symbol,
+        lambda left, right: ARITHMETIC[symbol](dtypes.exact(left), dtypes.exact(right)),
+        reach="element",
+        spell=lambda lowering, value: f" {symbol} ".join(lowering.names(value)),
+    )
+
+
+_OPERATORS = {symbol: _operator(symbol) for symbol in ARITHMETIC}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """An array or a number while a function is traced. Only its shape and dtype are known."""
 
-    op: str  # "argument", "constant", a symbol of arithmetic, or a stage
+    stage: Stage
     layout: Layout
     inputs: Mapping[str, "Value | None"] = field(default_factory=dict)  # numbers too
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def op(self) -> str:
+        return self.stage.name
 
     @property
     def shape(self) -> Shape:
@@ -109,7 +160,7 @@ def traced(value: Any, user: str) -> Value:
         return value
     if isinstance(value, int | float) or dtypes.is_number(value):
         with np.errstate(over="ignore"):
-            return Value("constant", NUMBER, options={"value": float(np.float32(value))})
+            return Value(CONSTANT, NUMBER, options={"value": float(np.float32(value))})
     kind = type(value).__name__
     refuse(f"{user} of a {kind} from outside the function", "pass each array as an argument")
 
@@ -124,4 +175,4 @@ def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> 
     arrays = [each.layout for each in (a, b) if not each.layout.is_number]
     floats = {each.dtype for each in arrays if each.dtype in FLOATS}
     layout = Layout.contiguous(dtype or (floats.pop() if len(floats) == 1 else "float32"), shape)
-    return Value(symbol, replace(layout, is_number=not arrays), {"left": a, "right": b})
+    return Value(_OPERATORS[symbol], replace(layout, is_number=not arrays), {"left": a, "right": b})

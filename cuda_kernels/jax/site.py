@@ -1,21 +1,20 @@
 """A site: one traced call, with all that XLA's handlers need to run it."""
 
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..deferred import Deferred, is_number
-from ..dispatch import Prepared
-from ..layout import Exposed, Layout
-from ..ops.sample.generator import Lent
+from ..core import dtypes
+from ..core.layout import Exposed, Layout
+from ..dispatch.deferred import Deferred, is_number
+from ..dispatch.requests import Request
+from ..runtime.generator import Lent
 from ..runtime.xla import Filled
 
 
 class Site:
-    """Its buffers are the arrays, then the results, the arrays that it changes, and any scratch.
+    """Its buffers are the arrays, then the results, the arrays that it changes, and any workspace.
 
     Operands go by the contract's names. `plain` are the caller's arguments that are no arrays.
     """
@@ -26,7 +25,8 @@ class Site:
         plain: Mapping[str, Any],
         deferred: Deferred,
         layouts: Mapping[str, Layout],
-        cards: Iterable[int],
+        gpus: Iterable[int],
+        request: Request | None = None,
     ) -> None:
         self.op, self.plain, self.call = op, plain, deferred.bind(layouts)
         contract = self.call.contract
@@ -36,36 +36,19 @@ class Site:
         self.changed = [each for each in self.arrays.values() if each.changed]
         self.buffers = [*self.arrays.values(), *self.results, *self.changed]
 
-        numbers = {inputs[name].name: v for name, v in deferred.inputs.items() if is_number(v)}
-        prepared = {card: deferred.operation.load(self.call, card, None) for card in cards}
-        self.scratch = max(
-            (each.scratch[1] for each in prepared.values() if each.scratch), default=0
-        )
+        place = contract.operands.index
+        numbers = {place(inputs[name]): v for name, v in deferred.inputs.items() if is_number(v)}
+        programs = {gpu: deferred.operation.load(self.call, gpu, request).program for gpu in gpus}
+        self.scratch = max((p.counters + p.scratch for p in programs.values() if p), default=0)
         self.launches = {
-            card: self._fill(each, numbers, deferred.values) for card, each in prepared.items()
+            gpu: each and Filled(each, numbers, deferred.values, tuple(map(place, self.buffers)))
+            for gpu, each in programs.items()
         }
 
     def layout(self, name: str) -> Layout:
         layout = self.call.given[name]
         assert layout is not None
         return layout
-
-    def _fill(
-        self, prepared: Prepared, numbers: Mapping[str, Any], values: Sequence[Any]
-    ) -> Filled | None:
-        if prepared.launch is None:
-            return None
-        contract, params = self.call.contract, bytearray(prepared.launch.params)
-        field = contract.struct.field
-        for name, number in numbers.items():
-            struct.pack_into("=fI", params, field(name).offset, np.float32(number), 0)
-        for scalar, value in zip(contract.scalars, values, strict=True):
-            if not scalar.is_option:
-                code = "=f" if scalar.kind == "real" else "=q"
-                struct.pack_into(code, params, field(scalar.name).offset, value)
-        slot, _, zeroed = prepared.scratch or (-1, 0, 0)
-        slots = [field(each.name).offset for each in self.buffers] + [slot] * bool(self.scratch)
-        return Filled(prepared.launch, bytes(params), tuple(slots), zeroed)
 
     def run_on_host(self, addresses: Sequence[int]) -> None:
         found = {

@@ -10,25 +10,14 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 
+from ..core.major import MAJOR as MAJOR
+
 _OWNER = __name__.rpartition(".")[0]
 _BESIDE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _MODULES = (
     *("devices", "streams", "memory", "views", "ordering", "buffers", "graphs", "launch"),
-    *("call", "ops", "callers", "xla"),
+    *("programs", "workspaces", "call", "ops", "callers", "xla", "sizes"),
 )
-
-
-def _installed_major() -> int:
-    """Read the version of cuda-bindings from its folder's name, which is quicker than importing."""
-    for folder in sys.path:
-        try:
-            names = os.listdir(folder or ".")
-        except OSError:
-            continue
-        for name in names:
-            if name.startswith("cuda_bindings-") and name.endswith(".dist-info"):
-                return 12 if name.startswith("cuda_bindings-12.") else 13
-    return 13
 
 
 def _load(major: int) -> ModuleType:
@@ -51,7 +40,6 @@ def _load(major: int) -> ModuleType:
     return package
 
 
-MAJOR = _installed_major()
 TOOLKIT: str = _load(MAJOR).TOOLKIT
 
 

@@ -11,13 +11,14 @@ from . cimport devices, dlpack
 from . cimport driver as cu
 from .memory cimport allocate, allocate_aside, sweep
 from .ordering cimport Ordered, release_captures
+from .reaper cimport do_chores
 from .streams cimport LEGACY_HANDLE, capturing, device_for, legacy, order, requested
 from .views cimport HOST, MAX_DIMS, view
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
 
-dtypes = handwritten("dtypes")
+dtypes = handwritten("core.dtypes")
 
 ctypedef struct Export:
     dlpack.Versioned versioned
@@ -44,32 +45,20 @@ def empty(tuple shape, str dtype, size_t size, device, stream):
     )
 
 
-cdef View made_aside(Device device, tuple shape, str dtype, size_t size, bytes start):
-    """Make an array that begins with `start`, at once and outside any capture."""
+def words(bytes content not None, int ordinal):
+    """Put a generator's 64-bit words on a GPU. Unlike a transfer, this works during a capture."""
+    cdef Device device = devices.get(ordinal)
     cdef View result = View.__new__(View)
-    cdef const char *source = start
-    cdef size_t count = len(start)
-    result.code, result.device = dtypes.NAMES.index(dtype), device.ordinal
-    result.place("shape", shape, None)
+    cdef const char *source = content
+    cdef size_t size = len(content)
+    result.code, result.device = dtypes.NAMES.index("uint64"), ordinal
+    result.place("shape", (size // 8,), None)
     result.memory = allocate_aside(device, size)
-    result.ptr = result.memory.ptr
+    result.ptr, result.memory.contended = result.memory.ptr, True
     with device.scope(), nogil:
-        cu.cuMemcpyHtoDAsync(result.ptr, source, count, device.spare)
+        cu.cuMemcpyHtoDAsync(result.ptr, source, size, device.spare)
         cu.cuStreamSynchronize(device.spare)
     return result
-
-
-cdef View lasting_scratch(Device device, Stream stream, size_t size, size_t zeroed):
-    """Make scratch as an array, or return None where the pool can lend it in stream order."""
-    with device.scope():
-        if device.pool != NULL and not capturing(stream.ptr):
-            return None
-    return made_aside(device, (size,), "uint8", size, bytes(zeroed))
-
-
-def words(bytes content not None, int device):
-    """Put 64-bit words on a card. Unlike a transfer, this works during a capture."""
-    return made_aside(devices.get(device), (len(content) // 8,), "uint64", len(content), content)
 
 
 def adopt(array, str label):
@@ -110,8 +99,7 @@ def transfer(View array not None, size_t host, size_t size, bint upload, stream)
 def synchronize(device):
     with device_for(requested(None) if device is None else None, device).scope(), nogil:
         cu.cuCtxSynchronize()
-    sweep()
-    release_captures()
+    do_chores()
 
 
 def move_home(View array not None, stream):

@@ -1,11 +1,10 @@
 from cpython.ref cimport PyObject
 
 from .ordering cimport Work
+from .programs cimport MAX_SCALARS
 from .scalars cimport Scalar
 
 cdef enum:
-    MAX_OPERANDS = 24
-    MAX_SCALARS = 64
     RECENT_PLANS = 64
 
 
@@ -26,7 +25,7 @@ cdef class Op:
     cdef tuple labels, tuple_labels  # of the inputs, then of `out` or of its items
     cdef Py_ssize_t inputs, scalars
     cdef unsigned numbers  # a bit for each input that may be a Python number
-    cdef unsigned changed, generators  # likewise, as in `dispatch.Operation`
+    cdef unsigned changed, generators  # likewise, as in `Operation`
     cdef char kinds[MAX_SCALARS]  # r: real, i: integer, o: an option, which plans depend on
     cdef dict plans
     cdef PyObject *recent[RECENT_PLANS]  # borrowed from `plans`, by a hash of the key

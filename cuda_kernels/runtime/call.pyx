@@ -11,23 +11,25 @@ from contextvars import ContextVar
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memset
 
 from . import handwritten
+from .programs import too_many
 
 from . cimport devices
-from .buffers cimport lasting_scratch, new_view
+from .buffers cimport new_view
 from .devices cimport Device
-from .launch cimport MAX_PARAMS, Launch
-from .memory cimport borrow_scratch, return_scratch
 from .ordering cimport Work, begin, choose_stream, end, is_written, listed
+from .programs cimport MAX_OPERANDS, Program
 from .streams cimport Stream
 from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
+from .workspaces cimport queue_with_workspaces
 
 cdef enum:
     KEY_WORDS = MAX_OPERANDS * (1 + 2 * MAX_DIMS) + MAX_SCALARS + 1
 
 MAX_PLANS = 1024  # for each op
+finders = {}  # for each module of wrappers, what finds an op by its name; see dispatch/registry.py
 
 # What `explain`, `force` or `fuse` asks of the calls inside it. It is read only while one is on.
 cdef object request = ContextVar("cuda_kernels.request", default=None)
@@ -58,43 +60,38 @@ def pop_request(token):
 
 
 cdef class Prepared:
-    """A `dispatch.Prepared`, unpacked for speed."""
+    """The `Prepared` of dispatch/prepared.py, unpacked for speed."""
 
     cdef object source
     cdef bytes key
     cdef const char *key_data
     cdef size_t key_size
-    cdef Launch launch
-    cdef const char *params
-    cdef size_t params_size
+    cdef Program program
     cdef tuple results, bounds
     cdef bint many
-    cdef int scratch_slot
-    cdef size_t scratch, zeroed  # bytes
+    cdef bint warns
     cdef Py_ssize_t count  # of inputs and results
-    cdef int slots[MAX_OPERANDS]  # where each array's address goes in the parameter
-    cdef int scalar_slots[MAX_SCALARS]
     cdef int64_t low[MAX_OPERANDS]  # the range of each array's bytes
     cdef int64_t high[MAX_OPERANDS]
     cdef int stand_ins[MAX_OPERANDS]  # for a result, the input that is returned in its place
     cdef unsigned in_place[MAX_OPERANDS]  # for a result, a bit for each input that it may be
+    cdef int idle_count  # scalars that have no effect, and so must keep their defaults
+    cdef int idle[MAX_SCALARS]
+    cdef float defaults[MAX_SCALARS]
 
     def __init__(self, source, bytes key):
-        self.source, self.launch, self.results = source, source.launch, source.results
+        self.source, self.program, self.results = source, source.program, source.results
         self.many, self.bounds = source.call.contract.returns_tuple, source.bounds or None
-        self.count = len(source.operands)
-        if self.count + bool(source.scratch) > MAX_OPERANDS:
-            raise too_many(source.operation)
-        self.scratch_slot, self.scratch, self.zeroed = source.scratch or (0, 0, 0)
+        self.count, self.warns = len(source.operands), bool(source.call.warnings)
+        if self.count > MAX_OPERANDS:
+            raise too_many(source.operation.name)
         self.key, self.key_data, self.key_size = key, key, len(key)
-        if self.launch is not None:
-            self.params, self.params_size = self.launch.params, len(self.launch.params)
         for index, operand in enumerate(source.operands):
-            self.slots[index], self.low[index], self.high[index], self.in_place[index] = operand
+            self.low[index], self.high[index], self.in_place[index] = operand
         for index, result in enumerate(self.results, self.count - len(self.results)):
             self.stand_ins[index] = result if type(result) is int else -1
-        for index, slot in enumerate(source.scalar_slots):
-            self.scalar_slots[index] = slot
+        for self.idle_count, scalar in enumerate(source.call.idle, 1):
+            self.idle[self.idle_count - 1], self.defaults[self.idle_count - 1] = scalar
 
 
 cdef class Op:
@@ -106,13 +103,15 @@ cdef class Op:
 
     cdef int setup(self) except -1:
         global results, DeviceArray
-        results, DeviceArray = handwritten("results"), handwritten("array").DeviceArray
+        results = handwritten("runtime.results")
+        DeviceArray = handwritten("runtime.array").DeviceArray
         operation = self.operation
         if isinstance(operation, tuple):
-            operation = handwritten("dispatch").named(*operation)
+            name, module = operation
+            operation = finders[module](name)
         self.inputs, self.scalars = len(operation.input_names), len(operation.scalars)
         if self.inputs >= MAX_OPERANDS or self.scalars > MAX_SCALARS:
-            raise too_many(operation)
+            raise too_many(operation.name)
         for index, scalar in enumerate(operation.scalars):
             self.kinds[index] = ord("o" if scalar.is_option else scalar.kind[0])
         self.operation, self.numbers = operation, operation.numbers
@@ -175,7 +174,7 @@ cdef class Op:
             if call.many:
                 out = tuple(out)
                 if self.inputs + len(<tuple>out) > MAX_OPERANDS:
-                    raise too_many(self.operation)
+                    raise too_many(self.operation.name)
                 for each in <tuple>out:
                     add_view(self, &call, each)
             else:
@@ -184,13 +183,6 @@ cdef class Op:
         finally:
             for index in range(call.work.count):
                 Py_XDECREF(views[index])
-
-
-cdef too_many(operation):
-    return ValueError(
-        f"{operation.name} has too many arguments; a kernel takes {<int>MAX_OPERANDS} arrays, "
-        f"results included, and {<int>MAX_SCALARS} scalars"
-    )
 
 
 cdef inline tuple labels(Op op, Call *call):
@@ -278,7 +270,7 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
     cdef Prepared plan = <Prepared>op.find(call, asked)
     check_values(op, plan, call)
     if chosen is not None and complete:
-        launch(op, plan, work, call.scalars)
+        launch(plan.program, work, call.scalars)
         return out
 
     cdef list outs = list(out) if call.many else [out] * len(plan.results)
@@ -293,7 +285,7 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
     if chosen is None:
         results.run_on_host(plan.source, first, listed(work), op.values(call.scalars), outs)
     else:
-        launch(op, plan, work, call.scalars)
+        launch(plan.program, work, call.scalars)
         for index in range(len(outs)):
             if outs[index] is None:
                 outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
@@ -305,6 +297,11 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     cdef Work *work = &call.work
     cdef Py_ssize_t i, j
     cdef int64_t distance
+    cdef bint doubtful = plan.warns
+    for i in range(plan.idle_count):
+        doubtful |= call.scalars[plan.idle[i]].real != plan.defaults[i]
+    if doubtful:
+        plan.source.call.review(op.values(call.scalars))
     if plan.bounds is not None:
         for i, bound in plan.bounds:
             bound.check(labels(op, call)[i], (<View>work.views[i]).number)
@@ -317,7 +314,10 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
                 raise ValueError(f"{labels(op, call)[i]} must be None or {name} itself")
             continue
         if (<View>work.views[i]).readonly:
-            raise ValueError(f"{labels(op, call)[i]} is read-only; pass a writable array")
+            raise ValueError(
+                f"{labels(op, call)[i]} is read-only, or exports only a copy of itself; "
+                "pass a writable array"
+            )
         for j in range(max(i, work.written)):
             if work.views[j] == NULL or j == i:
                 continue
@@ -345,47 +345,22 @@ cdef object make_result(Work *work, View first, Py_ssize_t index, tuple result):
     return array
 
 
-cdef int launch(Op op, Prepared plan, Work *work, Scalar *scalars) except -1:
-    cdef char params[MAX_PARAMS]
+cdef inline int launch(Program program, Work *work, Scalar *scalars) except -1:
+    cdef size_t arrays[MAX_OPERANDS]
     cdef Py_ssize_t index
     cdef bint queued = False
-    cdef View lasting = None
-    cdef size_t borrowed = 0
-    if plan.launch is None:
+    if program is None:
         return 0
-    memcpy(params, plan.params, plan.params_size)
-    for index in range(work.count):
-        if work.views[index] != NULL:
-            memcpy(params + plan.slots[index], &(<View>work.views[index]).ptr, 8)
-    for index in range(op.scalars):
-        if op.kinds[index] == b"r":
-            memcpy(params + plan.scalar_slots[index], scalars + index, 4)
-        elif op.kinds[index] == b"i":
-            memcpy(params + plan.scalar_slots[index], scalars + index, 8)
-    if plan.scratch:
-        lasting = lasting_scratch(
-            <Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed
-        )
-        if lasting is not None:  # one more result, so that a graph keeps it
-            Py_INCREF(lasting)
-            work.views[work.count] = <PyObject *>lasting
-            work.count += 1
-            memcpy(params + plan.scratch_slot, &lasting.ptr, 8)
+    for index in range(program.arrays):
+        arrays[index] = 0 if work.views[index] == NULL else (<View>work.views[index]).ptr
     begin(work)
     try:
-        if plan.scratch and lasting is None:
-            borrowed = borrow_scratch(
-                <Device>work.device, <Stream>work.stream, plan.scratch, plan.zeroed
-            )
-            memcpy(params + plan.scratch_slot, &borrowed, 8)
-        if plan.launch.map_count:
-            plan.launch.write_maps(params)
-        plan.launch.queue(params, (<Stream>work.stream).ptr)
+        queued = program.later is not None  # after an error, its earlier launches may be
+        if program.workspaces:
+            queue_with_workspaces(program, work, arrays, scalars)
+        else:
+            program.queue(arrays, scalars, 0, 0, (<Stream>work.stream).ptr)
         queued = True
     finally:
-        try:
-            if borrowed:
-                return_scratch(borrowed, <Stream>work.stream)
-        finally:
-            end(work, queued)
+        end(work, queued)
     return 0

@@ -1,7 +1,6 @@
 from typing import Any
 
-from ..dispatch import Operation
-from ..typing import StreamLike
+from ..core.typing import StreamLike
 
 class Caller:
     def __init__(
@@ -12,10 +11,10 @@ class Caller:
     ) -> Any: ...
 
 class Loaded:
-    operation: Operation
+    operation: Any
     def __init__(
         self,
-        operation: Operation,
+        operation: Any,
         names: tuple[str, ...],
         positional: int,
         defaults: dict[str, Any],

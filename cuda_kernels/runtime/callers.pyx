@@ -4,8 +4,11 @@ import numpy
 
 from cpython.ref cimport PyObject
 
+from . import handwritten
+
 from . cimport scalars as check
-from .call cimport MAX_OPERANDS, MAX_SCALARS, Op, active_request
+from .call cimport Op, active_request
+from .programs cimport MAX_OPERANDS, MAX_SCALARS
 from .scalars cimport Scalar
 from .views cimport Holder
 
@@ -14,7 +17,7 @@ cdef type DTypeMeta = type(numpy.dtype)  # the type of the type of every dtype
 
 
 cdef class Arguments:
-    """Puts a call's arguments in order. A subclass has a `_signature`, for its errors."""
+    """Puts a call's arguments in order. A subclass has a `__name__` and a `_signature`."""
 
     cdef tuple names, defaults
     cdef Py_ssize_t positional
@@ -38,6 +41,8 @@ cdef class Arguments:
         for value in values:
             valid &= value is not MISSING
         if not valid:
+            for name in kwargs.keys() - self.places.keys():
+                raise handwritten("core.errors").unknown_keyword(self.__name__, name)
             self._signature.bind(*args, **kwargs)  # raises what Python would
         return tuple(values)
 

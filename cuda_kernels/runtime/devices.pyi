@@ -1,4 +1,4 @@
-from ..cards import Card
+from ..core.gpus import Card
 
 class Device:
     ordinal: int

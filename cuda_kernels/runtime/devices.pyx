@@ -1,4 +1,4 @@
-"""The cards of this machine, each with its primary context and our memory pool."""
+"""The GPUs of this machine, each with its primary context and our memory pool."""
 
 import atexit
 import os
@@ -12,12 +12,12 @@ from . cimport driver as cu
 
 cdef dict opened = {}
 cdef Device latest = None
-cdef int cards = -1
+cdef int gpus = -1
 cdef bint closed = False
 
 
 cdef class Device:
-    """An open card. `card` holds its facts."""
+    """An open GPU. `card` holds its facts."""
 
     cdef bint enter(self) except -1:
         """Make our context current, and say whether `leave` has to undo that."""
@@ -58,15 +58,15 @@ cdef class Scope:
 
 
 def count():
-    """Initialise the driver and count the cards."""
-    global cards
+    """Initialise the driver and count the GPUs."""
+    global gpus
     cdef int found = 0
-    if cards < 0:
+    if gpus < 0:
         with nogil:
             cu.cuInit(0)
             cu.cuDeviceGetCount(&found)
-        cards = found
-    return cards
+        gpus = found
+    return gpus
 
 
 def driver_version():
@@ -90,13 +90,13 @@ cdef cu.CUdevice handle_of(int ordinal) except? -1:
 
 
 def describe(int ordinal):
-    """Read a card's facts, without making a context on it."""
+    """Read a GPU's facts, without making a context on it."""
     cdef cu.CUdevice handle = handle_of(ordinal)
     cdef char name[256]
     cdef size_t memory = 0
     cu.cuDeviceGetName(name, sizeof(name), handle)
     cu.cuDeviceTotalMem(&memory, handle)
-    return handwritten("cards").Card(
+    return handwritten("core.gpus").Card(
         capability=10 * attribute(handle, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         + attribute(handle, cu.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
         multiprocessors=attribute(handle, cu.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
@@ -122,7 +122,7 @@ cdef cu.CUmemoryPool create_pool(int ordinal) except? NULL:
 
 
 cpdef Device get(int ordinal):
-    """Open a card, once."""
+    """Open a GPU, once."""
     global latest
     if latest is None or latest.ordinal != ordinal:
         latest = open_device(ordinal)
@@ -148,7 +148,7 @@ cdef Device open_device(int ordinal):
 
 
 cpdef int current() except -1:
-    """Return this thread's current card, which is the first if it has none."""
+    """Return this thread's current GPU, which is the first if it has none."""
     cdef cu.CUcontext context = NULL
     cdef cu.CUdevice handle = 0
     count()
@@ -165,7 +165,7 @@ cdef bint usable() noexcept:
 
 def close():
     global closed
-    closed = cards >= 0
+    closed = gpus >= 0
 
 
 atexit.register(close)

@@ -8,6 +8,7 @@ cdef enum:
     CUDA_HOST = 3
     CUDA_MANAGED = 13
     READ_ONLY = 1
+    COPIED = 2
 
 ctypedef struct Tensor:
     void *data

@@ -1,10 +1,16 @@
 """The way into the runtime for generated wrappers, which shows them none of its layouts."""
 
+from . import handwritten
+
 from .call cimport Op
 
 
 cdef object declare(str name, str module):
     return Op((name, module))
+
+
+cdef int refuse_keywords(str op, dict unknown) except -1:
+    raise handwritten("core.errors").unknown_keyword(op, next(iter(unknown)))
 
 
 cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream):

@@ -1,6 +1,6 @@
 from typing import Self
 
-from ..typing import StreamLike
+from ..core.typing import StreamLike
 from .streams import Stream
 
 class Graph:

@@ -1,5 +1,9 @@
 """Record work once, then replay it with one launch."""
 
+cimport cython
+
+from . import handwritten
+
 from . cimport devices
 from . cimport driver as cu
 from .devices cimport Device
@@ -8,16 +12,18 @@ from .streams cimport LEGACY_HANDLE, Event, Stream, device_for, requested
 from .views cimport View
 
 
+@cython.no_gc_clear
 cdef class Graph:
     """Work recorded inside `with graph:`, which `launch` replays on the same arrays.
 
-    Nothing runs while it is recorded. The graph keeps its arrays alive. Pass `stream` to record
-    another library's work on that stream too.
+    Nothing runs while it is recorded. The graph keeps its arrays alive. CuPy's and torch's work is
+    recorded too, as is any other that is queued on its `stream`.
     """
 
     cdef readonly Stream stream
     cdef Device on
     cdef Capture capture
+    cdef object peers
     cdef cu.CUgraphExec ready
     cdef tuple views
     cdef Py_ssize_t written
@@ -31,7 +37,8 @@ cdef class Graph:
 
     def __dealloc__(self):
         if self.ready != NULL and devices.usable():
-            cu.cuGraphExecDestroy(self.ready)
+            with self.on.scope():
+                cu.cuGraphExecDestroy(self.ready)
             release_captures()
 
     def __enter__(self):
@@ -39,10 +46,13 @@ cdef class Graph:
             raise ValueError("this graph has been recorded; make a new one")
         cdef Event before = Event.__new__(Event)
         before.mark(self.on, self.stream.ptr)
-        with self.on.scope():
+        peers, pools = handwritten("runtime.peers").recording(self.stream, self.on.ordinal)
+        with peers, self.on.scope():
             cu.cuStreamBeginCapture(self.stream.ptr, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
-            self.capture = capture_of(self.stream.ptr)
+            self.capture = capture_of(self.on, self.stream.ptr)
+            self.peers = peers.pop_all()
         self.capture.ours = True
+        self.capture.kept += pools
         self.stream.before_capture = before
         self.stream.__enter__()
         return self
@@ -51,8 +61,9 @@ cdef class Graph:
         cdef cu.CUgraph graph = NULL
         cdef dict written = self.capture.views
         self.stream.__exit__(kind, error, traceback)
+        peers, self.peers = self.peers, None
         self.stream.before_capture = self.capture = None
-        with self.on.scope():
+        with peers, self.on.scope():
             try:
                 cu.cuStreamEndCapture(self.stream.ptr, &graph)
                 if kind is None:

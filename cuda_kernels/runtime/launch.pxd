@@ -25,6 +25,8 @@ cdef class Launch:
     cdef cu.CUlaunchConfig config
     cdef cu.CUlaunchAttribute attributes[2]
     cdef readonly bytes params
+    cdef const char *params_data
+    cdef size_t params_size
     cdef Map maps[MAX_MAPS]
     cdef int map_count
     cdef int offsets[MAX_ARGUMENTS]

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
-from ..plan import TensorMap
-from ..typing import StreamLike
+from ..core.plan import TensorMap
+from ..core.typing import StreamLike
 from .devices import Device
 
 class Module:

@@ -22,7 +22,7 @@ SWIZZLES = {
 
 
 cdef class Module:
-    """A cubin on a card. It stays loaded, since graphs may refer to it."""
+    """A cubin on a GPU. It stays loaded, since graphs may refer to it."""
 
     cdef Device device
     cdef cu.CUmodule ptr
@@ -38,7 +38,7 @@ cdef class Launch:
     """A kernel with its launch shape and the bytes of its parameters, each at one of `offsets`.
 
     With `overlap`, it may start before the kernel ahead of it ends, so it must execute
-    `griddepcontrol.wait` before it touches memory. Each of `maps` is a `plan.TensorMap`, its
+    `griddepcontrol.wait` before it touches memory. Each of `maps` is a `TensorMap`, its
     offset in the parameter, and that of its array's address.
     """
 
@@ -60,6 +60,7 @@ cdef class Launch:
         for self.map_count, entry in enumerate(maps, 1):
             read_map(self.maps + self.map_count - 1, entry)
         self.device, self.params = module.device, params
+        self.params_data, self.params_size = params, len(params)
         self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = grid
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = block, 1, 1
         self.config.sharedMemBytes = shared
@@ -88,7 +89,7 @@ cdef class Launch:
                 )
 
     def cluster_fits(self):
-        """Say whether the card can place one cluster; a partitioned one may be too small."""
+        """Say whether the GPU can place one cluster; a partitioned one may be too small."""
         cdef int count = 0
         with self.device.scope():
             cu.cuOccupancyMaxActiveClusters(&count, self.function, &self.config)

@@ -7,6 +7,7 @@ cdef class Uses:
     cdef Stream home
     cdef list readers
     cdef bint pinned
+    cdef bint contended  # threads write it with no order among them, as they do a generator's state
     cdef CUstream only  # the home, while no other stream is reading; it spares calls the checks
 
     cdef int before(self, Stream stream, bint writes) except -1
@@ -24,5 +25,5 @@ cdef Memory allocate(Device device, size_t size, Stream stream)
 cdef Memory allocate_aside(Device device, size_t size)
 cdef int hold(Device device, Stream stream, object value) except -1
 cpdef int sweep() except -1
-cdef size_t borrow_scratch(Device device, Stream stream, size_t size, size_t zeroed) except 0
-cdef int return_scratch(size_t scratch, Stream stream) except -1
+cdef CUdeviceptr take(Device device, size_t size, CUstream stream) except 0
+cdef int give_back(Device device, CUdeviceptr ptr, CUstream stream) except -1

@@ -6,6 +6,7 @@ from collections import deque
 
 from . cimport devices
 from . cimport driver as cu
+from . cimport reaper
 from .streams cimport Event, capturing, device_for, legacy, order, requested
 
 cdef Py_ssize_t MAX_READERS = 8
@@ -56,7 +57,7 @@ cdef class Uses:
             self.readers.append(stream)
             if len(self.readers) > MAX_READERS and not capturing(self.home.ptr):
                 follow(self.readers.pop(0), self.home)
-        self.only = NULL if self.readers else self.home.ptr
+        self.only = NULL if self.readers or self.contended else self.home.ptr
         return 0
 
     cdef int gather(self) except -1:
@@ -91,18 +92,13 @@ cdef bint release(Memory memory) except -1:
     cdef Stream stream
     cdef cu.CUdeviceptr ptr = memory.ptr
     cdef cu.CUstream home = memory.home.ptr
-    cdef bint pooled = memory.device.pool != NULL
     with memory.device.scope():
         for stream in [memory.home, *memory.readers]:
             if capturing(stream.ptr):
                 return False
         memory.ptr = 0
         memory.gather()
-        with nogil:
-            if pooled:
-                cu.cuMemFreeAsync(ptr, home)
-            else:
-                cu.cuMemFree(ptr)
+        give_back(memory.device, ptr, home)
     return True
 
 
@@ -117,7 +113,7 @@ cdef Memory allocate(Device device, size_t size, Stream stream):
     with device.scope():
         if capturing(stream.ptr):
             return allocate_aside(device, size)
-        take(memory, size, stream.ptr)
+        memory.ptr = take(device, size, stream.ptr)
         memory.after(stream, True)
     return memory
 
@@ -127,40 +123,42 @@ cdef Memory allocate_aside(Device device, size_t size):
     cdef Memory memory = Memory.__new__(Memory)
     memory.device, memory.home = device, legacy()
     with device.scope():
-        take(memory, size, device.spare)
+        memory.ptr = take(device, size, device.spare)
         with nogil:
             cu.cuStreamSynchronize(device.spare)
     return memory
 
 
-cdef int take(Memory memory, size_t size, cu.CUstream stream) except -1:
-    cdef cu.CUmemoryPool pool = memory.device.pool
-    with nogil:
-        if pool == NULL:
-            cu.cuMemAlloc(&memory.ptr, size)
-        else:
-            cu.cuMemAllocFromPoolAsync(&memory.ptr, size, pool, stream)
-    return 0
-
-
-cdef size_t borrow_scratch(Device device, Stream stream, size_t size, size_t zeroed) except 0:
-    """Take memory from the pool for the next work on `stream`, which is not capturing."""
-    cdef cu.CUdeviceptr scratch = 0
+cdef cu.CUdeviceptr take(Device device, size_t size, cu.CUstream stream) except 0:
+    cdef cu.CUdeviceptr ptr = 0
+    cdef size_t unused = 0, total = 0
     with device.scope():
-        with nogil:
-            cu.cuMemAllocFromPoolAsync(&scratch, size, device.pool, stream.ptr)
         try:
             with nogil:
-                cu.cuMemsetD8Async(scratch, 0, zeroed, stream.ptr)
-        except BaseException:
-            return_scratch(scratch, stream)
+                if device.pool == NULL:
+                    cu.cuMemAlloc(&ptr, size)
+                else:
+                    cu.cuMemAllocFromPoolAsync(&ptr, size, device.pool, stream)
+        except RuntimeError as error:
+            if getattr(error, "status", None) != <int>cu.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            if device.pool != NULL:  # it has grown by all that was free
+                cu.cuMemPoolTrimTo(device.pool, 0)
+            cu.cuMemGetInfo(&unused, &total)
+            error.args = (
+                f"{size / 2**20:,.1f} MiB were asked for, and {unused >> 20:,} of the GPU's "
+                f"{total >> 20:,} MiB are free. {error}",
+            )
             raise
-    return scratch
+    return ptr
 
 
-cdef int return_scratch(size_t scratch, Stream stream) except -1:
-    with nogil:
-        cu.cuMemFreeAsync(scratch, stream.ptr)
+cdef int give_back(Device device, cu.CUdeviceptr ptr, cu.CUstream stream) except -1:
+    with device.scope(), nogil:
+        if device.pool == NULL:
+            cu.cuMemFree(ptr)
+        else:
+            cu.cuMemFreeAsync(ptr, stream)
     return 0
 
 
@@ -170,11 +168,11 @@ cdef int hold(Device device, Stream stream, object value) except -1:
     event.mark(device, stream.ptr)
     sweep()
     held.append((event, value))
-    return 0
+    return reaper.remind()
 
 
 cpdef int sweep() except -1:
-    """Let go of what no queued work needs any more."""
+    """Let go of what no queued work needs any more, and say whether anything is left."""
     cdef int unfinished = 0
     # Entries rotate, so one slow stream holds back only its own.
     while held and unfinished < 2:
@@ -184,7 +182,10 @@ cpdef int sweep() except -1:
             unfinished += 1
     if postponed:
         del postponed[:]  # each frees itself, or comes back
-    return 0
+    return len(held) > 0
+
+
+reaper.add_chore(sweep)
 
 
 def trim(ordinal):

@@ -9,8 +9,11 @@ cdef enum:
 
 
 cdef class Capture:
+    cdef Device device
     cdef dict uses
     cdef dict views
+    cdef dict workspaces
+    cdef list kept
     cdef bint ours
     cdef int released
 
@@ -27,6 +30,7 @@ ctypedef struct Work:
     CUstream homes[MAX_HOMES]
     int home_count
     bint pushed
+    bint locked
 
 
 cdef class Ordered:
@@ -44,5 +48,5 @@ cdef Stream choose_stream(Work *work, Device device, object stream)
 cdef int begin(Work *work) except -1
 cdef int end(Work *work, bint queued) except -1
 cdef list listed(Work *work)
-cdef Capture capture_of(CUstream stream)
+cdef Capture capture_of(Device device, CUstream stream)
 cpdef int release_captures() except -1

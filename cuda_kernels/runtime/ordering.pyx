@@ -4,14 +4,20 @@ Another library's stream, a home, is ordered both before and after the work. Our
 which streams it needs.
 """
 
+import threading
+
 from libc.stdlib cimport free, malloc
 
 from . cimport driver as cu
+from . cimport reaper
 from .memory cimport Memory, Uses, hold
 from .streams cimport LEGACY_HANDLE, borrow, capturing, check_device, legacy, order, requested
 from .views cimport CUPY, DLPACK, INTERFACE, JAX, View
 
 cdef dict captures = {}  # by the driver's id, until their graphs are gone
+cdef volatile int any_released = 0
+# Held from waiting for contended memory to noting its use, since a launch releases the GIL.
+cdef object contention = threading.RLock()
 
 
 cdef class Capture:
@@ -20,14 +26,19 @@ cdef class Capture:
     def __cinit__(self):
         self.uses = {}  # for each Memory, its Uses within the graph
         self.views = {}  # whether each View is written
+        self.workspaces = {}
+        self.kept = []  # other memory that its kernels use
 
 
 cdef void on_graph_destroyed(void *released) noexcept nogil:
     # The driver's own thread runs this, and may call neither CUDA nor Python.
-    (<int *>released)[0] = 1
+    global any_released
+    (<volatile int *>released)[0] = 1
+    any_released = 1
+    reaper.wake()
 
 
-cdef Capture capture_of(cu.CUstream stream):
+cdef Capture capture_of(Device device, cu.CUstream stream):
     """Return the capture that `stream` is part of, if any."""
     cdef cu.CUstreamCaptureStatus status = cu.CU_STREAM_CAPTURE_STATUS_NONE
     cdef cu.cuuint64_t number = 0
@@ -40,6 +51,8 @@ cdef Capture capture_of(cu.CUstream stream):
     if capture is None:
         release_captures()
         capture = captures[number] = Capture.__new__(Capture)
+        capture.device = device
+        reaper.start()
         cu.cuUserObjectCreate(
             &token, &capture.released, on_graph_destroyed, 1, cu.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
         )
@@ -49,12 +62,18 @@ cdef Capture capture_of(cu.CUstream stream):
 
 cpdef int release_captures() except -1:
     """Let go of the arrays of graphs that have been destroyed."""
+    global any_released
     cdef Capture capture
-    if captures:
+    if any_released:
+        any_released = 0
         for number, capture in list(captures.items()):
-            if capture.released:
-                captures.pop(number, None)
+            if capture.released and captures.pop(number, None) is not None:
+                with capture.device.scope():  # so that freeing ends no capture in progress
+                    capture.uses = capture.views = capture.workspaces = capture.kept = None
     return 0
+
+
+reaper.add_chore(release_captures)
 
 
 cdef Stream choose_stream(Work *work, Device device, object stream):
@@ -97,13 +116,19 @@ cdef int add_home(Work *work, cu.CUstream home) except -1:
 
 cdef int begin(Work *work) except -1:
     """Enter the device, and make the stream wait for earlier work on the arrays."""
-    work.pushed = (<Device>work.device).enter()
+    work.pushed, work.locked = (<Device>work.device).enter(), False
     try:
         wait_for_arrays(work)
     except BaseException:
-        (<Device>work.device).leave(work.pushed)
+        leave(work)
         raise
     return 0
+
+
+cdef inline int leave(Work *work) except -1:
+    if work.locked:
+        contention.release()
+    return (<Device>work.device).leave(work.pushed)
 
 
 cdef int wait_for_arrays(Work *work) except -1:
@@ -119,10 +144,12 @@ cdef int wait_for_arrays(Work *work) except -1:
             kept += 1
     work.home_count = kept
     if recording(stream):
-        capture = capture_of(stream)
+        capture = capture_of(<Device>work.device, stream)
         work.capture = NULL if capture is None else <PyObject *>capture
     for index in range(work.count):
         if needs_tracking(work, index):
+            if (<View>work.views[index]).memory.contended and not work.locked:
+                work.locked = contention.acquire()
             uses_of(work, index).before(<Stream>work.stream, is_written(work, index))
     return 0
 
@@ -133,7 +160,7 @@ cdef int end(Work *work, bint queued) except -1:
         if queued:
             note_arrays(work)
     finally:
-        (<Device>work.device).leave(work.pushed)
+        leave(work)
     return 0
 
 

@@ -8,7 +8,7 @@ from libc.math cimport NAN
 
 from . import handwritten
 
-dtypes = handwritten("dtypes")
+dtypes = handwritten("core.dtypes")
 
 
 cdef wrong_type(str op, str name, object value, str accepted):
@@ -43,7 +43,10 @@ cdef long long integer(str op, str name, object value) except? -1:
 
 cdef long long flag(str op, str name, object value) except -1:
     if value is not True and value is not False and not isinstance(value, numpy.bool_):
-        raise wrong_type(op, name, value, "True or False")
+        accepted = "True or False"
+        if isinstance(value, str):  # as torch's approximate="tanh" or "none"
+            accepted += f", so write {name}={value.lower() not in ('none', 'false', '')}"
+        raise wrong_type(op, name, value, accepted)
     return 1 if value else 0
 
 

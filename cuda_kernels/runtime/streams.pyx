@@ -1,7 +1,11 @@
 """Streams and events, and the choice of the stream that a call names."""
 
+import sys
 from contextvars import ContextVar
+from functools import cache
 from operator import index
+
+cimport cython
 
 from . cimport devices
 from . cimport driver as cu
@@ -16,8 +20,9 @@ LEGACY.ptr = <cu.CUstream>LEGACY_HANDLE
 LEGACY.durable = True
 
 
+@cython.no_gc_clear
 cdef class Stream:
-    """A queue of work on one card. Inside `with stream:`, ops run on it by default.
+    """A queue of work on one GPU. Inside `with stream:`, ops run on it by default.
 
     It does not synchronise with the legacy stream. A lower `priority` runs sooner.
     """
@@ -33,7 +38,8 @@ cdef class Stream:
 
     def __dealloc__(self):
         if self.on is not None and devices.usable():
-            cu.cuStreamDestroy(self.ptr)
+            with self.on.scope():
+                cu.cuStreamDestroy(self.ptr)
 
     def __enter__(self):
         global open_blocks
@@ -49,6 +55,15 @@ cdef class Stream:
     def __cuda_stream__(self):
         return 0, self.handle
 
+    def __int__(self):
+        return self.handle
+
+    @property
+    def __class__(self):
+        # Numba takes only instances of its own class, though it uses nothing that we lack.
+        theirs = getattr(sys.modules.get("numba.cuda.cudadrv.driver"), "Stream", None)
+        return type(self) if theirs is None else both(type(self), theirs)
+
     def __repr__(self):
         return f"<Stream {self.handle:#x}>"
 
@@ -59,7 +74,7 @@ cdef class Stream:
 
     @property
     def device(self):
-        """The card's number."""
+        """The GPU's number."""
         return device_for(self, None).ordinal
 
     def synchronize(self):
@@ -83,6 +98,12 @@ cdef class Stream:
             cu.cuStreamWaitEvent(self.ptr, recorded(event), 0)
 
 
+@cache
+def both(ours, theirs):
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
+
+
+@cython.no_gc_clear
 cdef class Event:
     """A point in a stream. With `timing`, the time between two of them can be read."""
 
@@ -91,7 +112,8 @@ cdef class Event:
 
     def __dealloc__(self):
         if self.ptr != NULL and devices.usable():
-            cu.cuEventDestroy(self.ptr)
+            with self.on.scope():
+                cu.cuEventDestroy(self.ptr)
 
     cdef int mark(self, Device device, cu.CUstream stream) except -1:
         if self.on is not None and self.on is not device:
@@ -183,7 +205,7 @@ cpdef Stream requested(object stream):
 
 
 cdef Device device_for(Stream stream, object ordinal):
-    """Choose the card for work that has no array to follow."""
+    """Choose the GPU for work that has no array to follow."""
     cdef Device device
     if ordinal is not None:
         device = devices.get(index(ordinal))

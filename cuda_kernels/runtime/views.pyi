@@ -1,6 +1,6 @@
 from typing import Any
 
-from ..layout import Shape
+from ..core.layout import Shape
 
 class View:
     ptr: int

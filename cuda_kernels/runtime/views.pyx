@@ -1,6 +1,7 @@
 """Zero-copy views of every kind of array, each by its library's quickest route."""
 
 import sys
+import warnings
 
 import numpy
 
@@ -13,7 +14,7 @@ from . cimport devices, dlpack
 from . cimport driver as cu
 from .streams cimport LEGACY_HANDLE, capturing
 
-dtypes = handwritten("dtypes")
+dtypes = handwritten("core.dtypes")
 
 cdef tuple NAMES = dtypes.NAMES
 cdef tuple ITEMSIZES = tuple([dtypes.ITEMSIZES[name] for name in NAMES])
@@ -29,6 +30,7 @@ cdef int latest_code
 cdef type Generic = numpy.generic
 cdef object cupy_stream = None
 cdef dlpack.Exchange *torch_exchange = NULL
+cdef tuple torch_types = ()  # those that are known to be plain
 
 
 @cython.no_gc
@@ -144,7 +146,7 @@ cdef int code_of(object dtype, str label) except -1:
 
 
 cdef Library classify(object array, str label) except *:
-    global cupy_stream, torch_exchange
+    global cupy_stream, torch_exchange, torch_types
     cdef dlpack.Exchange *exchange
     cdef Library library
     kind = type(array)
@@ -158,13 +160,17 @@ cdef Library classify(object array, str label) except *:
         cupy_stream = sys.modules["cupy"].cuda.get_current_stream
     elif ("torch", "Tensor") in known:
         library = TORCH
+        torch_types = sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter
         capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             exchange = <dlpack.Exchange *>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
             if exchange.major == 1 and exchange.tensor_from_object != NULL:
                 torch_exchange = exchange
     elif ("jax", "Tracer") in known:
-        raise TypeError(f"{label} is a JAX tracer; under jax.jit, use cuda_kernels.jax")
+        raise TypeError(
+            f"{label} is a JAX tracer; under jax.jit, use cuda_kernels.jax, whose wrap() takes a "
+            "project's op"
+        )
     elif kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
         library = JAX
     elif ("numba", "DeviceNDArrayBase") in known:
@@ -221,11 +227,16 @@ cdef View view_foreign(object array, str label):
         result.ptr, result.device = data.ptr, data.device_id
         result.code = code_of(array.dtype, label)
         result.place(label, array.shape, None if array._c_contiguous else array.strides)
+        check_memory(result, label)
     elif library == TORCH:
         read_torch(result, label)
     elif library == NUMBA or library == INTERFACE:
         read_interface(result, label)
     elif library == NUMPY or library == HOST_INTERFACE:
+        if library == HOST_INTERFACE:  # NumPy would make up memory for a null pointer
+            interface = array.__array_interface__
+            if interface.get("data") in ((0, False), (0, True)) and 0 not in interface["shape"]:
+                raise no_memory(label)
         result.owner = array = numpy.asarray(array)
         result.device = HOST
         result.ptr, result.readonly = array.__array_interface__["data"]
@@ -263,6 +274,7 @@ cdef int read_interface(View result, str label) except -1:
     result.stream = <cu.CUstream><size_t>(stream or 0)
     result.code = code_of(dtypes.of_interface(array, interface["typestr"]), label)
     result.place(label, tuple(interface["shape"]), strides)
+    check_memory(result, label)
     ordinal = devices.current()
     if result.ptr and cu.cuPointerGetAttribute(
         &ordinal, cu.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, result.ptr
@@ -282,6 +294,8 @@ cdef int read_torch(View result, str label) except -1:
         )
     if array.is_neg():
         raise TypeError(f"{label} is a lazily negated tensor; pass its .resolve_neg()")
+    if type(array) not in torch_types and is_hollow(array):
+        raise no_memory(label)
     try:
         if torch_exchange != NULL:
             torch_exchange.tensor_from_object(<void *>array, &tensor)
@@ -291,6 +305,17 @@ cdef int read_torch(View result, str label) except -1:
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{label} is not a dense tensor in memory: {error}") from None
     return read_tensor(result, label, &tensor)
+
+
+cdef bint is_hollow(object tensor) except -1:
+    """A view of a wrapper subclass adds its offset to the null pointer, and so hides it."""
+    if not tensor.numel() or not tensor._python_dispatch:
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size())
+    except RuntimeError:
+        return True
 
 
 cdef int read_capsule(View result, str label, object stream) except -1:
@@ -310,7 +335,8 @@ cdef int read_capsule(View result, str label, object stream) except -1:
     versioned = <dlpack.Versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
     if versioned.major != 1:
         raise TypeError(f"{label} speaks DLPack {versioned.major}; version 1 is supported")
-    result.readonly |= versioned.flags & dlpack.READ_ONLY
+    # What is written to a copy never reaches the producer's array.
+    result.readonly |= versioned.flags & (dlpack.READ_ONLY | dlpack.COPIED) != 0
     return read_tensor(result, label, &versioned.tensor)
 
 
@@ -320,7 +346,7 @@ cdef int read_tensor(View result, str label, dlpack.Tensor *tensor) except -1:
     if code is None:
         raise dtypes.unsupported(label, f"DLPack type {tensor.code} of {tensor.bits} bits")
     result.code = code
-    result.ptr = <size_t>tensor.data + tensor.byte_offset
+    result.ptr = 0 if tensor.data == NULL else <size_t>tensor.data + tensor.byte_offset
     result.device = device_of(label, tensor.device_type, tensor.device_id)
     result.ndim = checked_ndim(label, tensor.ndim)
     cdef int64_t itemsize = tensor.bits // 8, step = 1
@@ -328,4 +354,17 @@ cdef int read_tensor(View result, str label, dlpack.Tensor *tensor) except -1:
         result.extents[axis] = tensor.shape[axis]
         result.steps[axis] = itemsize * (step if tensor.strides == NULL else tensor.strides[axis])
         step *= tensor.shape[axis] or 1
+    return check_memory(result, label)
+
+
+cdef inline int check_memory(View result, str label) except -1:
+    if not result.ptr and 0 not in result.shape:
+        raise no_memory(label)
     return 0
+
+
+cdef no_memory(str label):
+    return ValueError(
+        f"{label} has no memory: its data pointer is null. Pass a real array, such as a DTensor's "
+        ".to_local(); under torch.compile, use cuda_kernels.torch"
+    )

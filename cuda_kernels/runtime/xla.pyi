@@ -1,11 +1,16 @@
+from collections.abc import Sequence
 from typing import Any
 
-from .launch import Launch
+from .programs import Program
 
 sites: dict[bytes, Any]
 HANDLERS: dict[str, object]
 
 class Filled:
     def __init__(
-        self, launch: Launch, params: bytes, slots: tuple[int, ...], zeroed: int
+        self,
+        program: Program,
+        numbers: dict[int, Any],
+        values: Sequence[Any],
+        operands: tuple[int, ...],
     ) -> None: ...

@@ -5,48 +5,57 @@ from libc.string cimport memcpy
 
 from . cimport devices
 from . cimport driver as cu
-from .launch cimport MAX_PARAMS, Launch
+from .programs cimport MAX_OPERANDS, MAX_SCALARS, Program
+from .scalars cimport Scalar
+from .views cimport view_number
 
 sites = {}  # by name, for as long as the process: XLA does not say when it drops a program
 
 
 cdef class Filled:
-    """A launch that lacks only its addresses.
+    """A program with its scalars, which lacks only XLA's buffers.
 
-    `slots` has the place in `params` for each of the call's buffers, or -1. If `zeroed` bytes
-    must be cleared first, the last buffer is the scratch.
+    `numbers` has the operands that are numbers, by index, and `operands` the index for each buffer.
+    Where the program has workspaces, one more buffer holds its counters and then its scratch.
     """
 
-    cdef Launch launch
-    cdef bytes params
-    cdef tuple slots
-    cdef size_t zeroed
+    cdef Program program
+    cdef size_t arrays[MAX_OPERANDS]
+    cdef Scalar scalars[MAX_SCALARS]
+    cdef tuple operands
 
-    def __init__(self, Launch launch not None, bytes params not None, tuple slots, size_t zeroed):
-        self.launch, self.params, self.slots, self.zeroed = launch, params, slots, zeroed
+    def __init__(self, Program program not None, dict numbers, values, tuple operands):
+        self.program, self.operands = program, operands
+        for index, number in numbers.items():
+            self.arrays[index] = view_number(number).ptr
+        for index, value in enumerate(values):
+            if type(value) is float:
+                self.scalars[<int>index].real = value
+            else:
+                self.scalars[<int>index].integer = value
 
     cdef int queue(self, Frame *frame, cu.CUstream stream) except -1:
-        cdef char params[MAX_PARAMS]
+        cdef Program program = self.program
+        cdef size_t arrays[MAX_OPERANDS]
         cdef size_t address = 0
-        cdef Py_ssize_t index, slot
-        if len(self.slots) != frame.arguments.count + frame.results.count:
+        cdef Py_ssize_t index, count = frame.arguments.count + frame.results.count
+        if count < len(self.operands) + (program.workspaces > 0):
             raise ValueError("the call has other buffers than it was traced with")
-        memcpy(params, <char *>self.params, len(self.params))
-        for index, slot in enumerate(self.slots):
+        memcpy(arrays, self.arrays, sizeof(arrays))
+        for index in range(count):
             address = address_of(frame, index)
             if address & 15:
                 raise ValueError(f"buffer {index} is not aligned to 16 bytes; pass a copy")
-            if slot >= 0:
-                memcpy(params + slot, &address, sizeof(address))
-        cdef bint pushed = self.launch.device.enter()
+            if index < len(self.operands):
+                arrays[self.operands[index]] = address
+        cdef bint pushed = program.first.device.enter()
         try:
-            if self.zeroed:
+            if program.counters:  # XLA lends the memory for one call alone
                 with nogil:
-                    cu.cuMemsetD8Async(address, 0, self.zeroed, stream)
-            self.launch.write_maps(params)
-            return self.launch.queue(params, stream)
+                    cu.cuMemsetD8Async(address, 0, program.counters, stream)
+            return program.queue(arrays, self.scalars, address, address + program.counters, stream)
         finally:
-            self.launch.device.leave(pushed)
+            program.first.device.leave(pushed)
 
 
 cdef size_t address_of(Frame *frame, Py_ssize_t index) noexcept:
@@ -65,12 +74,12 @@ cdef object site_of(Frame *frame):
     return site
 
 
-cdef void *run(Frame *frame, bint on_card, cu.CUstream stream) noexcept with gil:
+cdef void *run(Frame *frame, bint on_gpu, cu.CUstream stream) noexcept with gil:
     cdef Failure failure
     cdef Py_ssize_t count = frame.arguments.count + frame.results.count
     try:
         site = site_of(frame)
-        if not on_card:
+        if not on_gpu:
             site.run_on_host([address_of(frame, index) for index in range(count)])
         elif (filled := site.launches[devices.current()]) is not None:
             (<Filled?>filled).queue(frame, stream)
@@ -91,7 +100,7 @@ cdef bint answered(Frame *frame, uint32_t traits) noexcept nogil:
     return True
 
 
-cdef void *on_card(Frame *frame) noexcept nogil:
+cdef void *on_gpu(Frame *frame) noexcept nogil:
     cdef StreamQuery query
     if answered(frame, CAPTURABLE):
         return NULL
@@ -106,6 +115,6 @@ cdef void *on_host(Frame *frame) noexcept nogil:
 
 
 HANDLERS = {
-    "CUDA": PyCapsule_New(<void *>on_card, NULL, NULL),
+    "CUDA": PyCapsule_New(<void *>on_gpu, NULL, NULL),
     "cpu": PyCapsule_New(<void *>on_host, NULL, NULL),
 }

@@ -5,17 +5,20 @@ number comes twice, and a result that a call does not make is an empty tensor.
 """
 
 import inspect
+import itertools
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
-from .. import dispatch, dtypes
-from ..contract import Contract
-from ..deferred import Deferred
-from ..layout import Layout
-from ..ops.sample.generator import Lent
-from ..runtime import ops
+from ..core import dtypes
+from ..core.contract import Contract
+from ..core.layout import Layout
+from ..dispatch.deferred import GENERATOR_STATE, Deferred
+from ..dispatch.registry import Op, operation_of, plain
+from ..runtime import call, ops
+from ..runtime.generator import Lent
 
 _LIBRARY = torch.library.Library("cuda_kernels", "DEF")
 _TYPES = {"real": "float?", "integer": "int", "size": "int?", "flag": "bool"}  # or a name
@@ -32,17 +35,30 @@ def _fields(contract: Contract) -> dict[str, str]:
     return fields | {each.name: _TYPES.get(each.kind, "str?") for each in contract.scalars}
 
 
+def _free_name(op: Op, contract: Contract) -> str:
+    """A project's op is named after its project too, and may be loaded more than once."""
+    if getattr(ops, contract.name, None) is op:
+        return contract.name
+    stem = f"{contract.family.name}_{contract.name}"
+    names = (f"{stem}_{count}" if count else stem for count in itertools.count())
+    return next(name for name in names if not hasattr(torch.ops.cuda_kernels, name))
+
+
 class Custom:
     """What torch's dispatcher calls for one op."""
 
-    def __init__(self, name: str) -> None:
-        self.op, self.contract = getattr(ops, name), dispatch.named(name).contract
-        self.fields = _fields(self.contract)
+    def __init__(self, op: Op | str) -> None:
+        self.op = getattr(ops, op) if isinstance(op, str) else op
+        operation = operation_of(self.op)
+        self.contract, self.static = operation.contract, operation.definition.static
+        self.fields, self.name = _fields(self.contract), _free_name(self.op, self.contract)
+        self.generators = tuple(each.name for each in self.contract.inputs if each.generator)
         arguments = ", ".join(f"{kind} {field}" for field, kind in self.fields.items())
         results = ", ".join("Tensor" for _ in self.contract.outputs)
-        _LIBRARY.define(f"{name}({arguments}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, self.run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"cuda_kernels::{name}", self.pretend, lib=_LIBRARY)
+        schema = f"{self.name}({arguments}) -> ({results})"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(self.name, self.run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"cuda_kernels::{self.name}", self.pretend, lib=_LIBRARY)
 
     def arguments(self, values: tuple[Any, ...]) -> dict[str, Any]:
         given = dict(zip(self.fields, values, strict=True))
@@ -51,63 +67,74 @@ class Custom:
                 given[each.name] = number
         return given
 
-    def padded(self, results: list[Any], like: Any) -> Any:
-        results += [like.new_empty(0) for _ in self.contract.outputs[len(results) :]]
+    def padded(self, made: dict[str, Any], like: Any) -> Any:
+        names = (each.name for each in self.contract.outputs)
+        results = [made[name] if name in made else like.new_empty(0) for name in names]
         return tuple(results) if len(results) > 1 else results[0] if results else None
 
     def run(self, *values: Any) -> Any:
         given = self.arguments(values)
-        if (seed := given.get("rng")) is not None:
-            given["rng"] = Lent(torch.nn.functional.pad(seed, (0, 2)).view(torch.uint64))
+        for name in self.generators:
+            if (seed := given[name]) is not None:
+                given[name] = Lent(torch.nn.functional.pad(seed, (0, 2)).view(torch.uint64))
         returned = self.op(**given)
         results = zip(
             self.contract.outputs,
             returned if isinstance(returned, tuple) else [returned],
             strict=False,
         )
-        made = [result for each, result in results if given.get(each.given or "") is None]
-        return self.padded(made, values[0])
+        made = {each.name: one for each, one in results if given.get(each.given or "") is None}
+        return self.padded(made, next(filter(torch.is_tensor, values)))
 
     def pretend(self, *values: Any) -> Any:
         """Check the call and make results without data. Sizes may be symbols."""
-        deferred = Deferred(self.op, **self.arguments(values))
-        layouts = {
-            name: Layout.contiguous(dtypes.named(each.dtype, deferred.label(name)), (*each.shape,))
-            for name, each in deferred.inputs.items()
-            if isinstance(each, torch.Tensor)
+        deferred, layouts = Deferred(self.op, **self.arguments(values)), {}
+        for each in self.contract.inputs:
+            if isinstance(tensor := deferred.inputs.get(each.name), torch.Tensor):
+                axes = dict(enumerate(each.axes, tensor.ndim - len(each.axes)))
+                shape = (
+                    int(n) if axes.get(i) in self.static else n for i, n in enumerate(tensor.shape)
+                )
+                dtype = dtypes.named(tensor.dtype, deferred.label(each.name))
+                layouts[each.name] = (
+                    GENERATOR_STATE if each.generator else Layout.contiguous(dtype, (*shape,))
+                )
+        checked, like = deferred.bind(layouts), next(filter(torch.is_tensor, values))
+        made = {
+            each.name: like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
+            for each in checked.contract.outputs
+            if (layout := checked.given[each.name])
         }
-        if self.contract.name == "hadamard" and layouts["x"].shape:  # its width cannot be a symbol
-            *leading, width = layouts["x"].shape
-            layouts["x"] = Layout.contiguous(layouts["x"].dtype, (*leading, int(width)))
-        if "rng" in layouts:
-            layouts["rng"] = Layout.contiguous("uint64", (3,))
-        call = deferred.bind(layouts)
-        made = [
-            values[0].new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
-            for each in call.contract.outputs
-            if (layout := call.given[each.name])
-        ]
-        return self.padded(made, values[0])
+        return self.padded(made, like)
 
 
-def _function(name: str) -> Callable[..., Any]:
-    """Wrap a custom op in the plain op's signature, in Python that Dynamo can follow."""
-    custom = Custom(name)
-    op, fields, contract = custom.op, tuple(custom.fields), custom.contract
-    registered = getattr(torch.ops.cuda_kernels, name).default
-    signature = inspect.signature(op)
-    kept = [p for p in signature.parameters.values() if p.name not in ("out", "stream", "rng")]
+def _is_explaining() -> bool:
+    return bool((request := call.current_request()) and request.explain)
+
+
+def wrap(op: Op) -> Callable[..., Any]:
+    """Make a custom op of an op, such as a project's. Call this outside `torch.compile`."""
+    return _function(plain(op))
+
+
+@cache
+def _function(op: Op) -> Callable[..., Any]:
+    """Give a custom op the plain op's signature, in Python that Dynamo can follow."""
+    custom = Custom(op)
+    fields, contract, generators = tuple(custom.fields), custom.contract, custom.generators
+    name, registered = contract.name, getattr(torch.ops.cuda_kernels, custom.name).default
+    parameters = inspect.signature(op).parameters.values()
+    kept = [each for each in parameters if each.name not in ("out", "stream", *generators)]
     names = tuple(each.name for each in kept)
     positional = tuple(each.name for each in kept if each.kind != each.KEYWORD_ONLY)
     defaults = {each.name: each.default for each in kept if each.default is not each.empty}
     numbers = tuple(each.name for each in contract.inputs if each.number)
     typed = tuple(each.name for each in contract.scalars if each.kind == "dtype")
     first = contract.inputs[0].name
-    last = contract.outputs[-1] if contract.outputs else None
-    when, stand_in = (last.when, last.given) if last else (None, None)
+    outputs = tuple((each.given, each.when) for each in contract.outputs)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if name != "sample" and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and (not generators or _is_explaining()):
             return op(*args, **kwargs)  # the same, without the dispatcher's cost
         given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
         unknown = [key for key in kwargs if key not in names[len(args) :]]
@@ -119,25 +146,31 @@ def _function(name: str) -> Callable[..., Any]:
                     f"{name}: {key} requires a gradient, which these ops do not compute; "
                     "pass its .detach() or call under torch.no_grad()"
                 )
-        passed = given.get(stand_in) if stand_in else None
+        passed = [given[stand_in] if stand_in else None for stand_in, _ in outputs]
         for key in numbers:
             if not isinstance(given[key], torch.Tensor):
                 given[key], given[key + _NUMBER] = None, given[key]
         for key in typed:
             if isinstance(given[key], torch.dtype):
                 given[key] = str(given[key]).removeprefix("torch.")
-        if name == "sample":
+        for key in generators:
             if not isinstance(given[first], torch.Tensor):
-                raise TypeError(f"sample: {first} must be a tensor")
-            given["rng"] = torch.randint(2**63 - 1, (1,), device=given[first].device)
-        results = registered(*[given.get(key) for key in fields])
-        if passed is not None:
-            return results[0], passed
-        return results[0] if when and not given[when] else results
+                raise TypeError(f"{name}: {first} must be a tensor")
+            given[key] = torch.randint(2**63 - 1, (1,), device=given[first].device)
+        made = registered(*[given.get(key) for key in fields])
+        if len(outputs) < 2:
+            return passed[0] if passed and passed[0] is not None else made
+        results = [
+            made[index] if passed[index] is None else passed[index]
+            for index, (_, when) in enumerate(outputs)
+            if not when or given[when]
+        ]
+        return tuple(results) if len(results) > 1 else results[0]
 
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = op.__doc__, __package__
+    vars(function)["_plain"] = op
     return function
 
 
-OPS = {name: _function(name) for name in ops.__all__}
+OPS = {name: wrap(getattr(ops, name)) for name in ops.__all__}

@@ -1,4 +1,4 @@
-"""A block of diffusers' LTX-Video transformer, with its gates and residuals in the products."""
+"""A block of diffusers' LTX-Video transformer, with its gates and residuals in GEMM epilogues."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

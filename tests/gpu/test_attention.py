@@ -9,7 +9,7 @@ from support.attention import E4, assert_attends, dense, offsets
 from support.numerics import FLOATS, assert_rounds_from, exact_results, normal, rounded
 
 import cuda_kernels as ck
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core.dtypes import exact
 
 pytestmark = pytest.mark.gpu
 REGIMES = ("hopper", "mma", "general")
@@ -161,7 +161,7 @@ def test_awkward_layouts(dtype):
     check(q, k, v, offsets=[0, 0, 0, 4, 0], out_dtype="float32")
 
 
-def test_no_keys_and_the_oldest_cards_code():
+def test_no_keys_and_the_oldest_gpus_code():
     q, k, v = dense(2, 70, 90, 2, 1, 256, "float16")
     assert not check(q, k[:, :0], v[:, :0])[0].any()
     with ck.force(like="sm_75"):
@@ -249,3 +249,18 @@ def test_exact_allocations(regime, dtype):
     assert_attends(ck.attention, y.numpy(), q, k, v, mask=mask)
     assert_attends(ck.varlen_attention, packed.numpy(), q[0], k[0], v[0], *starts)
     assert np.array_equal(ck.merge_attention(y, lse, y, lse)[0].numpy(), y.numpy())
+
+
+@pytest.mark.parametrize("regime", ["hopper", "mma", "general"])
+@pytest.mark.parametrize(("dtype", "queries"), [("int64", 1), ("uint8", 150), ("int32", 150)])
+def test_an_integer_mask_is_boolean(regime, dtype, queries):
+    if regime == "hopper" and ck.runtime.devices.get(0).card.capability != 90:
+        pytest.skip("this regime needs sm_90")
+    qkv, mask = dense(2, 150, 150, 4, 2, 64), normal((2, 1, queries, 150), seed=5) > 0
+    whole = mask.astype(dtype) << (8 * np.dtype(dtype).itemsize - 2)
+    with ck.force(regime):
+        got, wanted = (
+            ck.attention(*map(ck.to_device, qkv), mask=ck.to_device(m)) for m in (whole, mask)
+        )
+    assert got.numpy().tobytes() == wanted.numpy().tobytes()
+    assert_attends(ck.attention, got.numpy(), *qkv, mask=mask)

@@ -1,4 +1,4 @@
-"""A project's kernels on the card, and the faults that `check` must find in them."""
+"""A project's kernels on the GPU, and the faults that `check` must find in them."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.numerics import assert_rounds_from, normal
-from support.projects import command, edit, run, starter
+from support.projects import command, edit, run, starter, use_plan
 
 import cuda_kernels as ck
 from cuda_kernels import author
@@ -111,8 +111,12 @@ def test_a_planted_fault_is_found_and_replayed(folder, fault):
 )
 def test_a_fault_that_may_leave_no_trace(folder, old, new, tool):
     edit(folder / "kernels.cu", old, new)
-    edit(folder / "cases.py", "(1000, 1, 7, 8, 9, 255, 1024, 1025, 4096, 4099, 20000)", "(4096,)")
-    edit(folder / "cases.py", "(7, 1, 300)", "(2,)")
+    edit(
+        folder / "definition.py",
+        "(1000, 1, 7, 8, 9, 255, 1024, 1025, 4096, 4099, 20000)",
+        "(4096,)",
+    )
+    edit(folder / "definition.py", "(7, 1, 300)", "(2,)")
     (found,) = (f for f in author.check(folder, replays=folder).failures if f.aspect == tool)
     assert found.regime == "block" or tool == "memcheck"
     assert f"{tool:<11} FAILED" in command("replay", found.replay, status=1)
@@ -147,7 +151,7 @@ CK_ROW_KERNEL(unit_rows, Params) {
     edit(folder / "contract.h", "Leading leading;", "Rows rows;")
     edit(folder / "contract.h", 'shape="n",', 'shape="... n", broadcast=True,')
     edit(
-        folder / "plan.py",
+        folder / "definition.py",
         "    op, rows",
         "    return author.plan_row_kernel(call, target, reduces=True)\n    op, rows",
     )
@@ -180,6 +184,20 @@ def test_tune_judges_its_candidates_and_bench_runs(folder):
     assert result["operations"] == 2 * 1024 * 4096**2 and result["regime"] == "hopper"
 
 
+@pytest.mark.parametrize(
+    "fault", ["y += 1ll << 40;", "while (clock64()) {}"], ids=["crash", "hang"]
+)
+def test_tune_outlives_a_candidate_that_faults(folder, fault):
+    planted = f"if (Threads == 1024 && Team == 32) {{ {fault} }} float squares = 0.0f;"
+    edit(folder / "kernels.cu", "float squares = 0.0f;", planted)
+    program = (
+        "import sys; from cuda_kernels.author import cli, trials; trials.PATIENCE = 3;"
+        "sys.exit(cli.main(['tune', '--dry-run', '--budget', '200', '--size', 'rows=4096']))"
+    )
+    printed = run("-c", program, cwd=folder, timeout=200)
+    assert "dropped warp threads=1024" in printed and "timed 8 of 8" in printed
+
+
 WITHOUT = "import runpy, sys; sys.modules.update(torch=None, triton=None); sys.argv.pop(0);"
 
 
@@ -193,8 +211,9 @@ def test_a_gluon_kernel_without_triton_and_in_a_project(folder):
 
     (folder / "kernels.cu").unlink()
     shutil.copy(EXAMPLES / "gluon_plan.py", folder / "plan.py")
-    edit(folder / "cases.py", ', "weight": data.normal(n)', "")
-    edit(folder / "cases.py", "(1000, 1, 7", "(1008, 16, 7")
+    use_plan(folder)
+    edit(folder / "definition.py", ', "weight": data.normal(n)', "")
+    edit(folder / "definition.py", "(1000, 1, 7", "(1008, 16, 7")
     report = author.check(folder, dtypes=["float16"], replays=folder, sanitize=False)
     assert_qualified(report)
     assert "the plan refuses" in str(report)

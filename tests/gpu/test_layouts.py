@@ -10,8 +10,8 @@ from support.guarded import Guarded, check
 from support.numerics import FLOATS, assert_within_bound, normal
 
 import cuda_kernels as ck
-from cuda_kernels import dispatch
-from cuda_kernels.rows import planner
+from cuda_kernels.dispatch import registry
+from cuda_kernels.engines.rows import planner
 
 pytestmark = pytest.mark.gpu
 
@@ -84,7 +84,7 @@ def test_seven_unmergeable_axes():
 
 
 def overwrites(case):
-    return [each.may_be for each in dispatch.named(case.op.__name__).contract.outputs]
+    return [each.may_be for each in registry.named(case.op.__name__).contract.outputs]
 
 
 @pytest.mark.parametrize(

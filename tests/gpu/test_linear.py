@@ -9,7 +9,7 @@ from support.numerics import FLOATS, normal, rounded
 from support.products import E4, E5, assert_product, everything, matrix, whole
 
 import cuda_kernels as ck
-from cuda_kernels.dtypes import exact, numpy_dtype
+from cuda_kernels.core.dtypes import exact, numpy_dtype
 
 pytestmark = pytest.mark.gpu
 every_regime = pytest.mark.parametrize("regime", products.REGIMES)

@@ -7,7 +7,7 @@ from support.attention import E4, E5, assert_attends, cache, offsets
 from support.numerics import assert_rounds_from, normal
 
 import cuda_kernels as ck
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core.dtypes import exact
 
 pytestmark = pytest.mark.gpu
 every_regime = pytest.mark.parametrize("regime", ["decode", "mma", "general"])

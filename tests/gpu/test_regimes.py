@@ -39,7 +39,7 @@ def test_exact_allocations(case, regime, width):
 
 @pytest.mark.parametrize("case", cases.CASES)
 @pytest.mark.parametrize(("dtype", "width"), [("float16", 1027), ("bfloat16", 40000)])
-def test_code_of_the_oldest_card(case, dtype, width):
+def test_code_of_the_oldest_gpu(case, dtype, width):
     args, kwargs = case.arguments((5, width), dtype)
     with ck.force(like="sm_75"):
         check(case.op, *args, **kwargs)

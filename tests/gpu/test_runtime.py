@@ -1,4 +1,4 @@
-"""DeviceArray, streams, graphs, threads and memory on a real card."""
+"""DeviceArray, streams, graphs, threads and memory on a real GPU."""
 
 import gc
 import os
@@ -98,7 +98,7 @@ def test_graph_replays_and_keeps_its_arrays():
     assert not any(each.numpy().any() for each in reusers)
 
 
-def test_an_error_in_a_capture_leaves_the_card_usable():
+def test_an_error_in_a_capture_leaves_the_gpu_usable():
     array = ck.zeros(8)
     with pytest.raises(ValueError, match="graph cannot record"), ck.Graph():
         array.numpy()

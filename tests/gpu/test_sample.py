@@ -6,7 +6,7 @@ from support import guarded
 from support.numerics import FLOATS, normal
 
 import cuda_kernels as ck
-from cuda_kernels.dtypes import exact
+from cuda_kernels.core.dtypes import exact
 from cuda_kernels.ops.sample.reference import probabilities
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from support.guarded import check, run
 from support.numerics import normal, rounded
 
 import cuda_kernels as ck
-from cuda_kernels import dtypes
+from cuda_kernels.core import dtypes
 
 pytestmark = pytest.mark.gpu
 every_regime = pytest.mark.parametrize(("regime", "width"), cases.REDUCING.items())

@@ -1,1 +1,1 @@
-"""The examples and the frameworks. Most tests run on the host, and again on a card."""
+"""The examples and the frameworks. Most tests run on the host, and again on a GPU."""

@@ -23,10 +23,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.fixture(
     params=[
         pytest.param(False, id="host", marks=pytest.mark.one_major),
-        pytest.param(True, id="card", marks=pytest.mark.gpu),
+        pytest.param(True, id="gpu", marks=pytest.mark.gpu),
     ]
 )
-def on_card(request):
+def on_gpu(request):
     return request.param
 
 
@@ -37,19 +37,19 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def torch(on_card):
+def torch(on_gpu):
     module = pytest.importorskip("torch")
-    if on_card and not module.cuda.is_available():
+    if on_gpu and not module.cuda.is_available():
         pytest.skip("this torch is built without CUDA")
     return module
 
 
 @pytest.fixture
-def example(on_card):
+def example(on_gpu):
     """Run an example as a user would, but `without` some packages, and return what it prints."""
 
     def run(name, *arguments, without="torch", fails=False):
-        hidden = {} if on_card else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+        hidden = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
         result = subprocess.run(
             [sys.executable, "-c", WITHOUT, without, EXAMPLES / name, *map(str, arguments)],
             cwd=EXAMPLES,

@@ -10,8 +10,8 @@ from checkpoint import Checkpoint, ModelError  # noqa: E402
 from embed import MODEL, SENTENCES, Encoder  # noqa: E402
 
 
-def test_minilm(on_card):
-    xp, source = pytest.importorskip("cupy" if on_card else "numpy"), Checkpoint(MODEL)
+def test_minilm(on_gpu):
+    xp, source = pytest.importorskip("cupy" if on_gpu else "numpy"), Checkpoint(MODEL)
     library = pytest.importorskip("sentence_transformers")
     sentences = [*SENTENCES, "", "Ça va, 世界?", "word by word, " * 90]  # the last is truncated
     wanted = library.SentenceTransformer(str(source.folder), device="cpu").encode(sentences)
@@ -31,6 +31,6 @@ def test_another_pooling_is_refused(tmp_path):
         Encoder(Checkpoint(str(tmp_path)), np)
 
 
-def test_the_example(example, on_card):
+def test_the_example(example, on_gpu):
     printed = example("embed.py")
-    assert " 1.00  0.75 " in printed and ("No usable GPU" in printed) != on_card
+    assert " 1.00  0.75 " in printed and ("No usable GPU" in printed) != on_gpu

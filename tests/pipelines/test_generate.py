@@ -48,7 +48,7 @@ def compare(torch, judge, model, prompts, count):
     for step in range(count - 1):
         batch.seek(step)
         logits.append(batch.decode(batch.indices(tokens[:, step])))
-    logits = np.stack([each.numpy() if model.on_card else each for each in logits], 1)
+    logits = np.stack([each.numpy() if model.on_gpu else each for each in logits], 1)
     assert np.array_equal(logits.argmax(-1), tokens)
 
     with torch.no_grad():
@@ -62,7 +62,7 @@ def compare(torch, judge, model, prompts, count):
     assert clear.mean() > 0.2 and np.array_equal(tokens[clear], wanted.argmax(-1)[clear])
 
 
-def test_smollm2(torch, on_card):
+def test_smollm2(torch, on_gpu):
     transformers = pytest.importorskip("transformers")
     source = Checkpoint(MODEL)
     judge = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype="float32")
@@ -72,9 +72,9 @@ def test_smollm2(torch, on_card):
     for text, ids in zip(texts, prompts, strict=True):
         turn = [{"role": "user", "content": text}]
         assert ids == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-    judge.to("cuda" if on_card else "cpu")
-    for dtype in BOUNDS if on_card else ["float16"]:
-        compare(torch, judge, Llama(source, on_card, dtype), prompts, 30 if on_card else 3)
+    judge.to("cuda" if on_gpu else "cpu")
+    for dtype in BOUNDS if on_gpu else ["float16"]:
+        compare(torch, judge, Llama(source, on_gpu, dtype), prompts, 30 if on_gpu else 3)
 
 
 def random_model(torch, folder, kind):
@@ -89,15 +89,15 @@ def random_model(torch, folder, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_other_configs(torch, on_card, kind, tmp_path):
+def test_other_configs(torch, on_gpu, kind, tmp_path):
     judge = random_model(torch, tmp_path, kind)
     prompts = [np.random.default_rng(n).integers(0, 100, n).tolist() for n in (1, 16, 33)]
-    compare(torch, judge, Llama(Checkpoint(str(tmp_path)), on_card, "float32"), prompts, 20)
+    compare(torch, judge, Llama(Checkpoint(str(tmp_path)), on_gpu, "float32"), prompts, 20)
 
 
-def test_draws_repeat_with_their_seed(torch, on_card, tmp_path):
+def test_draws_repeat_with_their_seed(torch, on_gpu, tmp_path):
     random_model(torch, tmp_path, "llama")
-    model = Llama(Checkpoint(str(tmp_path)), on_card, "float32")
+    model = Llama(Checkpoint(str(tmp_path)), on_gpu, "float32")
     first, again, other = (
         np.stack(list(generate(model, [[1], [1]], 20, rng=ck.Generator(seed))))
         for seed in (1, 1, 2)
@@ -148,8 +148,8 @@ def test_damaged_files(saved, tmp_path, keep):
         Checkpoint(str(tmp_path))
 
 
-def test_the_demo(example, on_card, tmp_path):
+def test_the_demo(example, on_gpu, tmp_path):
     printed = example("generate.py")
-    assert "Paris" in printed and ("No usable GPU" in printed) != on_card
+    assert "Paris" in printed and ("No usable GPU" in printed) != on_gpu
     complaint = example("generate.py", "--model", tmp_path, fails=True)
     assert "config.json" in complaint and "Traceback" not in complaint

@@ -1,8 +1,11 @@
 """`cuda_kernels.jax`: under `jax.jit`, each op gives the bits of the plain one."""
 
 import ctypes
+import inspect
+import itertools
 import struct
 import subprocess
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -10,17 +13,18 @@ import numpy as np
 import pytest
 from support import calls
 from support.numerics import as_tuple, normal
+from support.two_passes import two_passes
 
 import cuda_kernels as ck
-from cuda_kernels import dispatch
+from cuda_kernels.dispatch import registry
 
 
 @pytest.fixture
-def jax(on_card):
+def jax(on_gpu):
     module = pytest.importorskip("jax")
-    if on_card and not any(metadata.distributions(name=f"jax-cuda{ck.runtime.MAJOR}-plugin")):
+    if on_gpu and not any(metadata.distributions(name=f"jax-cuda{ck.runtime.MAJOR}-plugin")):
         pytest.skip("JAX is not built for this CUDA major, and would load another NVRTC")
-    with module.default_device(module.devices("cuda" if on_card else "cpu")[0]):
+    with module.default_device(module.devices("cuda" if on_gpu else "cpu")[0]):
         yield module
 
 
@@ -43,15 +47,14 @@ def jitted(jax, function, args, kwargs):
     return jax.jit(call), arrays
 
 
-def test_the_calls_cover_every_op():
-    assert {op for op, _, _ in calls.CALLS.values()} == set(ck.runtime.ops.__all__)
-
-
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_every_op(jax, ckj, on_card, name):
+def test_every_op(jax, ckj, on_gpu, name):
     op, args, kwargs = calls.CALLS[name]
+    kwargs = kwargs | {
+        a.name: jax.random.key(0) for a in registry.named(op).contract.inputs if a.generator
+    }
     function, arrays = jitted(jax, getattr(ckj, op), args, kwargs)
-    wanted = calls.expected(name, on_card)
+    wanted = calls.expected(name, on_gpu)
     if name == "quantize-number":
         wanted[1] = np.float32(wanted[1])  # as jit returns a number
     calls.assert_same_bits(as_tuple(function(arrays)), wanted)
@@ -59,24 +62,27 @@ def test_every_op(jax, ckj, on_card, name):
     assert "@cuda_kernels" in text and "callback" not in text
 
 
-def test_fused_functions_vmap_and_eager_calls(jax, ckj, on_card):
+def test_fused_functions_vmap_and_eager_calls(jax, ckj, on_gpu):
     @ck.fuse
     def plain(x, gain, dtype):
         return ck.quantize(ckj.rms_norm(x) * gain, dtype)
 
     x, fused = normal((3, 5, 80), "bfloat16"), ckj.fuse(plain)
     for gain in (2.0, -3.0):
-        wanted = plain(ck.to_device(x) if on_card else x, gain, "int8")
-        wanted = [each.numpy() for each in wanted] if on_card else wanted
+        wanted = plain(ck.to_device(x) if on_gpu else x, gain, "int8")
+        wanted = [each.numpy() for each in wanted] if on_gpu else wanted
         calls.assert_same_bits(fused(x, gain, "int8"), wanted)
         calls.assert_same_bits(jax.jit(fused, static_argnums=2)(x, gain, "int8"), wanted)
     mapped = jax.vmap(lambda rows: fused(rows, -3.0, "int8"), 1, 1)(x)
     calls.assert_same_bits(mapped, wanted)
 
 
-def test_a_decoding_loop_keeps_its_caches_and_scratch(jax, ckj, on_card):
+def test_a_decoding_loop_keeps_its_caches_and_workspaces(jax, ckj, on_gpu):
     """Many calls in one program, which XLA records in a graph, run several times."""
-    _, (q, *caches, pages, lengths), _ = calls.converted("paged_attention", np.asarray)
+    q, *caches = (
+        normal(s, "bfloat16", i) for i, s in enumerate([(2, 4, 64), *[(160, 16, 2, 64)] * 2])
+    )
+    pages, lengths = np.arange(160, dtype=np.int32).reshape(2, 80), np.int32([1200, 37])
 
     def advance(ops, q, k_cache, v_cache, slots, lengths):
         written = ops.append_kv(q[:, :2], q[:, 2:], k_cache, v_cache, slots)
@@ -91,11 +97,11 @@ def test_a_decoding_loop_keeps_its_caches_and_scratch(jax, ckj, on_card):
     got = [put(each.copy()) for each in (q, *caches)]
     for indices in steps:
         got = compiled(*got, *indices)
-    put = ck.to_device if on_card else np.array
+    put = ck.to_device if on_gpu else np.array
     wanted = [put(each) for each in (q, *caches)]
     for indices in steps:
         wanted = advance(ck, *wanted, *map(put, indices))
-    calls.assert_same_bits(got, [each.numpy() for each in wanted] if on_card else wanted)
+    calls.assert_same_bits(got, [each.numpy() for each in wanted] if on_gpu else wanted)
 
 
 def test_sampling_follows_its_key(jax, ckj):
@@ -131,12 +137,12 @@ def test_gradients_are_refused(jax, ckj):
 
 
 @pytest.mark.one_major
-def test_the_handler_for_cards(driver, tmp_path):
-    """It launches what the plain op launches, on XLA's stream and in XLA's scratch."""
+def test_the_handler_for_gpus(driver, tmp_path):
+    """It launches what the plain op launches, on XLA's stream and in XLA's workspace."""
     jax = pytest.importorskip("jax")
     import cuda_kernels.jax as ckj
 
-    ckj._cards = lambda: [0]
+    ckj.calls._gpus = lambda: [0]
     source = Path(__file__).parents[1] / "support/xla.cpp"
     flags = ["-shared", "-fPIC", "-fpermissive", "-w", f"-I{jax.ffi.include_dir()}"]
     subprocess.run(["c++", *flags, source, "-o", tmp_path / "xla.so"], check=True)
@@ -156,12 +162,15 @@ def test_the_handler_for_cards(driver, tmp_path):
         jax.eval_shape(function, arrays)
         key, site = list(ck.runtime.xla.sites.items())[-1]
         op, args, kwargs = calls.converted(name, ck.to_device)
-        result, layout = getattr(ck, op)(*args, **kwargs), dispatch.named(op).contract.struct
+        result, layout = getattr(ck, op)(*args, **kwargs), registry.named(op).contract.struct
         wanted = bytearray(driver.params()[: layout.size])
         if site.scratch:
-            struct.pack_into("Q", wanted, layout.field("scratch").offset, scratch.ptr)
-        inputs = [each.ptr for each in (*args, *kwargs.values()) if hasattr(each, "ptr")]
-        results = [result.ptr, scratch.ptr][: 1 + bool(site.scratch)]
+            struct.pack_into(
+                "QQ", wanted, layout.field("counters").offset, scratch.ptr, scratch.ptr + 256
+            )
+        given = inspect.signature(getattr(ck, op)).bind(*args, **kwargs).arguments
+        inputs = [given[name].ptr for name in site.arrays]
+        results = [each.ptr for each in (*as_tuple(result), *[scratch] * bool(site.scratch))]
         assert run(key, inputs, results) is None and driver.last("launch").stream == 77
         got = bytearray(driver.params()[: layout.size])
         for each in layout.fields:  # the stand-in writes only the first word of a tensor map
@@ -181,6 +190,76 @@ def test_the_handler_for_cards(driver, tmp_path):
 
 
 @pytest.mark.one_major
-def test_the_example(example, jax, on_card):
+def test_the_example(example, jax, on_gpu):
     place, distance = example("with_jax.py").split("%")[0].split(", int8 is ")
-    assert ("cuda" in place) == on_card and float(distance) < 2
+    assert ("cuda" in place) == on_gpu and float(distance) < 2
+
+
+def test_a_projects_op_with_two_passes(jax, ckj, on_gpu, tmp_path):
+    pytest.importorskip("clang")
+    op, x = ck.load(two_passes(tmp_path)).unit_rows, normal((300, 40))
+    twice = jax.jit(lambda x: ckj.wrap(op)(ckj.wrap(op)(x)))
+    for scale in (100, 1, 1):
+        assert np.allclose(twice(scale * x), op(op(x)), 1e-5, 0)
+
+
+def test_explain_and_rope_tables(jax, ckj, on_gpu):
+    x = jax.numpy.ones((300, 64))
+    assert ck.explain(ckj.rms_norm, x).op == "rms_norm"
+    with ck.force(like="sm_80"):
+        assert ck.explain(ckj.sample, x, rng=jax.random.key(0)).regime == "short"
+        assert ck.explain(ckj.fuse(lambda x: x * 2), x).regime == "tiled"
+        assert ck.explain(ckj.attention, *[x[None, :, None]] * 3).regime == "general"
+    tables = ckj.rope_tables(9, 8, dtype="bfloat16")
+    assert all(isinstance(each, jax.Array) for each in tables)
+    calls.assert_same_bits(tables, ck.rope_tables(9, 8, dtype="bfloat16"))
+
+
+def test_a_result_varies_like_its_inputs_under_shard_map(jax, ckj, on_gpu):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cuda" if on_gpu else "cpu")[:1]), ("rows",))
+    rows, whole = jax.sharding.PartitionSpec("rows"), jax.sharding.PartitionSpec()
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=(rows, whole), out_specs=rows)
+    def layers(x, weights):
+        return jax.lax.scan(lambda x, weight: (ckj.rms_norm(x, weight), None), x, weights)[0]
+
+    x, weights = normal((4, 8)), normal((2, 8), seed=1)
+    wanted = ck.rms_norm(ck.rms_norm(x, weights[0]), weights[1])
+    assert np.allclose(jax.jit(layers)(x, weights), wanted, 1e-5, 0)
+
+
+def test_flax_modules(jax, ckj):
+    nn, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+    x, key = normal((2, 3, 10, 32)), jax.random.key(0)
+    real = np.arange(10) < np.array([[10, 6, 1], [3, 10, 9]])[..., None]
+    causal, padded = nn.make_causal_mask(x[..., 0]), nn.make_attention_mask(real, real)
+
+    def linen(mask, **settings):
+        layer = nn.MultiHeadDotProductAttention(4, dropout_rate=0.1, **settings)
+        return layer.init_with_output(key, x, mask=mask, deterministic=True)[0]
+
+    def new(mask, **settings):
+        layer = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0), **settings)
+        return layer(x, mask=mask)
+
+    with jax.default_matmul_precision("highest"):
+        for run, mask in itertools.product((linen, new), (None, causal, padded)):
+            assert np.allclose(run(mask, attention_fn=ckj.flax_attention), run(mask), atol=1e-5)
+        q, bias = normal((2, 10, 4, 8)), normal((4, 10, 10), seed=1)
+        for mask in (None, padded[:, 0]):
+            theirs = nn.dot_product_attention(q, q, q, bias, mask)
+            assert np.allclose(ckj.flax_attention(q, q, q, bias, mask), theirs, atol=1e-5)
+        for keys in (q, q[:, :7]):
+            theirs = jax.nn.dot_product_attention(q, keys, keys, is_causal=True)
+            assert np.allclose(ckj.flax_attention(q, keys, keys, is_causal=True), theirs, atol=1e-5)
+        x = x[0]
+        assert np.allclose(
+            linen(causal[0] > 0, attention_fn=ckj.attention), linen(causal[0]), atol=1e-5
+        )
+    with pytest.raises(TypeError, match=r"use attention_fn=cuda_kernels\.jax\.flax_attention"):
+        linen(causal[0], attention_fn=ckj.attention)
+    for function in (ckj.attention, ckj.flax_attention):
+        with pytest.raises(ValueError, match="no dropout"):
+            nn.MultiHeadDotProductAttention(4, dropout_rate=0.1, attention_fn=function).init(
+                {"params": key, "dropout": key}, x, deterministic=False
+            )

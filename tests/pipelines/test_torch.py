@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from support import calls
 from support.numerics import as_tuple
+from support.two_passes import two_passes
 
+import cuda_kernels as ck
 from benchmarks import video
 
 pytestmark = [pytest.mark.one_major, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -20,19 +22,19 @@ def ckt(torch):
 
 
 @pytest.fixture
-def device(on_card):
-    return "cuda" if on_card else "cpu"
+def device(on_gpu):
+    return "cuda" if on_gpu else "cpu"
 
 
 @pytest.fixture
-def compiled(torch, on_card):
+def compiled(torch, on_gpu):
     """On the host, Inductor would add only a long wait for the C++ compiler."""
-    backend = "inductor" if on_card else "aot_eager"
+    backend = "inductor" if on_gpu else "aot_eager"
     return lambda function, **more: torch.compile(function, fullgraph=True, backend=backend, **more)
 
 
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_card, name):
+def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_gpu, name):
     def tensor(array):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name)).to(device)
@@ -47,8 +49,8 @@ def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_card, 
     function = getattr(ckt, op)
     returned = compiled(lambda args: function(*args, **kwargs), dynamic=True)(args)
     got = [] if returned is None else list(as_tuple(returned))
-    got += args[-3:-1] if op.endswith("append_kv") else []
-    wanted = calls.expected(name, on_card)
+    got += calls.changed(op, args)
+    wanted = calls.expected(name, on_gpu)
     calls.assert_same_bits([array(*pair) for pair in zip(got, wanted, strict=True)], wanted)
 
 
@@ -172,8 +174,8 @@ def test_injection_into_ltx(torch, ckt, compiled, device, per_token):
     assert torch.equal(model(**given)[0], before)
 
 
-@pytest.mark.parametrize("on_card", [False])
-def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_card):
+@pytest.mark.parametrize("on_gpu", [False])
+def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_gpu):
     from video_step import RandomWeights
 
     for change, message in [
@@ -193,7 +195,42 @@ def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_card):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("on_card", [True])
-def test_the_example(example, on_card):
+@pytest.mark.parametrize("on_gpu", [True])
+def test_the_example(example, on_gpu):
     printed = example("with_torch.py", "--backend", "aot_eager", without="")
     assert "on cuda" in printed and "is Paris." in printed and "Undone: True" in printed
+
+
+def test_a_projects_op_with_two_passes(torch, ckt, compiled, device, tmp_path):
+    pytest.importorskip("clang")
+    folder, x = two_passes(tmp_path), torch.randn(300, 40, device=device)
+    for op in (ck.load(folder).unit_rows, ck.load(folder).unit_rows):
+        wrapped = ckt.wrap(op)
+        assert ckt.wrap(wrapped) is wrapped and ck.explain(wrapped, x).op == "unit_rows"
+        got = compiled(lambda x, f=wrapped: f(f(x) + 1), dynamic=True)(x)
+        assert torch.equal(got, op(op(x) + 1))
+    assert ck.explain(ckt.sample, x).op == "sample"
+    with pytest.raises(TypeError, match="is a fused function"):
+        ckt.wrap(ck.fuse(lambda x: x * 2))
+
+
+def test_tensors_with_no_memory_are_refused(torch, device):
+    class Wrapper(torch.Tensor):
+        """Made as DTensor is."""
+
+        @classmethod
+        def __torch_dispatch__(cls, *_, **__):
+            raise NotImplementedError
+
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.empty(4, 8, device=device)
+        hollow = [fake, fake[1:]]
+    for offset in (0, 8):
+        hollow.append(
+            torch.Tensor._make_wrapper_subclass(Wrapper, (4, 8), (8, 1), offset, device=device)
+        )
+    for each in hollow:
+        with pytest.raises(ValueError, match="x has no memory"):
+            ck.rms_norm(each)
+    real = torch.Tensor._make_subclass(Wrapper, torch.ones(4, 8, device=device)[1:])
+    assert ck.rms_norm(real, eps=0).tolist() == [[1] * 8] * 3

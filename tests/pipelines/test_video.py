@@ -19,15 +19,15 @@ from video_step import RandomWeights, scene, step  # noqa: E402
 BOUNDS = {"float32": 1e-3, "bfloat16": 0.03, "int8": 0.08, "fp8": 0.08}
 
 
-def compare(torch, on_card, size, forms, grid, words):
-    source, device = RandomWeights(size), "cuda" if on_card else "cpu"
+def compare(torch, on_gpu, size, forms, grid, words):
+    source, device = RandomWeights(size), "cuda" if on_gpu else "cpu"
     judge = video.upstream(source, device)
     scenes = [scene(source, grid, words, per_token) for per_token in (False, True)]
     with torch.no_grad():
         wanted = [judge(**video.arguments(each, device))[0].cpu().numpy() for each in scenes]
     assert video.distance(*wanted) > 2 * max(BOUNDS.values()), "timesteps must matter"
     for form in forms:
-        model = Transformer(source, on_card, form)
+        model = Transformer(source, on_gpu, form)
         errors = [video.distance(step(model, **s), w) for s, w in zip(scenes, wanted, strict=True)]
         print(
             f"Measured: {size} in {form}, {errors[0]:.2g} per batch and {errors[1]:.2g} per token"
@@ -35,14 +35,14 @@ def compare(torch, on_card, size, forms, grid, words):
         assert max(errors) <= BOUNDS[form]
 
 
-def test_small(torch, on_card):
-    compare(torch, on_card, "small", BOUNDS, (2, 3, 5), 9)
+def test_small(torch, on_gpu):
+    compare(torch, on_gpu, "small", BOUNDS, (2, 3, 5), 9)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("on_card", [True])
-def test_2b(torch, on_card):
-    compare(torch, on_card, "2b", list(BOUNDS)[1:], (7, 16, 24), 128)
+@pytest.mark.parametrize("on_gpu", [True])
+def test_2b(torch, on_gpu):
+    compare(torch, on_gpu, "2b", list(BOUNDS)[1:], (7, 16, 24), 128)
 
 
 def test_a_file_as_q8_kernels_converts_it(tmp_path):

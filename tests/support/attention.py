@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cuda_kernels.dtypes import numpy_dtype
+from cuda_kernels.core.dtypes import numpy_dtype
 
 from .numerics import as_tuple, assert_within_bound, normal
 

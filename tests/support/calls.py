@@ -1,73 +1,33 @@
-"""A call of every op on NumPy arrays, for the frameworks that wrap them all."""
+"""A call of every op on NumPy arrays, from its definition, for the frameworks' tests."""
+
+import inspect
 
 import numpy as np
 
 import cuda_kernels as ck
+from cuda_kernels.core.cases import Data
+from cuda_kernels.dispatch.registry import named
 
-from . import cases
-from .numerics import normal, rounded
-
-
-def _some(*shapes, dtype="bfloat16"):
-    return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+from .cases import split, variants
 
 
-def _indices(*values):
-    return np.array(values, np.int32)
+def _calls():
+    """Each variant at its first edges, and in int8 where that differs."""
+    for op, cases, name, settings in variants():
+        sizes = cases.shapes()[0] | settings
+        for dtype in ("bfloat16", *["int8"] * ("int8" in cases.dtypes and not settings)):
+            arguments = cases.make(Data(dtype), **sizes)
+            yield name + "-int8" * (dtype == "int8"), (op.__name__, *split(op, arguments))
 
-
-def _row_call(case):
-    args, kwargs = case.arguments((3, 5, 80), "bfloat16")
-    narrow = {key: v.astype("int32") for key, v in kwargs.items() if key == "positions"}
-    return case.op.__name__, args, kwargs | narrow
-
-
-_QKV = _some((2, 150, 4, 64), (2, 150, 2, 64), (2, 150, 2, 64))
-_TOKENS = [each[0, :3] for each in _QKV]
-_CACHES = _some((160, 16, 2, 64), (160, 16, 2, 64))
-_PAGES = np.arange(160, dtype=np.int32).reshape(2, 80)
-_INT8 = [rounded(40 * normal(shape), "int8") for shape in ((200, 256), (136, 256))]
-_SLOTS, _STARTS = _indices(17, -1, 3), _indices(0, 40, 150)
-_LSE = _some((150, 4), (150, 4), dtype="float32")
 
 # name: the op's name, its arguments and its keywords
-CALLS = (
-    {case.name: _row_call(case) for case in cases.CASES}
-    | {
-        "quantize-number": ("quantize", [normal((3, 80)), "int8"], {"scale": 0.02}),
-        "rms_norm-empty": ("rms_norm", [normal((0, 80))], {}),
-        "linear": (
-            "linear",
-            _some((2, 100, 256), (272, 256), 272),
-            {"activation": "swiglu", "residual": normal((2, 100, 136), "bfloat16")},
-        ),
-        "linear-int8": (
-            "linear",
-            _INT8,
-            {"x_scale": 0.25, "weight_scale": normal(136), "out_dtype": "float32"},
-        ),
-        "attention": ("attention", _QKV, {"causal": True, "scale": 0.1}),
-        "attention-lse": (
-            "attention",
-            _QKV,
-            {"mask": normal((2, 1, 1, 150)) > 0, "return_lse": True},
-        ),
-        "varlen_attention": ("varlen_attention", [*(a[0] for a in _QKV), _STARTS, _STARTS], {}),
-        "paged_attention": (  # long enough to need scratch
-            "paged_attention",
-            [_QKV[0][0, :2], *_CACHES, _PAGES, _indices(1200, 37)],
-            {"window": 1100},
-        ),
-        "append_kv": ("append_kv", [*_TOKENS[1:], *_CACHES, _SLOTS], {"k_scale": 2.0}),
-        "rope_append_kv": (
-            "rope_append_kv",
-            [*_TOKENS, *ck.rope_tables(9, 64), _indices(8, 0, 2), *_CACHES, _SLOTS],
-            {},
-        ),
-        "merge_attention": ("merge_attention", [_QKV[0][0], _LSE[0], _QKV[0][1], _LSE[1]], {}),
-        "sample": ("sample", [normal((5, 300))], {"temperature": 0.0}),
-    }
-)
+CALLS = dict(_calls()) | {"no rows": ("rms_norm", [np.ones((0, 80), "float32")], {})}
+
+
+def changed(op, args):
+    """Those of its positional arguments that an op writes."""
+    given = dict(zip(inspect.signature(getattr(ck, op)).parameters, args, strict=False))
+    return [given[a.name] for a in named(op).contract.inputs if a.changed and not a.generator]
 
 
 def converted(name, convert):
@@ -80,12 +40,12 @@ def converted(name, convert):
     return op, [each(value) for value in args], {key: each(v) for key, v in kwargs.items()}
 
 
-def expected(name, on_card):
+def expected(name, on_gpu):
     """What the plain op returns, and then the caches that it wrote, as a list on the host."""
-    op, args, kwargs = converted(name, ck.to_device if on_card else np.asarray)
+    op, args, kwargs = converted(name, ck.to_device if on_gpu else np.asarray)
     returned = getattr(ck, op)(*args, **kwargs)
     results = [] if returned is None else returned if isinstance(returned, tuple) else [returned]
-    results = [*results, *(args[-3:-1] if op.endswith("append_kv") else [])]
+    results = [*results, *changed(op, args)]
     return [each.numpy() if isinstance(each, ck.DeviceArray) else each for each in results]
 
 

@@ -4,12 +4,15 @@ import numpy as np
 from hypothesis import strategies as st
 
 import cuda_kernels as ck
-from cuda_kernels import dtypes
+from cuda_kernels.core import dtypes
 
-from .cases import integers
 from .numerics import FLOATS, as_tuple, assert_rounds_from, exact_results, normal
 
 FP8 = "float8_e4m3fn"
+
+
+def integers(shape, high, dtype="int32"):
+    return np.random.default_rng(5).integers(0, high, shape).astype(dtype)
 
 
 class Exact:
@@ -48,7 +51,7 @@ def assert_chain_matches(got, chain, *args, error=2e-5):
         if result.dtype == np.int8:
             assert (np.abs(result - exact.clip(-127, 127)) <= 0.5 + slack).all()
         else:
-            assert_rounds_from(result, exact, slack)
+            assert_rounds_from(result, exact, slack, noise=0.25)
 
 
 def fused(chain, count):

@@ -1,17 +1,22 @@
-// A stand-in for libcuda with two cards, which runs nothing and writes down what it is asked.
+// A stand-in for libcuda with two GPUs, which runs nothing and writes down what it is asked.
 // Device memory is host memory. It is compiled against the real cuda.h, so it reads the real structs.
 #include <cuda.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int PyGILState_Check(void);
 
 // Set and read by the tests.
 char rec_log[1 << 22], rec_failing[64], rec_params[512];
-int rec_length, rec_status, rec_busy, rec_version = 13000, rec_pools = 1, rec_cluster = 16;
+int rec_length, rec_status, rec_busy, rec_delay, rec_version = 13000, rec_pools = 1, rec_cluster = 16;
 
 static __thread size_t contexts[16], depth;
+static __thread int capture_mode;
+static int lost;  // after a launch with as many threads as $REC_FATAL_THREADS
+static pthread_mutex_t logging = PTHREAD_MUTEX_INITIALIZER;
 static size_t handles = 0x100, capture_of[1 << 16], captures;
 static CUhostFn destructors[64];
 static void* destructor_data[64];
@@ -20,9 +25,15 @@ static int references[64];
 #define CONTEXT (depth ? contexts[depth - 1] : 0)
 #define N(handle) ((size_t)(handle))
 #define CAPTURE(handle) capture_of[N(handle) & 0xffff]
-#define FRESH ((void*)++handles)
-#define LOG(format, ...) \
-  rec_length += sprintf(rec_log + rec_length % (sizeof rec_log - 256), format "\n", ##__VA_ARGS__)
+#define FRESH ((void*)__sync_add_and_fetch(&handles, 1))
+#define LOG(format, ...)                                                                            \
+  do {                                                                                              \
+    pthread_mutex_lock(&logging);                                                                   \
+    rec_length += sprintf(rec_log + rec_length % (sizeof rec_log - 256), format "\n", ##__VA_ARGS__); \
+    pthread_mutex_unlock(&logging);                                                                 \
+  } while (0)
+#define UNSAFE_IN_CAPTURE \
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) LOG("unsafe")
 #define NEEDS_CONTEXT \
   if (!CONTEXT) return CUDA_ERROR_INVALID_CONTEXT
 
@@ -79,7 +90,8 @@ DEFINE(cuCtxPushCurrent, (size_t context), contexts[depth++] = context)
 DEFINE(cuCtxPopCurrent, (size_t* context), *context = contexts[--depth])
 DEFINE(cuCtxSynchronize, (void), NEEDS_CONTEXT; LOG("synchronize 0"))
 DEFINE(cuStreamCreateWithPriority, (void** s, unsigned flags, int priority), NEEDS_CONTEXT; *s = FRESH)
-DEFINE(cuStreamDestroy, (void* s), LOG("destroy %zu", N(s)))
+DEFINE(cuStreamGetId, (void* s, size_t* id), *id = N(s) == 2 ? N(&depth) : N(s))
+DEFINE(cuStreamDestroy, (void* s), UNSAFE_IN_CAPTURE; LOG("destroy %zu", N(s)))
 DEFINE(cuStreamQuery, (void* s), if (rec_busy) return CUDA_ERROR_NOT_READY)
 DEFINE(cuStreamSynchronize, (void* s), LOG("synchronize %zu", N(s)))
 DEFINE(cuStreamWaitEvent, (void* s, void* e, unsigned flags),
@@ -88,7 +100,7 @@ DEFINE(cuStreamWaitEvent, (void* s, void* e, unsigned flags),
 DEFINE(cuEventCreate, (void** e, unsigned flags), NEEDS_CONTEXT; *e = FRESH)
 DEFINE(cuEventDestroy, (void* e), )
 DEFINE(cuEventRecord, (void* e, void* s), CAPTURE(e) = CAPTURE(s); LOG("record %zu %zu", N(s), N(e)))
-DEFINE(cuEventQuery, (void* e), if (rec_busy) return CUDA_ERROR_NOT_READY)
+DEFINE(cuEventQuery, (void* e), if (lost) return CUDA_ERROR_ILLEGAL_ADDRESS; if (rec_busy) return CUDA_ERROR_NOT_READY)
 DEFINE(cuEventSynchronize, (void* e), LOG("synchronize %zu", N(e)))
 DEFINE(cuEventElapsedTime, (float* milliseconds, void* a, void* b), *milliseconds = 2)
 DEFINE(cuStreamBeginCapture, (void* s, int mode), CAPTURE(s) = ++captures; references[captures] = 1)
@@ -96,16 +108,17 @@ DEFINE(cuStreamEndCapture, (void* s, size_t* graph), *graph = CAPTURE(s);
        for (size_t i = 0; i < 1 << 16; ++i) if (capture_of[i] == *graph) capture_of[i] = 0)
 DEFINE(cuStreamIsCapturing, (void* s, int* status), *status = CAPTURE(s) != 0)
 DEFINE(cuStreamGetCaptureInfo, (void* s, int* status, size_t* id, size_t* graph), *status = CAPTURE(s) != 0; *id = *graph = CAPTURE(s))
-DEFINE(cuThreadExchangeStreamCaptureMode, (int* mode), )
+DEFINE(cuThreadExchangeStreamCaptureMode, (int* mode), int old = capture_mode; capture_mode = *mode; *mode = old)
 DEFINE(cuGraphInstantiateWithFlags, (size_t* ready, size_t graph, size_t flags), ++references[*ready = graph])
 DEFINE(cuGraphLaunch, (size_t ready, void* s), LOG("replay %zu", N(s)))
 DEFINE(cuGraphDestroy, (size_t graph), release(graph))
-DEFINE(cuGraphExecDestroy, (size_t ready), release(ready))
+DEFINE(cuGraphExecDestroy, (size_t ready), UNSAFE_IN_CAPTURE; release(ready))
 DEFINE(cuUserObjectCreate, (void** object, void* data, CUhostFn destroy), destructors[captures] = destroy; destructor_data[captures] = data)
 DEFINE(cuGraphRetainUserObject, (void), )
 DEFINE(cuMemPoolCreate, (void** pool, const CUmemPoolProps* p), if (p->location.id + 1 != CONTEXT) return CUDA_ERROR_INVALID_VALUE; *pool = FRESH)
 DEFINE(cuMemPoolSetAttribute, (void), )
 DEFINE(cuMemPoolTrimTo, (void), LOG("trim"))
+DEFINE(cuMemGetInfo, (size_t* unused, size_t* total), *unused = 3ull << 30; *total = 80ull << 30)
 DEFINE(cuMemAllocFromPoolAsync, (void** p, size_t n, void* pool, void* s), posix_memalign(p, 256, n); LOG("allocate %zu %zu", N(s), N(*p)))
 DEFINE(cuMemFreeAsync, (void* p, void* s), if (CAPTURE(s)) return CUDA_ERROR_INVALID_VALUE; free(p); LOG("free %zu %zu", N(s), N(p)))
 DEFINE(cuMemAlloc, (void** p, size_t n), posix_memalign(p, 256, n); LOG("allocate 0 %zu", N(*p)))
@@ -123,6 +136,8 @@ DEFINE(cuTensorMapEncodeTiled, (size_t* map, int type, unsigned rank, size_t add
        if (N(map) % 64 || address % 16 || strides[0] % 16 || box[0] > 256 || box[1] > 256) return CUDA_ERROR_INVALID_VALUE;
        map[0] = address; LOG("map %zu %zu %zu %zu", address, sizes[0], sizes[1], strides[0]))
 DEFINE(cuLaunchKernelEx, (const CUlaunchConfig* c, void* f, void** params), NEEDS_CONTEXT;
+       if (getenv("REC_FATAL_THREADS")) lost |= atoi(getenv("REC_FATAL_THREADS")) == c->blockDimX;
+       if (rec_delay) usleep(rec_delay);
        memcpy(rec_params, params[0], sizeof rec_params);
        LOG("launch %zu %zu %u %u %u %u %d", N(c->hStream), CONTEXT - 1, c->gridDimX, c->blockDimX,
            launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION),

@@ -4,7 +4,7 @@ import numpy as np
 
 import cuda_kernels as ck
 from cuda_kernels.author import guarded
-from cuda_kernels.layout import Layout
+from cuda_kernels.core.layout import Layout
 
 from .numerics import as_tuple, assert_within_bound
 

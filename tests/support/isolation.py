@@ -34,7 +34,7 @@ class Driver:
         self.library = ctypes.CDLL(str(self.path))
 
     def set(self, **values):
-        """Set `busy`, `version`, `pools` or `cluster`; see driver.c."""
+        """Set `busy`, `delay`, `version`, `pools` or `cluster`; see driver.c."""
         for name, value in values.items():
             ctypes.c_int.in_dll(self.library, f"rec_{name}").value = value
 

@@ -4,8 +4,9 @@ import inspect
 
 import numpy as np
 
-from cuda_kernels import dispatch, dtypes
-from cuda_kernels.author import bounds
+from cuda_kernels.author import bounds, judge
+from cuda_kernels.core import dtypes
+from cuda_kernels.dispatch import registry
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -39,19 +40,23 @@ def all_arguments(op, *args, **kwargs):
 def exact_results(op, *args, **kwargs):
     """Run an op's reference on NumPy arrays, without the final rounding."""
     with np.errstate(all="ignore"):
-        return as_tuple(dispatch.named(op.__name__).compute(**all_arguments(op, *args, **kwargs)))
+        return as_tuple(registry.named(op.__name__).compute(**all_arguments(op, *args, **kwargs)))
 
 
-def assert_rounds_from(got, exact, slack):
-    """Each element must be the rounding of some number within `slack` of the exact one."""
-    interval = bounds.Interval(np.asarray(exact, np.float64), slack, got.dtype.name, got.shape)
-    fault = interval.fault(got)
+def assert_rounds_from(got, exact, slack, noise=1.0):
+    """Judge a result by a test's own bound, of which right arithmetic uses the share `noise`."""
+    exact = np.asarray(exact, np.float64)
+    fault = judge.Judge(exact, slack, noise * slack, got.dtype.name, got.shape).fault(got)
     assert fault is None, fault
 
 
 def assert_within_bound(op, got, /, *args, **kwargs):
-    operation, arguments = dispatch.named(op.__name__), all_arguments(op, *args, **kwargs)
+    operation, arguments = registry.named(op.__name__), all_arguments(op, *args, **kwargs)
     results = bounds.exact_results(operation, arguments)
     slack = bounds.allowed(operation, arguments, results)
-    for result, name in zip(as_tuple(got), results, strict=True):
-        assert_rounds_from(np.asarray(result), results[name], slack[name])
+    noise = bounds.typical(operation, arguments, results, slack)
+    for result, name in zip(map(np.asarray, as_tuple(got)), results, strict=True):
+        value = np.asarray(results[name], np.float64)
+        verdict = judge.Judge(value, slack[name], noise[name], result.dtype.name, result.shape)
+        fault = verdict.fault(result)
+        assert fault is None, f"{name}: {fault}"

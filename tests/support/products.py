@@ -3,7 +3,8 @@
 import numpy as np
 
 import cuda_kernels as ck
-from cuda_kernels.ops.linear import reference, tiles
+from cuda_kernels.engines.gemm import tiles
+from cuda_kernels.ops.linear import reference
 
 from .numerics import assert_within_bound, normal, rounded
 

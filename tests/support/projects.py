@@ -17,9 +17,15 @@ def starter(parent, small=True):
     folder = parent / "my kérnels" / "unit_rows"
     starting.create(folder)
     if small:
-        edit(folder / "cases.py", "rows: int = 16384", "rows: int = 64")
-        edit(folder / "cases.py", "    space=", '    dtypes=["bfloat16"],\n    space=')
+        edit(folder / "definition.py", "rows: int = 16384", "rows: int = 64")
+        edit(folder / "definition.py", "    space=", '    dtypes=["bfloat16"],\n    space=')
     return folder
+
+
+def use_plan(folder):
+    """Take the op's plan from a `plan.py` in the folder."""
+    edit(folder / "definition.py", "import reference", "import plan, reference")
+    edit(folder / "definition.py", "plan=_plan", "plan=plan.unit_rows")
 
 
 def run(*arguments, status=0, **options):

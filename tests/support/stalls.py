@@ -3,7 +3,7 @@
 from functools import cache
 
 from cuda_kernels.build import helper
-from cuda_kernels.build.units import Unit
+from cuda_kernels.core.units import Unit
 from cuda_kernels.runtime import devices, launch
 
 SOURCE = """

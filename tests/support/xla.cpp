@@ -1,4 +1,4 @@
-// Calls a handler as XLA does for a card, with the structs of XLA's own header.
+// Calls a handler as XLA does for a GPU, with the structs of XLA's own header.
 #include <cstring>
 
 #include "xla/ffi/api/c_api.h"

@@ -1,7 +1,7 @@
 // What every kernel starts from: the architecture, and the start of a grid.
 #pragma once
 
-// The build helper sets this lower than the real one to run an older card's code on a newer card.
+// The build helper sets this lower than the real one to run an older GPU's code on a newer GPU.
 #ifndef CK_ARCH
 #define CK_ARCH __CUDA_ARCH__
 #endif
@@ -45,8 +45,8 @@ constexpr int most(int a, int b) { return a < b ? b : a; }
 CK_INLINE float infinity() { return __int_as_float(0x7f800000); }
 CK_INLINE float not_a_number() { return __int_as_float(0x7fffffff); }
 
-// Call before the first load or store of global memory. Kernels are launched so that they may start
-// while the one ahead is ending, which hides most of the gap between two launches.
+// Call before the first load or store of global memory. With programmatic dependent launch (PDL) a
+// kernel may start while the one ahead is ending, which hides most of the gap between two launches.
 CK_INLINE void await_earlier_kernels() {
 #if CK_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

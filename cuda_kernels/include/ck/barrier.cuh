@@ -77,8 +77,8 @@ struct Cursor {
   }
 };
 
-// The barriers of a ring, to be placed in shared memory. Producers fill a stage once it is empty,
-// and consumers empty it once it is full.
+// The barriers of a ring, to be placed in shared memory. Producers fill a pipeline stage once it is
+// empty, and consumers empty it once it is full.
 template <int Stages>
 struct Ring {
   u64 fulls[Stages], empties[Stages];

@@ -1,6 +1,6 @@
 // The notation of contract headers. An op is a struct marked CK_OP, which is also the one
 // parameter of its kernels. Fields marked CK are the op's arguments and results, in order; the
-// launch plan fills the others, and the launch one named `scratch` if the plan asks for that.
+// launch plan fills the others, and each `char*` that it names as a workspace gets its address.
 // Marks hold Python literals, and /// comments become the docs.
 //
 // CK_OP(name=, error=, of=, derived=)
@@ -8,12 +8,12 @@
 //              that of the "element", that or 1 if larger ("unit"), the largest in its "row", or
 //              the sum of those of its "terms", for each 256 of them. Without these, the op's own
 //              text must give its bound
-//   derived    axes that the function `check_<name>` of the family's plan.py works out
+//   derived    axes that the `check` of the op's definition works out
 //
 // In, InOut, Out: CK(shape=, dtype=, ...)
 //   shape      axes by name or number; a first "..." stands for leading axes, which broadcast
-//   dtype      dtype names, the sets "floats", "quantized", "indices" and "any", or an earlier
-//              field, meaning its dtype
+//   dtype      dtype names, the sets "floats", "quantized", "integers", "indices" and "any", or an
+//              earlier field, meaning its dtype
 //   broadcast  (In) the named axes may be missing or have size 1
 //   optional   (In) may be None, which is its default
 //   nullable   (In) may be None, but has no default
@@ -26,9 +26,11 @@
 // An InOut is an argument that the op changes, and takes the keys of an In.
 //
 // Scalars: CK(default=, keyword=, ...), keyword-only unless keyword=False
-//   float      finite, and at least `min`; with default=None, None arrives as NaN
+//   float      finite, and at least `min`; with default=None, None arrives as NaN. `needs` names
+//              a bool or an optional input without which any value but the default is refused, or
+//              with warns=True, warned of
 //   long long  any 64-bit integer
-//   bool, Choice (choices=), DType (choices=), Size (positive; None arrives as 0)
+//   bool, Choice (choices="a b"), DType (choices=), Size (positive; None arrives as 0)
 //              options: the plan sees them, so a new value may compile a kernel. A Choice or a
 //              DType with default=None also takes None
 #pragma once
@@ -53,7 +55,7 @@ struct Array {
   long long rows, columns;      // of a table, whose size is not that of the call
 };
 
-// An array as the copy engine of sm_90 sees it. The launch writes those that the plan lists.
+// An array as sm_90's TMA sees it. The launch writes those that the plan lists.
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };

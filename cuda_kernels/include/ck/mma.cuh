@@ -1,10 +1,10 @@
-// Matrix products of one warp on the tensor cores (mma.sync, from sm_80).
+// Matrix multiply-accumulates of one warp on the tensor cores (mma.sync, from sm_80).
 //
-// A product is A (16 rows) times the transpose of B (8 rows), each 32 bytes deep. With g = lane / 4
+// An MMA is A (16 rows) times the transpose of B (8 rows), each 32 bytes deep. With g = lane / 4
 // and t = lane % 4, a lane holds
 //   of A    word t of rows g and g + 8, then word t + 4 of the same
 //   of B    words t and t + 4 of row g
-//   of sums columns 2t and 2t + 1 of row g, then of row g + 8
+//   of accumulators columns 2t and 2t + 1 of row g, then of row g + 8
 // Any order of the depth will do, if A and B agree on it.
 #pragma once
 
@@ -78,13 +78,13 @@ CK_INLINE u32 tf32_bits(u32 bits) {
 #define CK_MMA(shape, types, kind)                                       \
   asm("mma.sync.aligned." shape ".row.col." types                        \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])       \
+      : kind(acc[0]), kind(acc[1]), kind(acc[2]), kind(acc[3])           \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 
-// Add a product to `sums`. float means TF32. The 8-bit floats go through f16, since their own
+// Add an MMA to `acc`. float means TF32. The 8-bit floats go through f16, since their own
 // instruction keeps fewer bits of the sum; `Fast` takes that instruction where there is one.
 template <class A, class B, bool Fast = false>
-CK_INLINE void mma(SumOf<A>* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+CK_INLINE void mma(SumOf<A>* acc, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   static_assert(kSame<A, B> || (kFloat8<A> && kFloat8<B>));
   if constexpr (kSame<A, bf16>) {
     CK_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
@@ -102,7 +102,7 @@ CK_INLINE void mma(SumOf<A>* sums, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b
     const auto half = [&](u32 upper, u32 lower, u32 other) {
       const uint2 u = widen_four<f16, A>(upper), l = widen_four<f16, A>(lower);
       const uint2 o = widen_four<f16, B>(other);
-      mma<f16, f16>(sums, u.x, l.x, u.y, l.y, o.x, o.y);
+      mma<f16, f16>(acc, u.x, l.x, u.y, l.y, o.x, o.y);
     };
     half(a0, a1, b0);
     half(a2, a3, b1);

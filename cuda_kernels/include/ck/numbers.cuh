@@ -26,7 +26,7 @@ struct boolean {
 template <class T>
 constexpr bool kSmallFloat = kSame<T, f16> || kSame<T, bf16> || kSame<T, e4m3> || kSame<T, e5m2>;
 
-// Widening is exact. It gives the type that an element is computed in.
+// Upcasting is exact. It gives the type that an element is computed in.
 template <class T>
 CK_INLINE T widen(T x) {
   return x;
@@ -71,7 +71,7 @@ CK_INLINE float quick_tanh(float x) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// Round to nearest even and saturate, for cards without the instruction.
+// Round to nearest even and saturate, for GPUs without the instruction.
 template <int Mantissa, int Bias>
 CK_INLINE u32 float8_bits(float x, float largest) {
   constexpr int kDropped = 23 - Mantissa;
@@ -120,7 +120,7 @@ CK_INLINE u32 narrow_pair(float low, float high) {
   return pair;
 }
 
-// Convert a widened number to the element type T, as `cast` documents.
+// Convert an upcast number to the element type T, as `cast` documents.
 template <class T, class From>
 CK_INLINE T narrow(From x) {
   constexpr bool kFromFloat = kSame<From, float> || kSame<From, double>;

@@ -9,8 +9,8 @@ namespace ck {
 enum class Access {
   kAbsent,
   kNumber,    // a Python number, whose bits stand in place of the address
-  kPacked,    // contiguous, and every pack is aligned
-  kLoose,     // contiguous, with packs at any element
+  kPacked,    // contiguous, and every vector is aligned
+  kLoose,     // contiguous, with vectors at any element
   kUniform,   // one value for the row
   kStrided,   // element by element
   kBytewise,  // the same, at any address
@@ -74,7 +74,7 @@ CK_INLINE float read_value(const Array& array, i64 offset, float otherwise) {
   }
 }
 
-// A pack that has room for N elements, however few.
+// A vector that has room for N elements, however few.
 template <class T, int N>
 using RunOf = Pack<T, most(N, 4 / sizeof(T))>;
 

@@ -114,7 +114,7 @@ struct Pack {
 
   CK_INLINE auto operator[](int i) const {
     if constexpr (kSame<T, bf16>) {
-      // Volatile, so that the compiler widens again instead of keeping twice the registers.
+      // Volatile, so that the compiler upcasts again instead of keeping twice the registers.
       u32 bits;
       if (i % 2) {
         asm volatile("and.b32 %0, %1, 0xffff0000;" : "=r"(bits) : "r"(words[i / 2]));
@@ -194,7 +194,7 @@ struct Pack {
   }
 };
 
-// The aligned chunks around a pack that starts `shift` bytes into the first of them.
+// The aligned chunks around a vector that starts `shift` bytes into the first of them.
 template <class T, int N>
 struct Window {
   using Inner = Pack<T, N>;

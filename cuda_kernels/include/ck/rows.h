@@ -12,7 +12,7 @@ struct Rows {
   float inverse_width;
   int span;        // columns in a segment
   int lanes;       // threads in a team, for kernels that leave it open
-  int phase_mask;  // ragged rows: packs start where an element's address, in elements, has these
+  int phase_mask;  // ragged rows: vectors start where an element's address, in elements, has these
                    // bits clear
   int axes;        // leading axes
   int half;        // paired slots: columns from one slot to its partner

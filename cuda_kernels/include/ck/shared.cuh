@@ -57,11 +57,17 @@ CK_INLINE void copy_chunk(u32 to, const char* from, int bytes) {
                : "memory");
 }
 
-// The same for a chunk that is whole, or else all zeros. This takes fewer instructions. `Once`
-// means that it will not be read again soon.
+// Before 13.4, NVRTC may compile a cp.async that has a cache policy into an LDGSTS whose descriptor
+// register nothing writes. For sm_90 that began with 13.1.
+constexpr int kCompiler = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__;
+constexpr bool kCopiesTakePolicies =
+    kCompiler >= 1304 || (__CUDA_ARCH__ == 900 && kCompiler <= 1300);
+
+// As `copy_chunk`, for a chunk that is whole, or else all zeros. This takes fewer instructions.
+// `Once` means that it will not be read again soon.
 template <bool Once>
 CK_INLINE void copy_whole_chunk(u32 to, const char* from, bool exists) {
-  if constexpr (Once) {
+  if constexpr (Once && kCopiesTakePolicies) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
         "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(

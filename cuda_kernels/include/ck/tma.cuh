@@ -1,4 +1,5 @@
-// Copies of whole tiles between global and shared memory by the copy engine (TMA, sm_90).
+// Copies of whole tiles between global and shared memory by TMA, the Tensor Memory Accelerator
+// (sm_90).
 //
 // One thread starts each copy. Coordinates count elements, innermost axis first. What lies outside
 // the array loads as zero and is not stored.
@@ -78,7 +79,7 @@ CK_INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// Each thread that has written shared memory calls this before the copy engine or wgmma reads it.
+// Each thread that has written shared memory calls this before TMA or wgmma reads it.
 CK_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace ck

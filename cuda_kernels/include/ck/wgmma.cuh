@@ -1,7 +1,8 @@
-// Asynchronous matrix products of a warpgroup, four neighbouring warps (wgmma, sm_90a).
+// Asynchronous MMAs of a warpgroup, four neighbouring warps (wgmma, sm_90a).
 //
-// A product is A (64 rows) times the transpose of B (N rows), each 32 bytes deep. Warp `w` holds
-// rows 16w to 16w + 15 of the sums: for each 8 columns, four numbers laid out as in mma.cuh.
+// An MMA is A (64 rows) times the transpose of B (N rows), each 32 bytes deep. Warp `w` holds
+// rows 16w to 16w + 15 of the accumulators: for each 8 columns, four numbers laid out as in
+// mma.cuh.
 #pragma once
 
 #include "ck/mma.cuh"
@@ -29,10 +30,10 @@ struct SharedMatrix {
   CK_INLINE u64 descriptor() const { return u64{1} << 62 | u64{1024 >> 4} << 32 | low; }
 };
 
-// Call before the first product, and again whenever other instructions have used its registers.
+// Call before the first MMA, and again whenever other instructions have used its registers.
 CK_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Make a group of the products since the last one.
+// Make a group of the MMAs since the last one.
 CK_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Wait for all but the latest `Pending` groups.
@@ -41,16 +42,16 @@ CK_INLINE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keep the compiler from moving uses of the sums across this point, since it cannot know that a
-// wait changes them.
+// Keep the compiler from moving uses of the accumulators across this point, since it cannot know
+// that a wait changes them.
 template <class T, int Count>
-CK_INLINE void pin(T (&sums)[Count]) {
+CK_INLINE void pin(T (&acc)[Count]) {
   CK_UNROLL
   for (int i = 0; i < Count; ++i) {
     if constexpr (kSame<T, float>) {
-      asm volatile("" : "+f"(sums[i])::"memory");
+      asm volatile("" : "+f"(acc[i])::"memory");
     } else {
-      asm volatile("" : "+r"(sums[i])::"memory");
+      asm volatile("" : "+r"(acc[i])::"memory");
     }
   }
 }
@@ -84,37 +85,37 @@ CK_INLINE void raise_registers() {
 #define CK_PLACES_120 CK_PLACES_112 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define CK_PLACES_128 CK_PLACES_120 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define CK_EIGHT(kind, i) kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3]), \
-  kind(sums[i + 4]), kind(sums[i + 5]), kind(sums[i + 6]), kind(sums[i + 7])
-#define CK_SUMS_8(kind) CK_EIGHT(kind, 0)
-#define CK_SUMS_16(kind) CK_SUMS_8(kind), CK_EIGHT(kind, 8)
-#define CK_SUMS_24(kind) CK_SUMS_16(kind), CK_EIGHT(kind, 16)
-#define CK_SUMS_32(kind) CK_SUMS_24(kind), CK_EIGHT(kind, 24)
-#define CK_SUMS_40(kind) CK_SUMS_32(kind), CK_EIGHT(kind, 32)
-#define CK_SUMS_48(kind) CK_SUMS_40(kind), CK_EIGHT(kind, 40)
-#define CK_SUMS_56(kind) CK_SUMS_48(kind), CK_EIGHT(kind, 48)
-#define CK_SUMS_64(kind) CK_SUMS_56(kind), CK_EIGHT(kind, 56)
-#define CK_SUMS_72(kind) CK_SUMS_64(kind), CK_EIGHT(kind, 64)
-#define CK_SUMS_80(kind) CK_SUMS_72(kind), CK_EIGHT(kind, 72)
-#define CK_SUMS_88(kind) CK_SUMS_80(kind), CK_EIGHT(kind, 80)
-#define CK_SUMS_96(kind) CK_SUMS_88(kind), CK_EIGHT(kind, 88)
-#define CK_SUMS_104(kind) CK_SUMS_96(kind), CK_EIGHT(kind, 96)
-#define CK_SUMS_112(kind) CK_SUMS_104(kind), CK_EIGHT(kind, 104)
-#define CK_SUMS_120(kind) CK_SUMS_112(kind), CK_EIGHT(kind, 112)
-#define CK_SUMS_128(kind) CK_SUMS_120(kind), CK_EIGHT(kind, 120)
+#define CK_EIGHT(kind, i) kind(acc[i]), kind(acc[i + 1]), kind(acc[i + 2]), kind(acc[i + 3]), \
+  kind(acc[i + 4]), kind(acc[i + 5]), kind(acc[i + 6]), kind(acc[i + 7])
+#define CK_ACC_8(kind) CK_EIGHT(kind, 0)
+#define CK_ACC_16(kind) CK_ACC_8(kind), CK_EIGHT(kind, 8)
+#define CK_ACC_24(kind) CK_ACC_16(kind), CK_EIGHT(kind, 16)
+#define CK_ACC_32(kind) CK_ACC_24(kind), CK_EIGHT(kind, 24)
+#define CK_ACC_40(kind) CK_ACC_32(kind), CK_EIGHT(kind, 32)
+#define CK_ACC_48(kind) CK_ACC_40(kind), CK_EIGHT(kind, 40)
+#define CK_ACC_56(kind) CK_ACC_48(kind), CK_EIGHT(kind, 48)
+#define CK_ACC_64(kind) CK_ACC_56(kind), CK_EIGHT(kind, 56)
+#define CK_ACC_72(kind) CK_ACC_64(kind), CK_EIGHT(kind, 64)
+#define CK_ACC_80(kind) CK_ACC_72(kind), CK_EIGHT(kind, 72)
+#define CK_ACC_88(kind) CK_ACC_80(kind), CK_EIGHT(kind, 80)
+#define CK_ACC_96(kind) CK_ACC_88(kind), CK_EIGHT(kind, 88)
+#define CK_ACC_104(kind) CK_ACC_96(kind), CK_EIGHT(kind, 96)
+#define CK_ACC_112(kind) CK_ACC_104(kind), CK_EIGHT(kind, 104)
+#define CK_ACC_120(kind) CK_ACC_112(kind), CK_EIGHT(kind, 112)
+#define CK_ACC_128(kind) CK_ACC_120(kind), CK_EIGHT(kind, 120)
 
 #define CK_WGMMA(types, kind, rest, n, count, a_place, b_place, add_place)                    \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_place ", 0;"                       \
                "wgmma.mma_async.sync.aligned.m64n" #n types " {" CK_PLACES_##count "},"       \
                "%" #a_place ", %" #b_place ", add" rest "; }"                                 \
-               : CK_SUMS_##count(kind)                                                        \
+               : CK_ACC_##count(kind)                                                        \
                : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}))
 
 #define CK_WGMMA_HELD(types, rest, n, count, a0, a1, a2, a3, b_place, add_place)              \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_place ", 0;"                       \
                "wgmma.mma_async.sync.aligned.m64n" #n types " {" CK_PLACES_##count "},"       \
                "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_place ", add" rest "; }"      \
-               : CK_SUMS_##count("+f")                                                        \
+               : CK_ACC_##count("+f")                                                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}))
 
 #define CK_ANY_HELD_WIDTH(...)                                           \
@@ -135,10 +136,10 @@ CK_INLINE void raise_registers() {
   else static_assert(Count < 0, "list this width here")
 // clang-format on
 
-// Start a product of 2 · Count columns, which replaces `sums` or is added to them. float means
+// Start an MMA of 2 · Count columns, which replaces `acc` or is added to them. float means
 // TF32.
 template <class A, class B, int Count>
-CK_INLINE void wgmma(SumOf<A> (&sums)[Count], SharedMatrix a, SharedMatrix b, bool add) {
+CK_INLINE void wgmma(SumOf<A> (&acc)[Count], SharedMatrix a, SharedMatrix b, bool add) {
   static_assert(kSame<A, B> || (kFloat8<A> && kFloat8<B>));
   if constexpr (kSame<A, bf16>) {
     CK_ANY_WIDTH("k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
@@ -160,9 +161,9 @@ CK_INLINE void wgmma(SumOf<A> (&sums)[Count], SharedMatrix a, SharedMatrix b, bo
 }
 
 // The same with A in four registers, laid out as in mma.cuh, which must not change until the
-// product has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
+// MMA has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
 template <class T, int Count>
-CK_INLINE void wgmma_held(float (&sums)[Count], const u32* a, SharedMatrix b, bool add) {
+CK_INLINE void wgmma_held(float (&acc)[Count], const u32* a, SharedMatrix b, bool add) {
   if constexpr (kSame<T, bf16>) {
     CK_ANY_HELD_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 1");
   } else if constexpr (kSame<T, f16>) {

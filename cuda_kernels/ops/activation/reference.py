@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])  # NumPy has none
 

@@ -1,20 +1,38 @@
 """What the ops of attention accept, beyond what their contracts say."""
 
-from ...contract import Binding
+from ...core.contract import Binding
 
 LARGEST_DIM = 256
 LONGEST = (
     1 << 30
 ) - 1024  # queries times grouped heads, keys, and sequences: kernels count in 32 bits
+_AXES = "Heads come after tokens: from [batch, heads, seq, dim], pass .transpose(0, 2, 1, 3)"
+_OFFSETS = "It holds offsets, not lengths: pass cumsum([0, *lengths])"
+
+
+def _take_inputs(binding: Binding) -> None:
+    """Add to each refusal its usual cause."""
+    for operand in binding.contract.inputs:
+        try:
+            binding.take(operand)
+        except (TypeError, ValueError) as error:
+            advice = {
+                ("mask", TypeError): "A float mask is added to the scores, so make 0 and 1 a bool",
+                ("mask", ValueError): _AXES,
+                ("key_start", ValueError): _OFFSETS,
+            }.get((operand.name, type(error)))
+            if advice:
+                error.args = (f"{error}. {advice}",)
+            raise
 
 
 def check_attention(binding: Binding) -> None:
-    binding.take_inputs()
+    _take_inputs(binding)
     sizes, keys = binding.sizes, binding.contract.inputs[1].name
     if not 1 <= sizes["dim"] <= LARGEST_DIM:
         raise binding.wrong_shape("q", f"a head must have from 1 to {LARGEST_DIM} channels")
     if sizes["heads"] % sizes["kv_heads"] if sizes["kv_heads"] else sizes["heads"]:
-        raise binding.wrong_shape(keys, f"its heads must divide the {sizes['heads']} of q")
+        raise binding.wrong_shape(keys, f"its heads must divide the {sizes['heads']} of q. {_AXES}")
     group = sizes["heads"] // max(sizes["kv_heads"], 1)
     if max(sizes["queries"] * group, sizes.get("batch", 0), sizes.get("offsets", 0)) > LONGEST:
         raise binding.wrong_shape(
@@ -44,7 +62,7 @@ def check_paged_attention(binding: Binding) -> None:
         raise binding.wrong_shape("q", accepted)
     if sizes.get("offsets", batch + 1) != batch + 1:
         raise binding.wrong_shape(
-            "query_start", f"it must be ({batch + 1},), as there are {batch} sequences"
+            "query_start", f"it must be ({batch + 1},), as there are {batch} sequences. {_OFFSETS}"
         )
     if not sizes["page_size"]:
         raise binding.wrong_shape("k_cache", "a page must hold at least one token")

@@ -36,8 +36,8 @@ struct CK_OP(name="attention") Attention {
   bool causal CK(default=False);
   /// Multiplies the scores. By default `1 / sqrt(dim)`.
   float scale CK(default=None);
-  /// True attends, or a float is added to the score.
-  In mask CK(shape="batch heads queries keys", dtype="bool floats", broadcast=True, optional=True, keyword=True);
+  /// True or a nonzero integer attends. A float is added to the score, so 0 and 1 hide nothing.
+  In mask CK(shape="batch heads queries keys", dtype="bool integers floats", broadcast=True, optional=True, keyword=True);
   /// A query sees only the last `window` keys, its own included. This implies `causal`.
   Size window CK(default=None);
   /// Scores become `softcap · tanh(score / softcap)`, before the mask.
@@ -105,7 +105,7 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
 /// page or a length out of range gives NaN in the rows that it feeds.
 struct CK_OP(name="paged_attention") PagedAttention {
   Heads sizes;
-  char* scratch;
+  char *counters, *parts;  // the workspaces of split-KV decoding
   /// The new tokens' queries: one for each sequence, unless `query_start` is given.
   In q CK(shape="queries heads dim", dtype="floats");
   /// The keys, with any outer strides.

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact, is_float
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -36,16 +36,16 @@ def attend(
             scores = softcap * np.tanh(scores / softcap)
         if mask is not None:
             part = mask[head, own]
-            added = np.where(part, 0, -np.inf) if part.dtype == bool else exact(part)
+            added = exact(part) if is_float(part) else np.where(part, 0, -np.inf)
             scores = np.where(added == -np.inf, -np.inf, scores + added)
         if causal or window:
             behind = np.arange(keys - queries, keys)[own, None] - np.arange(keys)
             scores[(behind < 0) | (behind >= (window or np.inf))] = -np.inf
-        peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         sums = weights.sum(axis=-1, keepdims=True)
         y[own, head] = np.where(sums == 0, 0, weights @ v[:, kv_head] / sums)
-        lse[own, head] = (peak + np.log(sums))[:, 0]
+        lse[own, head] = (row_max + np.log(sums))[:, 0]
     return y, lse
 
 

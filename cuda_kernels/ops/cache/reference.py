@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import convert, exact
+from ...core.dtypes import convert, exact
 from ..rope.reference import rope
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import convert
+from ...core.dtypes import convert
 
 
 def cast(x: np.ndarray, dtype: str) -> np.ndarray:

@@ -1,7 +1,16 @@
 import numpy as np
 
-from ...dtypes import exact
-from .plan import factors
+from ...core.dtypes import exact
+
+MAX_ORDER = 32768
+
+
+def factors(order: int) -> tuple[int, int] | None:
+    """Split a matrix's order into 1, 12, 20 or 28, and a power of two."""
+    for odd in (1, 12, 20, 28):
+        if order % odd == 0 and (order // odd).bit_count() == 1 and order <= MAX_ORDER:
+            return odd, order // odd
+    return None
 
 
 def _paley(order: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ck/row/engine.cuh"
+#include "rows/sizes.h"
 
 namespace ck {
 
@@ -59,8 +60,8 @@ CK_INLINE void paley(Values value) {
 
 // The part of a transform of order Odd · Power that crosses threads, done in shared memory.
 //
-// The row lies there in units of `Unit` floats. The elements of a pack are independent by now, so
-// each unit of a pack goes to a plane of its own; with `Unit` 1 the planes take turns, for cards
+// The row lies there in units of `Unit` floats. The elements of a vector are independent by now, so
+// each unit of a vector goes to a plane of its own; with `Unit` 1 the planes take turns, for GPUs
 // with little shared memory. Padding after every 32 units spreads the passes over the banks.
 template <class S, int Odd, int Power, int Unit>
 class SharedTransform {
@@ -79,7 +80,7 @@ class SharedTransform {
     const int threads = S::kTeam == Team::kLanes ? row.rows.lanes : blockDim.x;
     const int thread = S::kTeam == Team::kLanes ? threadIdx.x & (threads - 1) : threadIdx.x;
     float* memory = reinterpret_cast<float*>(dynamic_shared);
-    if (S::kTeam == Team::kLanes) memory += (threadIdx.x - thread) * (P * V + 4);
+    if (S::kTeam == Team::kLanes) memory += (threadIdx.x - thread) * lane_floats(P * V);
     const int packs = static_cast<int>(row.rows.width) / V;
 
     CK_UNROLL
@@ -128,16 +129,16 @@ class SharedTransform {
   static CK_INLINE void move(const R& row, Tile<S>& tile, float* memory, int packs, int first) {
     CK_UNROLL
     for (int slot = 0; slot < P; ++slot) {
-      // Reading whether or not the pack exists frees the tile's registers during the passes.
+      // Reading whether or not the vector exists frees the tile's registers during the passes.
       if (Write && !row.span(slot).any()) continue;
-      // Where a thread's packs are 32 apart, their addresses differ by constants.
+      // Where a thread's vectors are 32 apart, their addresses differ by constants.
       constexpr bool kRegular = S::kTeam == Team::kBlock && !S::kPaired;
       const auto span = row.span(kRegular ? 0 : slot);
       const u32 pack = S::kPaired && !span.any() ? 0 : static_cast<u32>(span.offset) / V;
       CK_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
         const u32 unit = plane * packs + pack;
-        float* place = memory + (unit + unit / 32) * Unit + (kRegular ? slot * 33 * Unit : 0);
+        float* place = memory + padded_place(unit) * Unit + (kRegular ? slot * 33 * Unit : 0);
         float* v = tile.values[slot] + first + plane * Unit;
         if constexpr (Unit == 1) {
           if (Write) *place = *v;

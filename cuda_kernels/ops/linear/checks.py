@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from ...contract import Binding
-from ...dtypes import FLOAT8_LARGEST
+from ...core.contract import Binding
+from ...core.dtypes import FLOAT8
 from .reference import GATED
 
-FLOAT8 = tuple(FLOAT8_LARGEST)
 # For each dtype of `x`, those of `weight`.
 PARTNERS = {
     "float32": ("float32",),
@@ -52,7 +51,7 @@ def check_linear(binding: Binding) -> None:
     if options["out_dtype"] == "int32" and (dtype != "int8" or extras):
         found = f"with {extras[0]}" if dtype == "int8" else f"of {dtype}"
         raise TypeError(
-            f"linear: out_dtype is 'int32' for a product {found}; "
+            f"linear: out_dtype is 'int32' for a GEMM {found}; "
             "that is only for int8 with nothing applied, so choose a float dtype"
         )
     options["out_dtype"] = options["out_dtype"] or ("bfloat16" if "8" in dtype else dtype)

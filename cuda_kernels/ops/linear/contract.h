@@ -4,7 +4,7 @@
 
 namespace ck {
 
-// The sizes of a product, and how a plan shares it out.
+// The sizes of a GEMM, and how a plan shares it out.
 struct Product {
   Leading leading;
   long long m, n, k;  // `n` counts the result's columns, which a gated activation halves
@@ -14,11 +14,11 @@ struct Product {
   int x_box;  // rows of x that TMA loads for a tile: with few rows, not all that it has room for
 };
 
-/// Multiply by a weight matrix, with what surrounds that in the same kernel.
+/// Multiply by a weight matrix: a GEMM with a fused epilogue.
 ///
 /// `y = residual + gate · activation(x · weightᵀ · x_scale · weight_scale + bias)`. A gated
 /// activation takes `weight`, `bias` and `weight_scale` stacked as gate then up, and `p` is `n /
-/// 2`; otherwise it is `n`. [Matrix products](linear.md) lists the pairs of dtypes, and the larger
+/// 2`; otherwise it is `n`. [GEMM](linear.md) lists the pairs of dtypes, and the larger
 /// errors of fp8 and TF32.
 struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   TensorMap x_map, weight_map, gate_map, residual_map;
@@ -40,14 +40,14 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   In gate CK(shape="... p", dtype="floats", broadcast=True, optional=True, keyword=True);
   /// Added last.
   In residual CK(shape="... p", dtype="floats", broadcast=True, optional=True, keyword=True);
-  /// By default that of `x`, or bfloat16 if `x` has 8 bits. int32 is for a bare int8 product.
+  /// By default that of `x`, or bfloat16 if `x` has 8 bits. int32 is for a bare int8 GEMM.
   DType out_dtype CK(choices="floats float8_e4m3fn float8_e5m2 int32", default=None);
-  /// Trade accuracy for speed: TF32 for float32, and fp8 sums left in the tensor cores.
+  /// Trade accuracy for speed: TF32 for float32, and fp8 accumulated only in the tensor cores.
   bool fast CK(default=False);
   /// Divide each row of `x` by `sqrt(mean(x²) + eps)`, as `rms_norm` does. For floats only.
   bool normalize CK(default=False);
-  /// For `normalize`.
-  float eps CK(default=1e-6, min=1e-30);
+  /// Added to the mean square.
+  float eps CK(default=1e-6, min=1e-30, needs="normalize");
   /// The result.
   Out y CK(shape="... p", dtype="out_dtype", may_be="residual");
 };

@@ -2,11 +2,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...contract import FLOAT32_LARGEST
-from ...dtypes import exact
+from ...core.contract import FLOAT32_LARGEST
+from ...core.dtypes import exact
+from ...engines.gemm.matrices import GATED as GATED
 from ..activation.reference import gelu, silu
 
-GATED = ("swiglu", "geglu")
 _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     None: lambda z: z,
     "relu": lambda z: np.maximum(z, 0),

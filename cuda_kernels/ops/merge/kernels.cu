@@ -18,10 +18,10 @@ __global__ __launch_bounds__(Threads) void merge_attention(const
   if (row >= p.leading.count) return;
 
   const bool has_a = lse_a != -infinity(), has_b = lse_b != -infinity();
-  const float peak = has_a || has_b ? fmaxf(lse_a, lse_b) : 0.0f;
-  const float of_a = expf(lse_a - peak), of_b = expf(lse_b - peak), sum = of_a + of_b;
+  const float row_max = has_a || has_b ? fmaxf(lse_a, lse_b) : 0.0f;
+  const float of_a = expf(lse_a - row_max), of_b = expf(lse_b - row_max), sum = of_a + of_b;
   const float share_a = has_a ? of_a / sum : 0.0f, share_b = has_b ? of_b / sum : 0.0f;
-  if (threadIdx.x % Lanes == 0) Lse::write(start(p.lse), peak + logf(sum));
+  if (threadIdx.x % Lanes == 0) Lse::write(start(p.lse), row_max + logf(sum));
   const char *row_a = start(p.out_a), *row_b = start(p.out_b);
   char* row_y = start(p.y);
   CK_LOOP

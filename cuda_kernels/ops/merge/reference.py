@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact
 
 
 def merge_attention(

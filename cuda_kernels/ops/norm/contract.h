@@ -12,12 +12,12 @@ struct CK_OP(name="rms_norm", error=2e-6, of="element") RmsNorm {
   Rows rows;
   /// The rows to normalise.
   In x CK(shape="... n", dtype="floats");
-  /// A factor for each channel. Without it nothing is multiplied, and `weight_offset` is unused.
+  /// A factor for each channel. Without it nothing is multiplied.
   In weight CK(shape="... n", dtype="x float32", broadcast=True, optional=True);
   /// Added to the mean square.
   float eps CK(default=1e-6, min=0.0);
   /// Added to the weight; Gemma's checkpoints want 1.
-  float weight_offset CK(default=0.0);
+  float weight_offset CK(default=0.0, needs="weight", warns=True);
   /// The normalised rows.
   Out y CK(shape="... n", dtype="x", may_be="x");
 };
@@ -31,12 +31,12 @@ struct CK_OP(name="add_rms_norm", error=2e-6, of="element") AddRmsNorm {
   In x CK(shape="... n", dtype="floats");
   /// The residual stream.
   In residual CK(shape="... n", dtype="x float32", broadcast=True);
-  /// A factor for each channel. Without it nothing is multiplied, and `weight_offset` is unused.
+  /// A factor for each channel. Without it nothing is multiplied.
   In weight CK(shape="... n", dtype="x float32", broadcast=True, optional=True);
   /// Added to the mean square.
   float eps CK(default=1e-6, min=0.0);
   /// Added to the weight.
-  float weight_offset CK(default=0.0);
+  float weight_offset CK(default=0.0, needs="weight", warns=True);
   /// The normalised sum.
   Out y CK(shape="... n", dtype="x", may_be="x");
   /// The sum.

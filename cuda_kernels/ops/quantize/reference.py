@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import FLOAT8_LARGEST, convert, exact
+from ...core.dtypes import FLOAT8_LARGEST, convert, exact
 
 LARGEST = {"int8": 127.0, **FLOAT8_LARGEST}
 SMALLEST_SCALE = 2.0**-126

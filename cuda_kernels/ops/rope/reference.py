@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact
 from ..embedding.reference import embedding
 from ..norm.reference import rms_norm
 

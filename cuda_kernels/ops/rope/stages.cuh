@@ -43,12 +43,12 @@ class Rotation {
 
  private:
   static constexpr bool kHalved = Interleaved && !PerChannel;   // two elements share a value
-  static constexpr bool kShared = !Interleaved && !PerChannel;  // two slots share a pack
+  static constexpr bool kShared = !Interleaved && !PerChannel;  // two slots share a vector
   static constexpr int kLength = S::kVector >> kHalved, kSlots = S::kPacks >> kShared;
 
   Pack<typename Cos::Element, kLength> cos_[kSlots] = {};
   Pack<typename Sin::Element, kLength> sin_[kSlots] = {};
-  int turning_[kSlots];  // how many of each pack's values exist
+  int turning_[kSlots];  // how many of each vector's values exist
   bool valid_;
 };
 

@@ -7,13 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ... import dtypes
-from ...typing import DTypeLike
+from ...core import dtypes
+from ...core.typing import DTypeLike
 
 _KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+# The lengths only describe the model, unless its rope_type lists them.
+_ALWAYS = (
+    "rope_type",
+    "type",
+    "rope_theta",
+    "original_max_position_embeddings",
+    "max_position_embeddings",
+)
+_ADVICE = {
+    "partial_rotary_factor": "leave it out, and pass dim=int(head_dim * partial_rotary_factor)"
 }
 
 
@@ -21,7 +32,7 @@ def rope_tables(
     positions: int,
     dim: int,
     *,
-    base: float = 10000.0,
+    base: float | None = None,
     scaling: Mapping[str, Any] | None = None,
     dtype: DTypeLike = "float32",
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -33,12 +44,13 @@ def rope_tables(
         The number of positions, counted from 0.
     dim : int
         The number of channels to rotate, which is even.
-    base : float
-        Pair `i` turns by `base ** (-2 i / dim)` for each position. Configs call it `rope_theta`.
+    base : float, optional
+        Pair `i` turns by `base ** (-2 i / dim)` for each position. By default the `rope_theta`
+        of `scaling`, or else 10000.
     scaling : mapping, optional
-        A model config's `rope_scaling`. Its `rope_type` is "default"; "linear", with `factor`; or
-        "llama3", with `factor`, `low_freq_factor`, `high_freq_factor` and
-        `original_max_position_embeddings`.
+        A model config's `rope_scaling` or `rope_parameters`. Its `rope_type` is "default";
+        "linear", with `factor`; or "llama3", with `factor`, `low_freq_factor`, `high_freq_factor`
+        and `original_max_position_embeddings`. Any other key that could matter is refused.
     dtype : float32, float16 or bfloat16
     """
     name = dtypes.named(dtype, "rope_tables: dtype", ("float32", "float16", "bfloat16"))
@@ -46,6 +58,12 @@ def rope_tables(
         raise ValueError(f"rope_tables: positions is {positions}; it must not be negative")
     if operator.index(dim) < 2 or dim % 2:
         raise ValueError(f"rope_tables: dim is {dim}; it must be even and positive")
+    if not isinstance(scaling, Mapping | None):
+        raise TypeError(f"rope_tables: scaling is {scaling!r}; it must be a mapping with rope_type")
+    theta = (scaling or {}).get("rope_theta")
+    if None not in (base, theta) and base != theta:
+        raise ValueError(f"rope_tables: base is {base}, but rope_theta is {theta}; pass only one")
+    base = next(each for each in (base, theta, 10000.0) if each is not None)
     rates = _positive("base", base) ** (-np.arange(0, dim, 2) / dim)
     angles = np.outer(np.arange(positions), rates if scaling is None else _scaled(rates, scaling))
     return dtypes.convert(np.cos(angles), name), dtypes.convert(np.sin(angles), name)
@@ -58,11 +76,14 @@ def _positive(name: str, value: Any) -> float:
 
 
 def _scaled(rates: np.ndarray, scaling: Mapping[str, Any]) -> np.ndarray:
-    if not isinstance(scaling, Mapping):
-        raise TypeError(f"rope_tables: scaling is {scaling!r}; it must be a mapping with rope_type")
     kind = scaling.get("rope_type", scaling.get("type"))
     if kind not in _KEYS:
         raise ValueError(f"rope_tables: rope_type is {kind!r}; it must be one of {tuple(_KEYS)}")
+    for key, value in scaling.items():
+        neutral = value is None or (key.endswith("factor") and value == 1)
+        if key not in (*_KEYS[kind], *_ALWAYS) and not neutral:
+            advice = _ADVICE.get(key, f"rope_type {kind!r} has no such setting")
+            raise ValueError(f"rope_tables: scaling has {key}={value!r}; {advice}")
     values = [_positive(f"scaling[{key!r}]", scaling.get(key)) for key in _KEYS[kind]]
     if kind != "llama3":
         return rates / values[0] if values else rates

@@ -14,7 +14,7 @@ struct Greatest {
   static CK_INLINE float combine(float a, float b) { return fmaxf(a, b); }
 };
 
-// Packs are the same whatever the layout, so that a view draws as its copy does.
+// Vectors are the same whatever the layout, so that a view draws as its copy does.
 template <class O>
 struct LogitRow {
   static constexpr int kLength = 16 / sizeof(typename O::Element);
@@ -70,10 +70,10 @@ struct ShortList {
 
   // Take the logits from `least` up, if they fit. `own_peak` is the largest of this thread's.
   template <class Row>
-  CK_INLINE bool gather(const Row& row, float least, float own_peak) {
+  CK_INLINE bool gather(const Row& row, float least, float own_max) {
     if (threadIdx.x == 0) count = 0;
     __syncthreads();
-    if (own_peak >= least) {
+    if (own_max >= least) {
       for_each_logit(row, threadIdx.x, row.packs(), Capacity, [&](int id, float logit) {
         if (logit < least || logit == -infinity()) return;
         const int place = atomicAdd(&count, 1);
@@ -95,7 +95,7 @@ struct ShortList {
 };
 
 struct Settings {
-  float peak, temperature, top_p, min_p;
+  float row_max, temperature, top_p, min_p;
   int top_k;  // 0 keeps all
   double random;
 };
@@ -110,7 +110,8 @@ CK_INLINE int choose(Source& source, const Settings& settings, Selector<Threads>
   const float rate = fmaxf(fminf(kLog2E / settings.temperature, 3e38f), 1e-37f);
   float least = -3.4028235e38f, lightest = 0.0f;  // the logit and the weight that are still kept
   const auto weight = [&](float logit) {
-    const float w = logit == settings.peak ? 1.0f : quick_exp2((logit - settings.peak) * rate);
+    const float w =
+        logit == settings.row_max ? 1.0f : quick_exp2((logit - settings.row_max) * rate);
     return logit >= least && w >= lightest ? w : 0.0f;
   };
   const auto edge = [&](auto measure, auto goal) {
@@ -167,16 +168,16 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
                       read_value<MinP>(p.min_p, offset(p.min_p), 0.0f),
                       top_k > 0 && top_k < row.width ? int(top_k) : 0};
 
-    float own_peak = -infinity();
+    float own_max = -infinity();
     bool has_nan = false;
     for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int, float logit) {
-      own_peak = fmaxf(own_peak, logit);
+      own_max = fmaxf(own_max, logit);
       has_nan |= logit != logit;
     });
     has_nan = __syncthreads_or(has_nan);
-    settings.peak = reducer.reduce(Greatest{}, own_peak);
-    bool has_finite = fabsf(settings.peak) < infinity();
-    if (settings.peak == infinity()) {
+    settings.row_max = reducer.reduce(Greatest{}, own_max);
+    bool has_finite = fabsf(settings.row_max) < infinity();
+    if (settings.row_max == infinity()) {
       for_each_logit(row, threadIdx.x, row.packs(), Threads,
                      [&](int, float logit) { has_finite |= fabsf(logit) < infinity(); });
       has_finite = __syncthreads_or(has_finite);
@@ -187,19 +188,19 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
     if (has_nan || !has_finite || !(settings.temperature >= 0.0f)) {
     } else if (settings.temperature == 0.0f) {
       float earliest = -infinity();  // the id, negated; float32 holds them all
-      if (own_peak == settings.peak) {
+      if (own_max == settings.row_max) {
         for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int at, float logit) {
-          if (logit == settings.peak) earliest = fmaxf(earliest, -at);
+          if (logit == settings.row_max) earliest = fmaxf(earliest, -at);
         });
       }
       id = -reducer.reduce(Greatest{}, earliest);
     } else {
-      // The k-th best of the threads' peaks is no better than the k-th best logit.
+      // The k-th best of the threads' row maxima is no better than the k-th best logit.
       const bool listed = kPresent<TopK> && settings.top_k && settings.top_k <= Threads / 2 &&
                           list.gather(row,
-                                      selector.edge([&](auto take) { take(own_peak, 1); },
+                                      selector.edge([&](auto take) { take(own_max, 1); },
                                                     [&](u32) { return settings.top_k; }, 2),
-                                      own_peak);
+                                      own_max);
       if (!kPresent<TopK>) settings.top_k = 0;
       id = listed ? list.ids[choose(list, settings, selector, reducer)]
                   : choose(row, settings, selector, reducer);

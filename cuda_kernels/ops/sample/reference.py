@@ -1,6 +1,6 @@
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact
 
 _LOW = 0xFFFFFFFF
 
@@ -26,8 +26,8 @@ def probabilities(
     """Of one row that has a finite logit and no NaN."""
     if temperature == 0:
         return exact(np.arange(len(logits)) == logits.argmax())
-    peak = logits.max()
-    weights = np.where(logits == peak, 1.0, np.exp((logits - peak) / temperature))
+    row_max = logits.max()
+    weights = np.where(logits == row_max, 1.0, np.exp((logits - row_max) / temperature))
     weights[logits == -np.inf] = 0
     order = np.argsort(-logits, kind="stable")
     if 0 < top_k < len(logits):

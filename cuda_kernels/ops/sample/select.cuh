@@ -1,7 +1,7 @@
 // What a block does with a row of logits, or with a short list of its best: find an edge without
 // sorting, and draw. Sums are of integers or in a fixed order, so the answers repeat exactly.
 //
-// A source has `packs()` packs of `kLength` logits. `load` pads the last with -inf, and
+// A source has `packs()` vectors of `kLength` logits. `load` pads the last with -inf, and
 // `load_whole` is quicker for the others.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace ck {
 
-// Call `visit(index, logit)` for the packs from `first` up to `end`, `stride` apart.
+// Call `visit(index, logit)` for the vectors from `first` up to `end`, `stride` apart.
 template <class Source, class Visit>
 CK_INLINE void for_each_logit(const Source& source, int first, int end, int stride, Visit visit) {
   constexpr int kAtOnce = Source::kAtOnce, kLength = Source::kLength;

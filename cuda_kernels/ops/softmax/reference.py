@@ -1,13 +1,13 @@
 import numpy as np
 
-from ...dtypes import exact
+from ...core.dtypes import exact
 
 
 def log_softmax(x: np.ndarray, scale: float) -> np.ndarray:
     x = exact(x)
     x = np.where(np.isinf(x) & (scale == 0), x, x * scale)  # a mask holds at any temperature
-    peak = x.max(axis=-1, keepdims=True)
-    x = x - np.where(peak == -np.inf, 0, peak)
+    row_max = x.max(axis=-1, keepdims=True)
+    x = x - np.where(row_max == -np.inf, 0, row_max)
     total = np.exp(x).sum(axis=-1, keepdims=True)
     return exact(x - np.log(np.where(total == 0, 1, total)))
 

@@ -1,11 +1,11 @@
-// Moving a thread's packs between an array and registers, by the quickest way its layout allows.
+// Moving a thread's vectors between an array and registers, by the quickest way its layout allows.
 #pragma once
 
 #include "ck/operand.cuh"
 
 namespace ck {
 
-// Where a pack of N starts, in columns, and which of its elements exist: from `low` up to `high`.
+// Where a vector of N starts, in columns, and which of its elements exist: from `low` up to `high`.
 // Unless `Ragged`, that is all or none.
 template <int N, bool Ragged>
 struct Span {
@@ -30,9 +30,9 @@ CK_INLINE auto gather(const From& from, const char* origin, S span) {
   return pack;
 }
 
-// Load the pack at `span_of(slot)`, counted from `origin`, for each slot. Elements that do not
+// Load the vector at `span_of(slot)`, counted from `origin`, for each slot. Elements that do not
 // exist load as anything. With `OneTest`, a thread near either end of the array gathers all its
-// packs, which suits arrays that have few such threads; later slots must lie further on.
+// vectors, which suits arrays that have few such threads; later slots must lie further on.
 template <bool OneTest, class T, int N, int Slots, class From, class Spans>
 CK_INLINE void load_packs(Pack<T, N> (&packs)[Slots], const From& from, const char* origin,
                           Spans span_of) {

@@ -21,8 +21,8 @@ class Segment {
 
   const Rows& rows;
 
-  // `thread` counts within the team, whose warps have `lanes` members each. A warp's packs are
-  // neighbours: its lanes' first packs, then their second ones, and so on.
+  // `thread` counts within the team, whose warps have `lanes` members each. A warp's vectors are
+  // neighbours: its lanes' first vectors, then their second ones, and so on.
   CK_INLINE Segment(const Rows& rows, u64 row, int thread, int lanes)
       : rows(rows),
         inner_(row),
@@ -36,7 +36,7 @@ class Segment {
     }
   }
 
-  // Packs start where `anchor` is aligned, so in ragged rows the first may start before column 0.
+  // Vectors start where `anchor` is aligned, so in ragged rows the first may start before column 0.
   template <class Anchor>
   CK_INLINE void seek(u64 segment, const Anchor& anchor, bool idle = false) {
     leads_ = segment == 0 && first_ == 0 && !idle;
@@ -146,7 +146,7 @@ class Segment {
   CK_INLINE auto load_weight(const From& from) const {
     constexpr bool kLoose = From::kAccess == Access::kLoose;
     if constexpr (kLoose && (S::kFrugal || S::kTeam == Team::kLanes)) {
-      // Element by element: it takes fewer registers, and in short rows most packs are edges.
+      // Element by element: it takes fewer registers, and in short rows most vectors are edges.
       return defer<S>([this, from] {
         const char* origin = start(from) + origin_ * from.step();
         return generate<S>([&](int slot, int i) -> float {
@@ -174,7 +174,7 @@ class Segment {
     return tile;
   }
 
-  // Spread an array that has one value for each `Group` columns. Packs must start at column 0.
+  // Spread an array that has one value for each `Group` columns. Vectors must start at column 0.
   template <i64 Group, class From>
   CK_INLINE auto load_groups(const From& from) const {
     constexpr int kRun = Group % V == 0 ? V : 1;
@@ -225,7 +225,7 @@ class Segment {
     }
   }
 
-  // Put `value` in place of the elements that share a pack with the row but are outside it.
+  // Put `value` in place of the elements that share a vector with the row but are outside it.
   template <class T>
   CK_INLINE auto padded(Loaded<S, T> tile, float value) const {
     const auto padding = Pack<T, V>::of([=](int) { return value; });
@@ -249,7 +249,7 @@ class Segment {
     return tile;
   }
 
-  // Make the assembler forget that it has widened a tile, so that it does not keep the floats.
+  // Make the assembler forget that it has upcast a tile, so that it does not keep the floats.
   template <class T>
   CK_INLINE void forget(Loaded<S, T>& tile) const {
     const u32 zero = rows.axes >> 8;  // which it cannot know
@@ -301,7 +301,7 @@ class Segment {
 
   u64 inner_;  // the row's index along each leading axis, or in deep layouts along all at once
   u32 middle_ = 0, outer_ = 0;
-  int pitch_;  // columns from one of the thread's packs to its next
+  int pitch_;  // columns from one of the thread's vectors to its next
   int first_;  // these three count from `origin_`
   int low_ = 0, high_;
   i64 origin_ = 0;   // the segment's first column; paired rows count from column 0

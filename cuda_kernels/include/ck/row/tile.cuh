@@ -1,4 +1,4 @@
-// A tile is one thread's share of a row: `kPacks` packs of `kVector` neighbouring columns.
+// A tile is one thread's share of a row: `kPacks` vectors of `kVector` neighbouring columns.
 // Arithmetic on tiles is elementwise, and a plain number stands for a tile of that number.
 #pragma once
 
@@ -16,7 +16,7 @@ enum class Team {
 
 enum Traits {
   kPlain = 0,
-  kRaggedRows = 1,   // the first and the last pack may be partly outside the row
+  kRaggedRows = 1,   // the first and the last vector may be partly outside the row
   kDeepLayout = 2,   // more than three leading axes, or 2^32 rows or more
   kPairedSlots = 4,  // each odd slot holds the columns `rows.half` after those of the slot before
   kFrugalUse = 8,    // registers are short, so weights are loaded late

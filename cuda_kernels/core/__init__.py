@@ -1,0 +1,1 @@
+"""Plain data, with no CUDA: dtypes, layouts, GPU facts, contracts, plans and stored formats."""

@@ -1,0 +1,47 @@
+"""An op's definition: all that its contract header cannot say."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .cases import Cases
+from .contract import Binding, Call
+from .plan import Plan, Target
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A family's `definition.py` has one of these under the name of each op of its contract.
+
+    Calls, `fuse`, JAX, torch, `check`, `bench`, `tune` and `build` all work from it.
+
+    Parameters
+    ----------
+    plan
+        Chooses the launches for a checked call. It runs once for each new signature.
+    reference
+        The op in NumPy, in float64 and unrounded, taking its arguments by name.
+    cases
+        The arguments to check, time and tune it on, and its error limits.
+    check
+        Checks what the contract cannot express. It must take every input of the binding.
+    fused
+        Built-in ops only: given an op's traced inputs, its options and its results' layouts, it
+        returns the results as stages of a row kernel. Without it the op cannot be fused.
+    static
+        Named axes whose size `check` must know, so `torch.compile` traces each value anew.
+    draws
+        For an op with a generator: whether a call with these inputs uses it.
+    precompiled
+        Built-in ops only: the sizes of its cases that a precompiled wheel carries at each width.
+    """
+
+    plan: Callable[[Call, Target], Plan]
+    reference: Callable[..., Any]
+    cases: Cases | None = None
+    _: KW_ONLY
+    check: Callable[[Binding], None] = Binding.take_inputs
+    fused: Callable[..., Any] | None = None
+    static: tuple[str, ...] = ()
+    draws: Callable[[Mapping[str, Any]], bool] = lambda inputs: True
+    precompiled: Mapping[str, int] | None = None

@@ -1,0 +1,60 @@
+"""A call that is checked now and run later, as a framework's compiler needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import dtypes
+from ..core.contract import Call
+from ..core.layout import NUMBER, Layout
+from .operation import Operation
+from .requests import Request, asking
+
+GENERATOR_STATE = Layout.contiguous("uint64", (3,))
+
+
+def is_number(value: object) -> bool:
+    """Whether an operand reaches the kernel by value."""
+    if isinstance(value, np.generic):
+        return dtypes.is_number(value)
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+class Deferred:
+    """An op's or a fused function's arguments, taken where they would have been viewed."""
+
+    inlines = False  # a fused function stays whole
+
+    def __init__(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        with asking(Request(tracer=self)):
+            op(*args, **kwargs)
+
+    def record(
+        self, operation: Operation, arrays: Sequence[Any], values: Sequence[Any], passes_out: bool
+    ) -> None:
+        if passes_out:
+            raise TypeError(f"{operation.name}: the compiler chooses out and stream; pass neither")
+        self.operation, self.values = operation, values
+        given = zip(operation.input_names, arrays, strict=True)
+        self.inputs = {name: value for name, value in given if value is not None}
+
+    @property
+    def generators(self) -> list[str]:
+        names = enumerate(self.operation.input_names)
+        return [name for index, name in names if self.operation.generators >> index & 1]
+
+    def label(self, name: str) -> str:
+        return f"{self.operation.name}: {name}"
+
+    def bind(self, arrays: Mapping[str, Layout]) -> Call:
+        """Check the call, given the layout of each input that is no number."""
+        operation = self.operation
+        known = dict.fromkeys(self.inputs, NUMBER) | dict(arrays)
+        layouts = [known.get(name) for name in operation.input_names]
+        call = operation.bind(layouts, None, operation.options(self.values))
+        for operand, name in zip(call.contract.inputs, operation.input_names, strict=True):
+            if bound := call.bounds.get(operand.name):
+                bound.check(self.label(name), float(np.float32(self.inputs[name])))
+        call.review(self.values)
+        return call

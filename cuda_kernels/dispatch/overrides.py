@@ -1,0 +1,43 @@
+"""`explain` and `force`: see or override the plan that a call gets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ..runtime import call
+from .registry import plain
+from .requests import Request, asking
+
+if TYPE_CHECKING:
+    from ..core.plan import Plan
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Plan":
+    """Return the regime and launches that `op(*args, **kwargs)` would get, running nothing.
+
+    NumPy arrays get the regime "host", except inside `force(like=...)`, where they are planned
+    for a typical GPU of that architecture.
+    """
+    plain(op)  # refuses any other function
+    with asking((call.current_request() or Request())._replace(explain=True)):
+        plan: Plan = op(*args, **kwargs)
+    return plan
+
+
+@contextmanager
+def force(regime: str | None = None, *, like: str | None = None, **tuning: int) -> Iterator[None]:
+    """Override the plans of the calls inside this block, for testing and tuning.
+
+    Parameters
+    ----------
+    regime : str, optional
+        The regime to use. A call that it cannot take raises ValueError.
+    like : str, optional
+        An older architecture, such as "sm_75", whose plans and instructions to use.
+    **tuning : int
+        Values that the regime would otherwise choose: `overlap`; for row ops `packs`, `threads`,
+        `cluster` and `registers`; for `linear` a tile's `rows` and `columns`; for attention
+        on Hopper, `stages`.
+    """
+    with asking(Request(regime, like, tuple(sorted(tuning.items())))):
+        yield

@@ -1,0 +1,1 @@
+"""Kernel skeletons with their planners: rows, GEMM and attention."""

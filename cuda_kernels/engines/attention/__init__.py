@@ -1,0 +1,1 @@
+"""The attention engine: a kernel for each regime, around one online softmax."""

@@ -1,0 +1,126 @@
+"""A call of any op of attention, in the terms that the kernels share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.contract import Call
+from ...core.layout import Layout
+from ..rows.arrays import RowArray, divisor
+from ..simple import has_aligned_rows, plain_type, spell
+
+NO_WINDOW = 1 << 30
+# The operands of `Problem` in problem.cuh, by their names in the three contracts.
+ROLES = (
+    *(("q",), ("k", "k_cache"), ("v", "v_cache"), ("mask",)),
+    *(("q_scale",), ("k_scale",), ("v_scale",)),
+    *(("query_start",), ("key_start", "seq_lens"), ("block_table",), ("y",), ("lse",)),
+)
+# Which of an array's `strides` each named axis goes to. Any other is its `step`.
+_STRIDES = {
+    "queries": 0,
+    "keys": 0,
+    "page_size": 0,
+    "heads": 1,
+    "kv_heads": 1,
+    "batch": 2,
+    "pages": 2,
+}
+
+
+@dataclass(frozen=True)
+class Heads:
+    call: Call
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        return self.call.sizes
+
+    @property
+    def paged(self) -> bool:
+        return "block_table" in self.call.arrays
+
+    @property
+    def packed(self) -> bool:
+        """Whether the sequences' queries lie end to end, at offsets that the device reads."""
+        return self.call.arrays.get("query_start") is not None
+
+    @property
+    def batch(self) -> int:
+        return self.sizes["offsets"] - 1 if self.packed else self.sizes["batch"]
+
+    @property
+    def group(self) -> int:
+        return self.sizes["heads"] // self.sizes["kv_heads"]
+
+    @property
+    def keys(self) -> int:
+        return self.sizes["width"] * self.sizes["page_size"] if self.paged else self.sizes["keys"]
+
+    @property
+    def window(self) -> int:
+        return min(self.call.options["window"] or NO_WINDOW, NO_WINDOW)
+
+    @property
+    def causal(self) -> bool:
+        return bool(self.call.options["causal"] or self.call.options["window"])
+
+    @property
+    def dim(self) -> int:
+        """The size of head that the kernel is made for."""
+        return next(size for size in (32, 64, 128, 256) if self.sizes["dim"] <= size)
+
+    def layout(self, role: str) -> Layout:
+        return self.call[role if role in self.call.arrays else f"{role}_cache"]
+
+    def is_packed(self, role: str) -> bool:
+        return has_aligned_rows(RowArray(role, self.layout(role)))
+
+    def tiles(self, rows: int, group: int) -> int:
+        """Count a head's tiles of `rows`: in each sequence, or in all if they are packed."""
+        if self.packed:
+            return self.sizes["queries"] * group // rows + self.batch + 2  # see find_tile
+        return -(-(1 if self.paged else self.sizes["queries"]) * group // rows)
+
+    def problem(self, mixes_heads: bool) -> str:
+        """Spell the `Problem`, for a kernel whose warps have rows of several heads or of one."""
+        types = []
+        for names in ROLES:
+            layout = next(filter(None, map(self.call.arrays.get, names)), None)
+            if names == ("lse",):  # it may be absent at run time
+                layout = layout or Layout.contiguous("float32", (1,))
+            # Results are stored in whole chunks of 16 bytes.
+            by_rows = names[0] in ("q", "k", "v") or (
+                names[0] == "y" and self.sizes["dim"] % 8 == 0
+            )
+            array = RowArray("", layout, "row" if by_rows else "side") if layout else None
+            types.append(plain_type(array))
+        mask = self.call.arrays.get("mask")
+        differs = mask and (mask.strides[2] or (mixes_heads and self.group > 1 and mask.strides[1]))
+        arguments = spell(self.call.contract.struct.name, *types, bool(mask and not differs))
+        return f"ck::attention::Problem<{arguments}>"
+
+    def _array(self, name: str, axes: tuple[str, ...]) -> dict[str, Any]:
+        layout, strides, step = self.call[name], [0, 0, 0], 0
+        for axis, stride in zip(axes, layout.strides, strict=True):
+            if axis == "queries" and self.paged and not self.packed:
+                axis = "batch"
+            if axis in _STRIDES and name != "seq_lens" and (name, axis) != ("mask", "keys"):
+                strides[_STRIDES[axis]] = stride
+            elif axis != "1":
+                step = stride
+        begin, end = layout.extent
+        return {"strides": strides, "step": step, "begin": begin, "end": end}
+
+    def params(self, **shares: int) -> dict[str, Any]:
+        sizes = {name: self.sizes[name] for name in ("queries", "heads", "kv_heads", "dim")}
+        derived = ("batch", "keys", "group", "causal", "window")
+        pages = {
+            "pages": self.sizes.get("pages", 0),
+            "page_size": divisor(self.sizes.get("page_size", 1)),
+        }
+        return {"sizes": {**sizes, **{n: getattr(self, n) for n in derived}, **pages, **shares}} | {
+            each.name: self._array(each.name, each.shape)
+            for each in self.call.contract.operands
+            if self.call.arrays[each.name]
+        }

@@ -1,0 +1,223 @@
+// Attention on wgmma, fed by TMA (sm_90a). hopper_tile.cuh gives the roles.
+//
+// Warpgroups take turns to start their GEMMs, so that one has the tensor cores while the others
+// are in their softmax.
+#include "attention/hopper_loads.cuh"
+#include "attention/results.cuh"
+
+namespace ck::attention {
+
+// A warpgroup's passes over the keys of its tiles.
+template <class H>
+class Attender {
+  using T = typename H::T;
+  using OwnSoftmax = Softmax<typename H::P, T, H::kKeys>;
+  using Accumulators = float[H::kDim / 2];
+  using Scores = float[H::kKeys / 2];
+  static constexpr int kDepth = 32 / sizeof(T), kPanelBytes = H::kKeys * 128;
+  using Weights = u32[H::kKeys / kDepth * 4];
+
+ public:
+  CK_INLINE Attender(const typename H::Storage& shared, int group)
+      : shared_(shared), group_(group) {
+    if (group == H::kGroups - 1) pass_turn();
+  }
+
+  CK_INLINE void close() const {
+    if (group_ == 0) take_turn();
+  }
+
+  CK_INLINE void pass(OwnSoftmax& softmax, Accumulators& acc, int first_key, int steps) {
+    shared_.q_ring.await_full(q_at_);
+    if constexpr (H::kEightBits) {
+      pass_in_8_bits(softmax, acc, first_key, steps);
+    } else {
+      pass_in_16_bits(softmax, acc, first_key, steps);
+    }
+  }
+
+ private:
+  // One step's scores and the last step's values are started together.
+  CK_INLINE void pass_in_16_bits(OwnSoftmax& softmax, Accumulators& acc, int key, int steps) {
+    Scores scores;
+    Weights weights;
+    const auto start_values = [&] {
+      shared_.v_ring.await_full(v_at_);
+      start_product(acc, weights,
+                    SharedMatrix(shared_address(shared_.v[v_at_.stage]), kPanelBytes));
+    };
+    const auto end_values = [&] {
+      await_products<0>();
+      pin(acc), pin(weights);
+      release(shared_.v_ring, v_at_);
+    };
+    shared_.k_ring.await_full(k_at_);
+    start_scores(scores);
+    softmax.look_ahead(key);
+    await_products<0>();
+    const bool alone = steps == 1;  // then the next queries can be on their way during the softmax
+    if (alone) release(shared_.q_ring, q_at_);
+    weigh(softmax, scores, key);
+    round(weights, scores);
+    CK_LOOP
+    while (--steps) {
+      key += H::kKeys;
+      shared_.k_ring.await_full(k_at_);
+      take_turn();
+      start_scores(scores);
+      start_values();
+      pass_turn();
+      softmax.look_ahead(key);
+      await_products<1>();
+      const float2 factors = weigh(softmax, scores, key);
+      end_values();
+      round(weights, scores);
+      multiply_rows(acc, factors);
+    }
+    if (!alone) release(shared_.q_ring, q_at_);
+    start_values();
+    end_values();
+  }
+
+  // The tensor cores keep about 14 bits of a sum of 8-bit products, so each step's sum is made
+  // apart and then added. It takes the registers that the scores had.
+  CK_INLINE void pass_in_8_bits(OwnSoftmax& softmax, Accumulators& acc, int key, int steps) {
+    CK_LOOP
+    for (; steps--; key += H::kKeys) {
+      Scores scores;
+      Weights weights;
+      shared_.k_ring.await_full(k_at_);
+      take_turn();
+      start_scores(scores);
+      softmax.look_ahead(key);
+      await_products<0>();
+      pass_turn();
+      if (!steps) release(shared_.q_ring, q_at_);
+      const float2 factors = weigh(softmax, scores, key);
+      round(weights, scores);
+      const SharedMatrix values(shared_address(shared_.v[H::kStages + v_at_.stage]));
+      Accumulators part;
+      shared_.transposed_ring.await_full(v_at_);
+      start_product(part, weights, values);
+      await_products<0>();
+      pin(part), pin(weights);
+      release(shared_.transposed_ring, v_at_);
+      CK_UNROLL
+      for (int i = 0; i < H::kDim / 2; ++i)
+        acc[i] = fmaf(acc[i], i / 2 % 2 ? factors.y : factors.x, part[i]);
+    }
+  }
+
+  CK_INLINE void start_scores(Scores& scores) const {
+    const SharedMatrix q(shared_address(shared_.q) + group_ * 64 * 128);
+    const SharedMatrix k(shared_address(shared_.k[k_at_.stage]));
+    begin_products();
+    CK_UNROLL
+    for (int i = 0; i < H::kDim / kDepth; ++i) {
+      wgmma<T, T>(scores, q + (i / 4 * H::kRows * 128 + i % 4 * 32),
+                  k + (i / 4 * kPanelBytes + i % 4 * 32), i > 0);
+    }
+    commit_products();
+  }
+
+  // Of weights and values. With 16 bits it is added to `acc`.
+  static CK_INLINE void start_product(Accumulators& acc, Weights& weights, SharedMatrix values) {
+    if (!H::kEightBits) pin(acc);
+    pin(weights);
+    begin_products();
+    CK_UNROLL
+    for (int i = 0; i < H::kKeys / kDepth; ++i) {
+      wgmma_held<T>(acc, weights + 4 * i, values + i * (H::kEightBits ? 32 : 16 * 128),
+                    !H::kEightBits || i > 0);
+    }
+    commit_products();
+  }
+
+  CK_INLINE float2 weigh(OwnSoftmax& softmax, Scores& scores, int key) {
+    pin(scores);
+    release(shared_.k_ring, k_at_);
+    return softmax.weigh(scores, key);
+  }
+
+  static CK_INLINE void round(Weights& weights, const Scores& scores) {
+    CK_UNROLL
+    for (int i = 0; i < H::kKeys / kDepth * 4; ++i) {
+      const float* s = scores + (H::kEightBits ? i / 2 * 8 + i % 2 * 2 : 2 * i);
+      weights[i] = narrow_pair<T>(s[0], s[1]);
+      if constexpr (H::kEightBits) weights[i] |= narrow_pair<T>(s[4], s[5]) << 16;
+    }
+  }
+
+  template <int Stages>
+  static CK_INLINE void release(const Ring<Stages>& ring, Cursor<Stages>& at) {
+    if (threadIdx.x % 32 == 0) ring.empty(at.stage).arrive();
+    at.advance();
+  }
+
+  CK_INLINE void take_turn() const { await_numbered(1 + group_, 256); }
+  CK_INLINE void pass_turn() const {
+    arrive_at_numbered(group_ + 1 < H::kGroups ? group_ + 2 : 1, 256);
+  }
+
+  const typename H::Storage& shared_;
+  const int group_;
+  Cursor<1> q_at_;
+  Cursor<H::kStages> k_at_, v_at_;
+};
+
+template <class H>
+CK_INLINE void attend(const Arguments& a, const typename H::Storage& shared, int warp) {
+  Attender<H> attender(shared, warp / 4);
+  H::for_each(a, [&](const typename H::Work& work) {
+    const Sequence& sequence = work.tile.sequence;
+    const auto row_at = [&](int below) {
+      const int query = work.tile.top + 16 * warp + threadIdx.x % 32 / 4 + below;
+      return Row{min(max(query, 0), sequence.queries - 1), work.head,
+                 u32(query) < sequence.queries};
+    };
+    const Row rows[2] = {row_at(0), row_at(8)};
+    Softmax<typename H::P, typename H::T, H::kKeys> softmax(a, sequence, rows, work.kv_head);
+    float acc[H::kDim / 2] = {};
+    if (work.steps) attender.pass(softmax, acc, work.first_key, work.steps);
+    store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, acc);
+  });
+  attender.close();
+}
+
+}  // namespace ck::attention
+
+namespace ck::kernels {
+
+template <class H, int SharedBytes>
+__global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_constant__
+                                                                   typename H::P::Params p) {
+  using namespace attention;
+  static_assert(sizeof(typename H::Storage) <= SharedBytes);
+  auto& shared = dynamic_shared<typename H::Storage>();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // so that it is known as uniform
+
+  if (threadIdx.x == 0) {
+    prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
+    shared.q_ring.init(1, 4 * H::kGroups);
+    shared.k_ring.init(1, 4 * H::kGroups);
+    shared.v_ring.init(1, H::kEightBits ? 3 : 4 * H::kGroups);
+    shared.transposed_ring.init(3, 4 * H::kGroups);
+    publish_barriers();
+  }
+  __syncthreads();
+  await_earlier_kernels();
+
+  if (warp < 4) {
+    lower_registers<H::kGroups == 3 ? 32 : 24>();
+    if (warp == 0) {
+      load_operands<H>(p, shared);
+    } else if constexpr (H::kEightBits) {
+      transpose_values<H>(arguments_of(p), shared, warp - 1);
+    }
+  } else {
+    raise_registers<H::kGroups == 3 ? 160 : 240>();
+    attend<H>(arguments_of(p), shared, warp - 4);
+  }
+}
+
+}  // namespace ck::kernels

@@ -1,0 +1,162 @@
+// Bringing rows of queries, keys or values into shared memory, for the regimes without TMA.
+#pragma once
+
+#include "attention/problem.cuh"
+#include "attention/sizes.h"
+#include "ck/shared.cuh"
+
+namespace ck::attention {
+
+template <class T, int Dim>
+constexpr int kPitch = row_pitch(Dim, sizeof(T));
+
+struct RowSource {
+  const char* start;
+  bool present;  // if not, it loads as zeros
+  bool broken;   // it is not present, and loads as NaN
+};
+
+// Where a key lies in a paged cache. Keys from `end` on are not looked up.
+template <class P>
+struct Slot {
+  typename P::Table::Element page;
+  int offset;
+  bool exists;
+
+  CK_INLINE Slot(const Arguments& a, const Sequence& sequence, int key, int end)
+      : exists(key < end) {
+    const u32 size = a.sizes.page_size.value;
+    const u32 entry = size == 1 ? key : quotient(u32(key), a.sizes.page_size);
+    const char* table = a.table.data + sequence.index * a.table.strides[2];
+    page = exists ? P::Table::read(table + entry * a.table.step) : 0;
+    offset = key - entry * size;
+  }
+
+  // A page out of range makes a key NaN, and so the rows that see it.
+  CK_INLINE RowSource in(const Arguments& a, const Array& cache, bool of_keys, int kv_head) const {
+    const bool valid = exists && static_cast<u64>(i64{page}) < a.sizes.pages;
+    const char* start = cache.data + (valid ? offset_of(cache, offset, kv_head, page) : 0);
+    return {start, valid, exists && !valid && of_keys};
+  }
+};
+
+// `Threads` threads fill a tile of `Rows` rows of T. Aligned rows are copied asynchronously; if
+// they have 8 bits, they land apart and are upcast afterwards.
+template <class O, class T, int Dim, int Rows, int Threads, bool Once = false>
+class Loader {
+  using Stored = typename O::Element;
+  static constexpr bool kAsynchronous = CK_ARCH >= 800 && O::kAccess == Access::kPacked &&
+                                        (kSame<T, Stored> || (sizeof(T) == 2 && kFloat8<Stored>));
+
+ public:
+  static constexpr bool kUpcasts = kAsynchronous && !kSame<T, Stored>;
+  static constexpr int kTileBytes = Rows * kPitch<T, Dim>;
+  static constexpr int kLandingBytes = Rows * landing_pitch(Dim, sizeof(T), kUpcasts);
+
+  // `source(i, row)` gives the RowSource of this thread's `i`-th row.
+  template <class Source>
+  static CK_INLINE void start(char* landing, const Array& array, int dim, Source source) {
+    const int first = chunk() * kLength, count = min(max(dim - first, 0), kLength);
+    CK_LOOP
+    for (int i = 0; i < kEach; ++i) {
+      const RowSource from = source(i, row(i));
+      const int present = from.present ? count : 0;
+      const u32 to = place(landing, i), spoiled[4] = {~0u, ~0u, ~0u, ~0u};
+      if (kStride > Rows && row(0) >= Rows) continue;
+      if (from.broken) {
+        store_shared(to, spoiled);
+      } else if constexpr (kAsynchronous) {
+        copy_chunk(to, from.start + chunk() * 16, present * sizeof(Stored));
+      } else {
+        const auto run = load_run<kLength>(O{array}, from.start, first, present);
+        store_shared(to, Pack<T, kLength>::of([&](int j) { return run[j]; }).words);
+      }
+    }
+  }
+
+  // For rows that are evenly spaced from `first` on, of which `count` exist.
+  static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
+                                   int count) {
+    if (!kWhole || dim % kLength || count < Rows) {
+      return start(landing, array, dim, [&](int, int row) {
+        return RowSource{first + row * array.strides[0], row < count};
+      });
+    }
+    const char* from = first + row(0) * array.strides[0] + chunk() * 16;
+    CK_UNROLL
+    for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
+      copy_whole_chunk<Once>(place(landing, i), from, chunk() * kLength < dim);
+  }
+
+  // For rows that must be looked up. Each lane does that for `own_row()`, one of its warp's.
+  static CK_INLINE int own_row() {
+    const int lane = threadIdx.x % 32 % (kEach * kInWarp);
+    return threadIdx.x % Threads / 32 * 32 / kChunks + lane % kInWarp + lane / kInWarp * kStride;
+  }
+
+  static CK_INLINE void start_scattered(char* landing, const Array& array, int dim, RowSource own) {
+    static_assert(kEach * kInWarp <= 32);
+    const auto from = [&](int i, auto value) {
+      return __shfl_sync(kAllLanes, value, i * kInWarp + threadIdx.x % 32 / kChunks);
+    };
+    const auto start_of = [&](int i) {
+      return reinterpret_cast<const char*>(from(i, u64(own.start)));
+    };
+    if (!kWhole || dim % kLength || !__all_sync(kAllLanes, own.present)) {
+      return start(landing, array, dim, [&](int i, int) {
+        return RowSource{start_of(i), from(i, +own.present) != 0, from(i, +own.broken) != 0};
+      });
+    }
+    CK_UNROLL
+    for (int i = 0; i < kEach; ++i)
+      copy_whole_chunk<Once>(place(landing, i), start_of(i) + chunk() * 16,
+                             chunk() * kLength < dim);
+  }
+
+  // Call once this thread's copies have landed, and before the barrier that shares them. It returns
+  // where the tile is, which is `spare` if it was upcast.
+  static CK_INLINE char* settle(char* landing, char* spare) {
+    if constexpr (kUpcasts) {
+      CK_UNROLL
+      for (int i = 0; i < kEach; ++i) {
+        if (kStride > Rows && row(0) >= Rows) continue;
+        u32 words[4], wide[4];
+        load_chunk<16>(words, landing + row(i) * kLandedPitch + chunk() * 16);
+        CK_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          widen_eight<T, Stored>(wide, words + 2 * half);
+          store_shared(shared_address(spare) + row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16,
+                       wide);
+        }
+      }
+    }
+    return kUpcasts ? spare : landing;
+  }
+
+ private:
+  static constexpr int kLength = 16 / (kUpcasts ? 1 : sizeof(T)), kChunks = Dim / kLength;
+  static constexpr int kStride = Threads / kChunks, kEach = most(Rows / kStride, 1);
+  static constexpr int kLandedPitch = kLandingBytes / Rows;
+  static_assert(Threads % kChunks == 0 && (Rows % kStride == 0 || kStride > Rows));
+
+  static constexpr int kInWarp = most(32 / kChunks, 1);  // rows that a warp copies at once
+  static constexpr bool kWhole = kAsynchronous && kStride <= Rows;  // whole tiles have a quick way
+
+  static CK_INLINE u32 place(char* landing, int i) {
+    return shared_address(landing) + row(0) * kLandedPitch + chunk() * 16 +
+           i * kStride * kLandedPitch;
+  }
+  static CK_INLINE int chunk() { return threadIdx.x % kChunks; }
+  static CK_INLINE int row(int i) { return threadIdx.x % Threads / kChunks + i * kStride; }
+};
+
+// Wait for all but the latest `Pending` calls of `commit_rows`.
+template <int Pending>
+CK_INLINE void await_rows() {
+  if constexpr (CK_ARCH >= 800) await_copies<Pending>();
+}
+CK_INLINE void commit_rows() {
+  if constexpr (CK_ARCH >= 800) commit_copies();
+}
+
+}  // namespace ck::attention

@@ -1,0 +1,138 @@
+// What the three ops of attention have in common, and how a tile of queries finds its sequence.
+#pragma once
+
+#include "attention/contract.h"
+#include "ck/mma.cuh"
+#include "ck/operand.cuh"
+
+namespace ck::attention {
+
+// Each array is an `Operand`, for which kPacked means rows that start at multiples of 16 bytes.
+// `KeyPlaces` is `key_start` or `seq_lens`. A mask over `KeysAlone` is the same for a warp's rows.
+template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
+          class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
+          bool KeysAlone>
+struct Problem {
+  using Params = Params_;
+  using Q = Q_;
+  using K = K_;
+  using V = V_;
+  using Mask = Mask_;
+  using QScale = QScale_;
+  using KScale = KScale_;
+  using VScale = VScale_;
+  using QueryStart = QueryStart_;
+  using KeyPlaces = KeyPlaces_;
+  using Table = Table_;
+  using Y = Y_;
+  using Lse = Lse_;
+  static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
+};
+
+// An array that an op does not have stands as `q`, and its type says that it is absent.
+struct Arguments {
+  const Heads& sizes;
+  const Array &q, &k, &v, &mask, &q_scale, &k_scale, &v_scale;
+  const Array &query_start, &key_places, &table, &y, &lse;
+  float scale, softcap;  // NaN for None
+};
+
+// clang-format off
+CK_INLINE Arguments arguments_of(const Attention& p) {
+  return {p.sizes, p.q, p.k, p.v, p.mask, p.q_scale, p.k_scale, p.v_scale,
+          p.q, p.q, p.q, p.y, p.lse, p.scale, p.softcap};
+}
+CK_INLINE Arguments arguments_of(const VarlenAttention& p) {
+  return {p.sizes, p.q, p.k, p.v, p.q, p.q_scale, p.k_scale, p.v_scale,
+          p.query_start, p.key_start, p.q, p.y, p.lse, p.scale, p.softcap};
+}
+CK_INLINE Arguments arguments_of(const PagedAttention& p) {
+  return {p.sizes, p.q, p.k_cache, p.v_cache, p.q, p.q, p.k_scale, p.v_scale,
+          p.query_start, p.seq_lens, p.block_table, p.y, p.lse, p.scale, p.softcap};
+}
+// clang-format on
+
+CK_INLINE i64 offset_of(const Array& array, i64 token, int head, i64 sequence) {
+  return token * array.strides[0] + head * array.strides[1] + sequence * array.strides[2];
+}
+
+template <class O>
+CK_INLINE i64 read_index(const Array& array, int index) {
+  return O::read(array.data + index * array.step);
+}
+
+struct Sequence {
+  int index;
+  int first_query, queries;
+  int first_key, keys;
+  bool broken;  // its keys are out of range, so it has none and its results are NaN
+
+  // A query sees the keys before this one, as far back as the window goes.
+  CK_INLINE int causal_limit(const Heads& sizes, int query) const {
+    return sizes.causal ? keys - queries + query + 1 : keys;
+  }
+};
+
+// One of the warp's queries, with one of its heads.
+struct Row {
+  int query, head;
+  bool exists;  // if not, it is a copy of the last that does
+};
+
+// The keys that a tile of queries needs.
+struct KeyRange {
+  int first, end;
+
+  CK_INLINE KeyRange(const Heads& sizes, const Sequence& sequence, int first_query, int last_query)
+      : first(max(max(sequence.causal_limit(sizes, first_query), 0) - sizes.window, 0)),
+        end(max(sequence.causal_limit(sizes, last_query), 0)) {}
+};
+
+// Fill in a sequence's keys.
+template <class P>
+CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence) {
+  i64 first = 0, end = a.sizes.keys;
+  if constexpr (kPresent<typename P::KeyPlaces>) {
+    first = P::kPaged ? 0 : read_index<typename P::KeyPlaces>(a.key_places, sequence.index);
+    end = read_index<typename P::KeyPlaces>(a.key_places, sequence.index + !P::kPaged);
+    sequence.broken = first < 0 || end < first || end > a.sizes.keys;
+  }
+  if (!sequence.broken) sequence.first_key = first, sequence.keys = end - first;
+  return sequence;
+}
+
+struct Tile {
+  Sequence sequence;
+  int top;  // its first row, within the sequence. It may be past the last
+};
+
+// Find a tile of `Rows` rows, of which each query has `group`. The whole warp must call this.
+template <class P, int Rows>
+CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int group) {
+  if constexpr (!kPresent<typename P::QueryStart>) {
+    return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * Rows};
+  } else {
+    // Queries are cut into parts: before the first sequence, each sequence, and after the last.
+    // Numbering a part's tiles from this one on leaves room for them, with no sum over the parts.
+    const auto start = [&](int part) -> int {
+      if (part == 0 || part > a.sizes.batch + 1) return part ? a.sizes.queries : 0;
+      const i64 offset = read_index<typename P::QueryStart>(a.query_start, part - 1);
+      return min(max(offset, i64{0}), i64{a.sizes.queries});
+    };
+    const auto first_tile = [&](int part) { return start(part) * group / Rows + part; };
+    int part = 0;
+    CK_LOOP
+    for (int count = a.sizes.batch + 2; count > 1;) {
+      const int stride = (count + 31) / 32, ahead = threadIdx.x % 32 * stride;
+      const bool reached = ahead == 0 || (ahead < count && first_tile(part + ahead) <= tile);
+      const int skipped = (31 - __clz(__ballot_sync(kAllLanes, reached))) * stride;
+      part += skipped, count = min(count - skipped, stride);
+    }
+    const Sequence found{part - 1, start(part), max(start(part + 1) - start(part), 0)};
+    const bool real = part > 0 && part <= a.sizes.batch;
+    const int number = min(tile - first_tile(part), found.queries * group / Rows + 1);
+    return {real ? with_keys<P>(a, found) : found, number * Rows};
+  }
+}
+
+}  // namespace ck::attention

@@ -1,0 +1,72 @@
+// Normalising and storing a warp's 16 rows of weighted values.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+namespace ck::attention {
+
+// Lane `t` of each four gives its word `j` to lane `j`, and takes that lane's word `t`.
+CK_INLINE void transpose_in_fours(u32* words) {
+  CK_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const int distance = 1 + i / 2, low = i % 2 * (3 - distance), high = low + distance;
+    const bool upper = threadIdx.x & distance;
+    const u32 taken = __shfl_xor_sync(kAllLanes, either(upper, words[low], words[high]), distance);
+    words[low] = either(upper, taken, words[low]), words[high] = either(upper, words[high], taken);
+  }
+}
+
+template <class P>
+CK_INLINE float value_scale(const Arguments& a, const Sequence& sequence, int kv_head) {
+  const i64 offset = offset_of(a.v_scale, 0, kv_head, sequence.index);
+  return read_value<typename P::VScale>(a.v_scale, offset, 1.0f);
+}
+
+CK_INLINE char* row_start(const Array& array, const Sequence& sequence, Row row) {
+  return array.data + offset_of(array, sequence.first_query + row.query, row.head, sequence.index);
+}
+
+template <class P, class S, int Count>
+CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows,
+                          int kv_head, S& softmax, float (&values)[Count]) {
+  using Y = typename P::Y;
+  const int t = threadIdx.x % 4;
+  const float scale = value_scale<P>(a, sequence, kv_head);
+  softmax.close();
+  multiply_rows(values,
+                {scale * quick_inverse(softmax.sums[0]), scale * quick_inverse(softmax.sums[1])});
+  if (__any_sync(kAllLanes, softmax.sums[0] == 0.0f || softmax.sums[1] == 0.0f)) {
+    CK_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = softmax.sums[i / 2 % 2] == 0.0f ? 0.0f : values[i];
+  }
+  CK_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    if (a.lse.data && t == 0 && rows[r].exists) {
+      P::Lse::write(row_start(a.lse, sequence, rows[r]),
+                    S::log_sum(softmax.row_maxes[r], softmax.sums[r]));
+    }
+    char* start = row_start(a.y, sequence, rows[r]);
+    const int dim = rows[r].exists ? a.sizes.dim : 0;
+    if constexpr (Y::kAccess == Access::kPacked && sizeof(typename Y::Element) == 2) {
+      CK_UNROLL
+      for (int column = 0; column < 2 * Count; column += 32) {
+        u32 words[4];
+        CK_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          const float* pair = values + column / 2 + 4 * j + 2 * r;
+          words[j] = narrow_pair<typename Y::Element>(pair[0], pair[1]);
+        }
+        transpose_in_fours(words);
+        if (column + 8 * t < dim) store_chunk<16>(start + 16 * t + 2 * column, words);
+      }
+    } else {
+      CK_UNROLL
+      for (int j = 0; j < Count / 4; ++j) {
+        store_run<2>(Y{a.y}, start, 8 * j + 2 * t, dim - 8 * j - 2 * t,
+                     [&](int i) { return values[4 * j + 2 * r + i]; });
+      }
+    }
+  }
+}
+
+}  // namespace ck::attention

@@ -1,0 +1,43 @@
+// The attention kernels' shared memory, in bytes. `size` is that of an element.
+// The generator gives plans the same functions, so each is one plain expression.
+#pragma once
+
+namespace ck::attention {
+
+// Without TMA, rows are padded, so that the same chunk of eight of them takes all the banks.
+constexpr int row_pitch(int dim, int size) { return dim * size + 16; }
+
+// Where cp.async puts a row. One that will be upcast lands apart, as its 8-bit elements.
+constexpr int landing_pitch(int dim, int size, int upcasts) {
+  return upcasts * dim + (1 - upcasts) * row_pitch(dim, size);
+}
+
+// Queries, keys and values, then a landing for each of the last two if they are upcast.
+constexpr int tiled_bytes(int rows, int keys, int dim, int size, int upcasts) {
+  return (rows + 2 * keys) * row_pitch(dim, size) +
+         upcasts * 2 * keys * landing_pitch(dim, size, 1);
+}
+
+constexpr int decode_stage_bytes(int keys, int dim, int k_upcasts, int v_upcasts) {
+  return keys * (landing_pitch(dim, 2, k_upcasts) + landing_pitch(dim, 2, v_upcasts));
+}
+
+// A warp's pipeline stages, and a tile to upcast into.
+constexpr int decode_ring_bytes(int keys, int stages, int dim, int k_upcasts, int v_upcasts) {
+  return stages * decode_stage_bytes(keys, dim, k_upcasts, v_upcasts) +
+         (k_upcasts + v_upcasts + 1) / 2 * keys * row_pitch(dim, 2);
+}
+
+// With TMA, rows are cut into panels of 128 bytes.
+constexpr int panels(int dim, int size) { return (dim * size + 127) / 128; }
+
+// 8-bit values are kept twice: as they were loaded, and transposed.
+constexpr int value_tiles(int stages, int size) { return stages * (1 + (size == 1)); }
+
+// The barriers take 16 bytes for the queries, and 48 for each pipeline stage.
+constexpr int hopper_attention_bytes(int rows, int keys, int stages, int dim, int size) {
+  return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 16 +
+         48 * stages;
+}
+
+}  // namespace ck::attention

@@ -1,0 +1,107 @@
+// The regimes `mma` (T has 16 bits) and `general` (T is float). A block takes a tile of rows, which
+// are the queries of all heads that share a key head, and passes over their keys. Values load while
+// the scores are made, and the next keys while the values are weighed.
+#include "attention/products.cuh"
+#include "attention/results.cuh"
+
+namespace ck::kernels {
+
+template <class P, class T, int Dim, int Warps, int Slabs, int Keys>
+__global__ __launch_bounds__(32 * Warps,
+                             1) void attention_tiled(const __grid_constant__ typename P::Params p) {
+  using namespace attention;
+  constexpr int kRows = 16 * Slabs * Warps;
+  // Queries are loaded once, so 8-bit ones are simply gathered.
+  using Q = Either<kSame<typename P::Q::Element, T> || kSame<T, float>, typename P::Q,
+                   Operand<typename P::Q::Element, Access::kStrided>>;
+  using QLoader = Loader<Q, T, Dim, kRows, 32 * Warps>;
+  using KLoader = Loader<typename P::K, T, Dim, Keys, 32 * Warps>;
+  using VLoader = Loader<typename P::V, T, Dim, Keys, 32 * Warps>;
+  using OwnSoftmax = Softmax<P, T, Keys>;
+  char* const queries = &dynamic_shared<char>();
+  char *const keys = queries + QLoader::kTileBytes, *const values = keys + KLoader::kTileBytes;
+  char* const k_landing =
+      KLoader::kUpcasts ? queries + tiled_bytes(kRows, Keys, Dim, sizeof(T), false) : keys;
+  char* const v_landing =
+      VLoader::kUpcasts
+          ? queries + tiled_bytes(kRows, Keys, Dim, sizeof(T), true) - VLoader::kLandingBytes
+          : values;
+
+  const Arguments a = arguments_of(p);
+  const Heads& sizes = a.sizes;
+  const u32 tiles = sizes.tiles, head_index = blockIdx.x / tiles;
+  const int kv_head = head_index % sizes.kv_heads, group = sizes.group;
+  await_earlier_kernels();
+  // Late tiles see the most keys, so they start first.
+  const Tile tile =
+      find_tile<P, kRows>(a, head_index / sizes.kv_heads, tiles - 1 - blockIdx.x % tiles, group);
+  const Sequence& sequence = tile.sequence;
+  const int count = sequence.queries * group - tile.top;  // of rows from the tile's first on
+  if (count <= 0) return;
+  const auto row_at = [&](int row) {
+    const u32 index = tile.top + min(row, count - 1), query = index / group;
+    return Row{int(query), kv_head * group + int(index - query * group), row < count};
+  };
+  const KeyRange range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
+  const auto start = [&](auto loader, char* landing, const Array& array, bool is_key, int first) {
+    if (first >= range.end) return;
+    if constexpr (P::kPaged) {
+      const Slot<P> slot(a, sequence, first + loader.own_row(), range.end);
+      loader.start_scattered(landing, array, sizes.dim, slot.in(a, array, is_key, kv_head));
+    } else {
+      const i64 offset = offset_of(array, sequence.first_key + first, kv_head, sequence.index);
+      loader.start_even(landing, array, sizes.dim, array.data + offset, range.end - first);
+    }
+    commit_rows();
+  };
+
+  QLoader::start(queries, a.q, sizes.dim, [&](int, int row) {
+    return RowSource{row_start(a.q, sequence, row_at(row)), true};
+  });
+  commit_rows();
+  start(KLoader{}, k_landing, a.k, true, range.first);
+
+  const int down = threadIdx.x / 32 * Slabs * 16, own = down + threadIdx.x % 32 / 4;
+  const auto make_softmax = [&](int slab) {
+    const Row rows[2] = {row_at(own + 16 * slab), row_at(own + 16 * slab + 8)};
+    return OwnSoftmax(a, sequence, rows, kv_head);
+  };
+  OwnSoftmax softmax[2] = {make_softmax(0), make_softmax(1)};
+  static_assert(Slabs <= 2);
+  // Paged sequences often have few queries. A warp with none only helps to load.
+  const bool works = !P::kPaged || down < count;
+  float acc[Slabs][Dim / 2] = {};
+  await_rows<0>();
+  __syncthreads();
+  const Products<T, Dim, Slabs, Keys> products(queries + down * kPitch<T, Dim>);
+
+  CK_LOOP
+  for (int first = range.first; first < range.end; first += Keys) {
+    await_rows<0>();
+    KLoader::settle(k_landing, keys);
+    __syncthreads();
+    start(VLoader{}, v_landing, a.v, false, first);
+    float scores[Slabs][Keys / 2] = {};
+    CK_UNROLL
+    for (int slab = 0; slab < Slabs; ++slab) softmax[slab].look_ahead(first);
+    if (works) products.score(scores, keys);
+
+    await_rows<0>();
+    VLoader::settle(v_landing, values);
+    __syncthreads();
+    start(KLoader{}, k_landing, a.k, true, first + Keys);
+    if (!works) continue;
+    CK_UNROLL
+    for (int slab = 0; slab < Slabs; ++slab)
+      multiply_rows(acc[slab], softmax[slab].weigh(scores[slab], first));
+    products.add_values(acc, scores, values);
+  }
+
+  CK_UNROLL
+  for (int slab = 0; slab < Slabs; ++slab) {
+    const Row rows[2] = {row_at(own + 16 * slab), row_at(own + 16 * slab + 8)};
+    store_rows<P>(a, sequence, rows, kv_head, softmax[slab], acc[slab]);
+  }
+}
+
+}  // namespace ck::kernels

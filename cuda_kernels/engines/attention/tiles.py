@@ -1,0 +1,98 @@
+"""The tiles of each regime of attention, by the size of a head.
+
+They were chosen by timing on an H100; other GPUs use them unmeasured. None depends on a length.
+"""
+
+from dataclasses import dataclass, replace
+
+from ...core.plan import Target
+from ...runtime import sizes
+from .heads import Heads
+
+
+@dataclass(frozen=True)
+class HopperTile:
+    """`HopperTile` in hopper_tile.cuh explains the fields."""
+
+    groups: int
+    keys: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    def shared_memory(self, call: Heads) -> int:
+        size = call.layout("q").itemsize
+        return sizes.hopper_attention_bytes(self.rows, self.keys, self.stages, call.dim, size)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Of the regimes `mma` and `general`."""
+
+    warps: int
+    slabs: int  # of 16 rows, for each warp
+    keys: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.slabs * self.warps
+
+    def shared_memory(self, call: Heads, itemsize: int) -> int:
+        upcasts = (call.layout("k").itemsize, itemsize) == (1, 2)
+        return sizes.tiled_bytes(self.rows, self.keys, call.dim, itemsize, upcasts)
+
+
+@dataclass(frozen=True)
+class DecodeTile:
+    warps: int
+    keys: int  # that a warp takes at a time
+    stages: int
+    unit: int  # keys that are never split between blocks
+
+    def shared_memory(self, call: Heads) -> int:
+        upcasts = [call.layout(role).itemsize == 1 and call.is_packed(role) for role in "kv"]
+        ring = sizes.decode_ring_bytes(self.keys, self.stages, call.dim, *upcasts)
+        return 16 * sizes.row_pitch(call.dim, 2) + self.warps * ring
+
+
+HOPPER = {
+    32: HopperTile(3, 128, 2),
+    64: HopperTile(3, 128, 2),
+    128: HopperTile(2, 128, 2),
+    256: HopperTile(2, 64, 2),
+}
+HOPPER_8_BITS = HopperTile(3, 128, 3)
+MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
+GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
+DECODE = {
+    32: DecodeTile(8, 32, 2, 512),
+    64: DecodeTile(8, 32, 2, 512),
+    128: DecodeTile(8, 16, 2, 256),
+    256: DecodeTile(4, 16, 2, 256),
+}
+
+
+def hopper(call: Heads, target: Target) -> HopperTile:
+    tile = HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[call.dim]
+    tile = replace(tile, stages=target.tuning.get("stages", tile.stages))
+    if tile.shared_memory(call) > target.card.shared_memory:
+        raise ValueError(f"{tile.stages} stages of attention do not fit in shared memory")
+    return tile
+
+
+def mma(call: Heads, target: Target) -> Tile:
+    tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
+    # Paged sequences often have few queries, and masks and gathered rows need the registers.
+    if not whole or call.paged or call.call.arrays.get("mask"):
+        return Tile(tile.warps, 1, min(tile.keys, 64))
+    # The compilers of later GPUs need more registers for the same code.
+    return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)
+
+
+def decode(call: Heads, target: Target) -> DecodeTile:
+    tile = DECODE[call.dim]
+    while tile.shared_memory(call) > target.card.shared_memory:
+        tile = replace(tile, warps=tile.warps // 2)
+    return tile

@@ -1,0 +1,1 @@
+"""The GEMM engine: a kernel for each regime, around one epilogue."""

@@ -1,0 +1,244 @@
+// Few rows, where reading the weights is all the cost. They go from memory straight to registers.
+//
+// A block takes a few rows of the weight, and its warps share out k. The weights are the 16-row
+// side of each MMA and the rows of x the 8-row side. The warps' accumulators are added in a fixed
+// order.
+#include "ck/cache.cuh"
+#include "ck/shared.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/sizes.h"
+
+namespace ck::linear {
+
+// A warp's accumulators for `Tiles` times 16 weight rows and `Groups` times 8 rows of x. Each lane
+// takes a chunk of 16 bytes from weight rows g and g + 8, so that four lanes make a step of 64
+// bytes.
+template <class P, int Tiles, int Groups>
+class WarpAccumulators {
+  using X = typename P::XElement;
+  using W = typename P::WeightElement;
+  static constexpr int kLength = 16 / sizeof(W);
+  static constexpr bool kOnCores =
+      CK_ARCH >= 800 && (sizeof(W) < 4 || (P::kFast && sizeof(X) == 4));
+  // Without tensor cores a lane needs its chunk of every row of x, not only of row g.
+  static constexpr int kXRows = kOnCores ? Groups : 8 * Groups;
+  using Weights = Pack<W, kLength>;
+  using Xs = Pack<X, kLength>;
+
+ public:
+  template <class WeightRow>
+  CK_INLINE WarpAccumulators(const Linear& p, i64 top, WeightRow weight_row) {
+    const int g = threadIdx.x % 32 / 4;
+    CK_UNROLL
+    for (int i = 0; i < 2 * Tiles; ++i)
+      weights_[i] = p.weight.data + weight_row(8 * i + g) * p.weight.strides[0];
+    CK_UNROLL
+    for (int i = 0; i < kXRows; ++i) {
+      const i64 row = top + (kOnCores ? 8 * i + g : i);
+      xs_[i] = row < p.product.m ? p.x.data + row_offset(p.product.leading, p.x, row) : nullptr;
+    }
+  }
+
+  CK_INLINE void prefetch(int chunk) const {
+    CK_UNROLL
+    for (int i = 0; i < 2 * Tiles; ++i) prefetch_line(weights_[i] + 16 * i64{chunk});
+  }
+
+  // Sum `Steps` steps from the lane's chunk `first` on, then as many each `stride` chunks further,
+  // up to `count`. A step is loaded again as soon as it has been used, so all are always on their
+  // way. `meanwhile` runs while the first are.
+  template <int Steps, class Meanwhile>
+  CK_INLINE void add(int first, int stride, int count, Meanwhile meanwhile) {
+    Step steps[Steps];
+    CK_UNROLL
+    for (int i = 0; i < Steps; ++i) load(steps[i], first + 4 * i, count);
+    meanwhile();
+    CK_LOOP
+    for (int chunk = first; chunk - int(threadIdx.x % 4) < count; chunk += stride) {
+      CK_UNROLL
+      for (int i = 0; i < Steps; ++i) {
+        CK_UNROLL
+        for (int row = 0; row < kXRows; ++row) {
+          if (!kOnCores && !xs_[row]) continue;
+          const Xs x = kOnCores ? steps[i].xs[row % Groups] : load_x(row, chunk + 4 * i, count);
+          CK_UNROLL
+          for (int tile = 0; tile < Tiles; ++tile)
+            multiply(acc_[tile][row], steps[i].weights[2 * tile], steps[i].weights[2 * tile + 1],
+                     x);
+          if constexpr (P::kNormalizes) square(squares_[row], x);
+        }
+        load(steps[i], chunk + stride + 4 * i, count);
+      }
+    }
+  }
+
+  // Call `take(row of x, row of the weight, sum)` once in the warp for each sum. A row's sum of
+  // squares comes as if from one more row of the weight.
+  template <class Take>
+  CK_INLINE void hand_over(Take take) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    CK_UNROLL
+    for (int i = 0; i < Tiles * kXRows * kEach; ++i) {
+      const int tile = i / kEach / kXRows, row = i / kEach % kXRows, j = i % kEach;
+      auto sum = acc_[tile][row][j];
+      if constexpr (kOnCores) {
+        take(8 * row + 2 * t + j % 2, 16 * tile + j / 2 * 8 + g, sum);
+      } else {
+        sum += __shfl_xor_sync(kAllLanes, sum, 1);
+        sum += __shfl_xor_sync(kAllLanes, sum, 2);
+        if (t == 0) take(row, 16 * tile + j * 8 + g, sum);
+      }
+    }
+    CK_UNROLL
+    for (int row = 0; row < P::kNormalizes * kXRows; ++row) {
+      if constexpr (kOnCores) {
+        if (t == g / 2) take(8 * row + g, 16 * Tiles, g % 2 ? squares_[row][1] : squares_[row][0]);
+      } else {
+        const float sum = reduce_lanes(ck::Sum{}, squares_[row][0], 4);
+        if (g + t == 0) take(row, 16 * Tiles, sum);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kEach = kOnCores ? 4 : 2;
+
+  struct Step {
+    Weights weights[2 * Tiles];
+    Xs xs[Groups];
+  };
+
+  CK_INLINE Xs load_x(int row, int chunk, int count) const {
+    Xs x{};
+    if (xs_[row] && chunk < count) x.load(xs_[row] + Xs::kBytes * i64{chunk});
+    return x;
+  }
+
+  CK_INLINE void load(Step& step, int chunk, int count) const {
+    CK_UNROLL
+    for (int row = 0; row < 2 * Tiles; ++row)
+      stream_chunk(step.weights[row].words, weights_[row] + 16 * i64{chunk}, chunk < count);
+    CK_UNROLL
+    for (int row = 0; row < kOnCores * Groups; ++row) step.xs[row] = load_x(row, chunk, count);
+  }
+
+  static CK_INLINE void multiply(typename P::Sum* acc, const Weights& upper, const Weights& lower,
+                                 const Xs& x) {
+    if constexpr (!kOnCores) {
+      CK_UNROLL
+      for (int i = 0; i < kLength; ++i) {
+        acc[0] += widen(upper.element(i)) * widen(x.element(i));
+        acc[1] += widen(lower.element(i)) * widen(x.element(i));
+      }
+    } else if constexpr (P::kUpcasts) {
+      CK_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const uint2 u = widen_four<X, W>(upper.words[i]), l = widen_four<X, W>(lower.words[i]);
+        mma<X, X>(acc, u.x, l.x, u.y, l.y, x.words[2 * i], x.words[2 * i + 1]);
+      }
+    } else {
+      CK_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        mma<W, X>(acc, upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1],
+                  x.words[i], x.words[i + 1]);
+      }
+    }
+  }
+
+  // On tensor cores, the sums of squares are the diagonal of x times its transpose.
+  static CK_INLINE void square(float* acc, const Xs& x) {
+    if constexpr (kOnCores) {
+      CK_UNROLL
+      for (int i = 0; i < Xs::kWords; i += 2)
+        mma<X, X>(acc, x.words[i], 0, x.words[i + 1], 0, x.words[i], x.words[i + 1]);
+    } else {
+      acc[0] += sum_of_squares(x);
+    }
+  }
+
+  const char* weights_[2 * Tiles];
+  const char* xs_[kXRows];  // null past the last row
+  typename P::Sum acc_[Tiles][kXRows][kEach] = {};
+  float squares_[kXRows][kEach] = {};
+};
+
+}  // namespace ck::linear
+
+namespace ck::kernels {
+
+template <class P, int Rows, int Columns, int Warps, int Steps>
+__global__ __launch_bounds__(32 * Warps,
+                             Rows == 8 && Steps <= 4 && !CK_SPILLED
+                                 ? 2
+                                 : 1) void linear_few_rows(const __grid_constant__ Linear p) {
+  using namespace linear;
+  using Sum = typename P::Sum;
+  using Tile = TileColumns<P, Columns>;
+  constexpr int kPairs = Tile::kResults / 2;
+  auto& parts = dynamic_shared<Sum[Warps][Rows][partial_row_bytes(Columns) / sizeof(Sum)]>();
+
+  const Product& product = p.product;
+  const u32 row_tiles = product.row_tiles;
+  const i64 top = i64{blockIdx.x % row_tiles} * Rows;
+  const i64 first = i64{blockIdx.x / row_tiles} * Tile::kResults;
+  const auto weight_row = [&](int column) { return Tile::weight_row(product, first, column); };
+  WarpAccumulators<P, Columns / 16, Rows / 8> acc(p, top, weight_row);
+  const int warp = threadIdx.x / 32, chunks = product.k * sizeof(typename P::WeightElement) / 16;
+
+  // The first weights can be on their way while the kernel ahead is still running.
+  const int ahead = min(chunks, product.ahead / 16);
+  CK_LOOP
+  for (int chunk = 32 * warp + threadIdx.x % 4 * 8; chunk < ahead; chunk += 32 * Warps)
+    acc.prefetch(chunk);
+
+  // A thread ends by finishing pairs of results. What its first pair needs is loaded early.
+  const Epilogue<P> epilogue{p};
+  const int count = epilogue.columns_from(first);
+  struct Terms {
+    float row_scale;
+    RowStarts starts;
+    ColumnTerms columns[2][2];
+    typename Epilogue<P>::Tail tail;
+  } terms;
+  const int items = min(product.m - top, i64{Rows}) * kPairs;
+  const auto load_terms = [&](int item) {
+    const int column = item % kPairs * 2;
+    terms.row_scale = epilogue.row_scale(top + item / kPairs);
+    terms.starts = epilogue.row_starts(top + item / kPairs);
+    terms.tail = epilogue.tail(terms.starts, first, column, count);
+    CK_UNROLL
+    for (int i = 0; i < (P::kGated ? 4 : 2); ++i) {
+      const i64 row = weight_row(column + i / 2 * Tile::kResults + i % 2);
+      terms.columns[i / 2][i % 2] = epilogue.column_terms(row);
+    }
+  };
+
+  await_earlier_kernels();
+  acc.template add<Steps>(4 * Steps * warp + threadIdx.x % 4, 4 * Steps * Warps, chunks, [&] {
+    if (threadIdx.x < items) load_terms(threadIdx.x);
+  });
+  acc.hand_over([&](int row, int column, Sum sum) { parts[warp][row][column] = sum; });
+  __syncthreads();
+
+  CK_LOOP
+  for (int item = threadIdx.x; item < items; item += 32 * Warps) {
+    if (item != threadIdx.x) load_terms(item);
+    const int row = item / kPairs, column = item % kPairs * 2;
+    const auto over_warps = [&](int at) {
+      Sum sum = 0;
+      CK_UNROLL
+      for (int w = 0; w < Warps; ++w) sum += parts[w][row][at];
+      return sum;
+    };
+    if constexpr (P::kNormalizes) terms.row_scale *= inverse_rms(p, over_warps(Columns));
+    const auto total = [&](int half, int i) {
+      const Sum sum = over_warps(half * Tile::kResults + column + i);
+      return epilogue.affine(sum, terms.row_scale, terms.columns[half][i]);
+    };
+    const float2 value = epilogue.finish({total(0, 0), total(0, 1)},
+                                         {total(P::kGated, 0), total(P::kGated, 1)}, terms.tail);
+    epilogue.store(terms.starts, first, column, count, value);
+  }
+}
+
+}  // namespace ck::kernels

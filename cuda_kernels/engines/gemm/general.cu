@@ -1,0 +1,115 @@
+// Any GEMM on any GPU, without tensor cores. It is also the one that is true to float32.
+#include "gemm/epilogue.cuh"
+
+namespace ck::linear {
+
+constexpr int kGeneralThreads = 256;  // 16 by 16, each with a square of the tile
+
+// A thread's share of one operand's tile, on its way to shared memory.
+template <class O, class Sum, int Size, int Depth>
+class Fetcher {
+ public:
+  template <class OffsetOf>
+  CK_INLINE Fetcher(const Array& array, OffsetOf offset_of) : operand_{array} {
+    // Neighbouring lanes go whichever way the elements are nearer.
+    const bool across = !O::kContiguous && llabs(array.strides[0]) < llabs(array.step);
+    row_ = across ? threadIdx.x % Size : threadIdx.x / (Depth / kCount);
+    depth_ = kCount * (across ? threadIdx.x / Size : threadIdx.x % (Depth / kCount));
+    next_ = array.data + offset_of(row_) + depth_ * operand_.step();
+  }
+
+  // `left` counts the elements of a row from this tile on.
+  CK_INLINE void fetch(i64 left) {
+    if (O::kAccess == Access::kPacked && depth_ + kCount <= left) {
+      values_.load(next_);
+    } else {
+      values_ = {};
+      CK_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (depth_ + i < left) values_.insert(i, O::read(next_ + i * operand_.step()));
+      }
+    }
+    next_ += Depth * operand_.step();
+  }
+
+  CK_INLINE void put(Sum (&tile)[Depth][Size + 4]) const {
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) tile[depth_ + i][row_] = values_[i];
+  }
+
+ private:
+  static constexpr int kCount = Size * Depth / kGeneralThreads;
+
+  O operand_;
+  const char* next_;
+  int row_, depth_;
+  Pack<typename O::Element, kCount> values_;
+};
+
+}  // namespace ck::linear
+
+namespace ck::kernels {
+
+template <class P, int Size>
+__global__ __launch_bounds__(linear::kGeneralThreads,
+                             CK_SPILLED ? 1 : 2) void linear_general(const
+                                                                     __grid_constant__ Linear p) {
+  using namespace linear;
+  using Sum = typename P::Sum;
+  using Columns = TileColumns<P, Size>;
+  constexpr int kDepth = 1024 / Size, kEach = Size / 16, kRun = kEach / 2;
+  struct alignas(4 * kRun) Run {
+    Sum values[kRun];
+  };
+  __shared__ __align__(16) Sum xs[2][kDepth][Size + 4], weights[2][kDepth][Size + 4];
+
+  // A thread has a run of rows in each half of the tile, and likewise of columns.
+  const int down = (threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8) * kRun;
+  const int across = (threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8) * kRun;
+  const auto spread = [](int i) { return i / kRun * (Size / 2) + i % kRun; };
+  const Product& product = p.product;
+  await_earlier_kernels();
+
+  CK_LOOP
+  for (i64 tile = blockIdx.x; tile < product.row_tiles * product.column_tiles; tile += gridDim.x) {
+    const i64 top = tile / product.column_tiles * Size;
+    const i64 first = tile % product.column_tiles * Columns::kResults;
+    const float* norms = measure_rows<P, Size>(p, top);
+    Fetcher<typename P::X, Sum, Size, kDepth> x(
+        p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
+    Fetcher<typename P::Weight, Sum, Size, kDepth> weight(p.weight, [&](int column) {
+      return Columns::weight_row(product, first, column) * p.weight.strides[0];
+    });
+
+    Sum acc[kEach][kEach] = {};
+    x.fetch(product.k), weight.fetch(product.k);
+    int side = 0;
+    CK_LOOP
+    for (i64 left = product.k; left > 0; left -= kDepth, side ^= 1) {
+      x.put(xs[side]), weight.put(weights[side]);
+      __syncthreads();
+      x.fetch(left - kDepth), weight.fetch(left - kDepth);
+      CK_UNROLL
+      for (int depth = 0; depth < kDepth; ++depth) {
+        Run a[2], b[2];
+        CK_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          a[half] = reinterpret_cast<const Run&>(xs[side][depth][half * Size / 2 + down]);
+          b[half] = reinterpret_cast<const Run&>(weights[side][depth][half * Size / 2 + across]);
+        }
+        CK_UNROLL
+        for (int i = 0; i < kEach * kEach; ++i) {
+          const int r = i / kEach, c = i % kEach;
+          acc[r][c] += a[r / kRun].values[r % kRun] * b[c / kRun].values[c % kRun];
+        }
+      }
+    }
+    __syncthreads();
+    finish_tile<P, Size, kEach, kEach / 2>(
+        p, top, first, norms, [&](int r) { return down + spread(r); },
+        [&](int c) { return across + spread(2 * c); },
+        [&](int r, int c, int i) { return acc[r][2 * c + i]; });
+  }
+}
+
+}  // namespace ck::kernels

@@ -1,0 +1,127 @@
+// Tiles on wgmma, fed by TMA (sm_90a). Blocks are persistent; hopper_tile.cuh gives the roles.
+#include "gemm/hopper_loads.cuh"
+#include "gemm/hopper_results.cuh"
+
+namespace ck::linear {
+
+template <class T>
+CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) {
+  using P = typename T::P;
+  // The tensor cores keep about 14 bits of a sum of fp8 products, so each pipeline stage's sum is
+  // moved to float32 registers.
+  constexpr bool kPromotes = kFloat8<typename P::XElement> && !P::kFast;
+  const int group = warp / 4, steps = T::steps(p.product);
+  const int down = T::kAlternate ? 0 : group * T::kSlabs * 64;
+  ResultWriter<T> writer(p, shared, warp, down + warp % 4 * 16);
+  Cursor<T::kStages> at;
+  Cursor<T::kTurns> turn{T::kAlternate ? group : 0};
+  if (T::kAlternate && group) at.skip(steps);
+  await_earlier_kernels();
+
+  const auto start_products = [&](auto& acc, int slab, bool add) {
+    const auto& stage = shared.stages[at.stage];
+    const SharedMatrix x(shared_address(stage.x) + down * 128),
+        weight(shared_address(stage.weight));
+    CK_UNROLL
+    for (int at = 0; at < 128; at += 32) {
+      wgmma<typename P::XElement, MultipliedWeight<P>>(acc, x + (slab * 64 * 128 + at), weight + at,
+                                                       add || at);
+    }
+  };
+
+  T::for_each(p.product, turn.stage, T::kTurns, [&](u32 tile) {
+    typename ResultWriter<T>::Accumulators acc;
+    if constexpr (kPromotes) {
+      CK_UNROLL
+      for (int i = 0; i < T::kSlabs * T::kColumns / 2; ++i) acc[i % T::kSlabs][i / T::kSlabs] = 0;
+    }
+    if constexpr (T::kAlternate) shared.turns.full(group).wait(turn.lap ^ !group);
+    int previous = 0;
+    typename T::Corner corner;
+    CK_LOOP
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      shared.operands.await_full(at);
+      if constexpr (P::kUpcasts) shared.upcast.await_full(at);
+      if constexpr (kPromotes) {
+        CK_UNROLL
+        for (int slab = 0; slab < T::kSlabs; ++slab) {
+          float part[T::kColumns / 2];
+          begin_products();
+          start_products(part, slab, false);
+          commit_products();
+          await_products<0>();
+          pin(part);
+          if (slab == T::kSlabs - 1) shared.release(at.stage);
+          CK_UNROLL
+          for (int i = 0; i < T::kColumns / 2; ++i) acc[slab][i] += part[i];
+          pin(acc[slab]);
+        }
+      } else {
+        begin_products();
+        CK_UNROLL
+        for (int slab = 0; slab < T::kSlabs; ++slab) start_products(acc[slab], slab, step > 0);
+        commit_products();
+        await_products<1>();
+        if (step > 0) shared.release(previous);
+        previous = at.stage;
+      }
+      if (step == 0) corner = T::corner(p.product, tile);  // while the tensor cores are busy
+      if (T::kHeld && step == min(steps - 1, 5)) writer.send_held();
+    }
+    if constexpr (T::kAlternate) {
+      arrive_as_warp(shared.turns.full(!group));
+      at.skip(steps);
+    }
+    writer.prepare(corner);
+    if constexpr (T::kHelped) shared.terms_ring.await_full(turn);
+    if constexpr (!kPromotes) {
+      await_products<0>();
+      CK_UNROLL
+      for (int slab = 0; slab < T::kSlabs; ++slab) pin(acc[slab]);
+      shared.release(previous);
+    }
+    writer.write(acc, shared.terms[turn.stage], at);
+    if constexpr (T::kHelped) shared.terms_ring.empty(turn.stage).arrive();
+    turn.lap ^= 1;
+  });
+  writer.close();
+}
+
+}  // namespace ck::linear
+
+namespace ck::kernels {
+
+template <class T, int SharedBytes>
+__global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_constant__ Linear p) {
+  using namespace linear;
+  static_assert(sizeof(typename T::Storage) <= SharedBytes);
+  auto& shared = dynamic_shared<typename T::Storage>();
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // so that it is known as uniform
+
+  if (threadIdx.x == 0) {
+    prefetch_map(p.x_map), prefetch_map(p.weight_map);
+    if (T::kBuffers && T::kResults >= 64) prefetch_map(p.y_map);
+    if (T::kBuffers && T::kResults % 64) prefetch_map(p.y_rest_map);
+    shared.operands.init(1, T::kReaders * T::kCluster);
+    if (T::P::kUpcasts) shared.upcast.init(T::kHelperWarps, 1);
+    shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);
+    if (T::kAlternate) shared.turns.init(T::kWarps, 1);
+    publish_barriers();
+  }
+  __syncthreads();
+  if constexpr (T::kCluster > 1) arrive_in_cluster(), await_cluster();
+
+  if (warp <= T::kHelperWarps) {
+    lower_registers<40>();
+    if (warp > 0) {
+      help<T>(p, shared, threadIdx.x - 32);
+    } else if (elected()) {
+      load_operands<T>(p, shared);
+    }
+  } else {
+    raise_registers<T::P::kUpcasts ? 216 : 232>();
+    multiply<T>(p, shared, warp - 1 - T::kHelperWarps);
+  }
+}
+
+}  // namespace ck::kernels

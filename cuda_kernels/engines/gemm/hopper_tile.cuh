@@ -1,0 +1,108 @@
+// The shape of the Hopper kernel, its shared memory, and which tiles a block takes.
+//
+// One thread loads operands, and a few warps help with the rest that comes in. Two warpgroups
+// multiply: both on one tile, or if it has only 64 rows, each on every other tile.
+#pragma once
+
+#include "ck/shared.cuh"
+#include "ck/tma.cuh"
+#include "ck/wgmma.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/sizes.h"
+
+namespace ck::linear {
+
+constexpr int kBufferBytes = buffer_bytes();
+
+// The blocks of a cluster lie `Down` by `Across`, and each loads a part of what they share. A warp
+// stores through `Buffers` buffers, or with none straight from its registers, and `Held` batches of
+// results wait in registers. A gate or a residual that is `Boxed` follows a tile's operands through
+// their ring.
+template <class Problem, int Rows, int Columns, int Down, int Across, int Stages, int Buffers,
+          int Held, bool BoxedGate, bool BoxedResidual>
+struct HopperTile : TileColumns<Problem, Columns> {
+  using P = Problem;
+  static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages;
+  static constexpr int kDown = Down, kAcross = Across, kCluster = Down * Across;
+  static constexpr int kBuffers = Buffers, kHeld = Held;
+  static constexpr bool kAlternate = hopper_turns(Rows) == 2;
+  static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3, kThreads = 32 * (1 + kHelperWarps + 8);
+  static constexpr int kTurns = hopper_turns(Rows);
+  static constexpr int kWarps = 8 / kTurns;                                // that multiply one tile
+  static constexpr int kReaders = kWarps + P::kNormalizes * kHelperWarps;  // of each pipeline stage
+  static constexpr int kSlabs = Rows / kWarps / 16;  // of 64 rows, for each warpgroup
+  static constexpr int kDepth = 128 / sizeof(typename P::XElement);  // of a pipeline stage
+  static constexpr bool kHasTerms = Epilogue<P>::kHasColumnTerms || P::kScalesRows;
+  static_assert(kCluster <= 2 && kSlabs * kWarps * 16 == Rows && Columns % 16 == 0);
+
+  // Results are finished in batches of up to 64 columns. Each has a box of all the tile's rows from
+  // each boxed array, and a pipeline stage takes as many boxes as fit.
+  static constexpr bool kBoxedGate = BoxedGate, kBoxedResidual = BoxedResidual;
+  static constexpr int kBatches = (HopperTile::kResults + 63) / 64;
+  static constexpr int kBoxed = BoxedGate + BoxedResidual, kBoxes = kBatches * kBoxed;
+  static constexpr int kBoxesInStage = (Rows + Columns) / Rows;
+  static_assert(!kBoxed || !(kAlternate || P::kUpcasts));
+  static constexpr bool kHelped =
+      kHasTerms || kPresent<typename P::Gate> || kPresent<typename P::Residual>;
+
+  // A tile's scales and biases. A lane's four of each 16 columns lie together.
+  struct alignas(16) Terms {
+    float4 scales[Columns / 4], biases[Columns / 4];
+    float row_scales[Rows];
+  };
+
+  struct Storage {
+    struct {
+      char x[Rows * 128], weight[Columns * 128];
+    } stages[Stages];
+    // 8-bit weights before they are upcast, and then the buffers.
+    char rest[hopper_rest_bytes(Columns, Stages, Buffers, P::kUpcasts)];
+    Terms terms[kTurns];
+    Ring<Stages> operands, upcast;
+    Ring<kTurns> terms_ring, turns;
+
+    // Each warp that reads operands gives a pipeline stage back to every block that fills it.
+    CK_INLINE void release(int stage) const {
+      const int lane = threadIdx.x % 32;
+      if constexpr (kCluster > 1) {
+        if (lane < kCluster) operands.empty(stage).arrive_in(lane);
+      } else {
+        if (lane == 0) operands.empty(stage).arrive();
+      }
+    }
+
+    CK_INLINE u32 box(int stage, int index) const {
+      return shared_address(stages[stage].x) + index % kBoxesInStage * Rows * 128;
+    }
+    CK_INLINE char* narrow_weights(int stage) { return rest + stage * narrow_bytes(Columns); }
+    CK_INLINE char* buffers(int warp) {
+      return narrow_weights(P::kUpcasts * Stages) + warp * Buffers * kBufferBytes;
+    }
+  };
+
+  static CK_INLINE int rank() { return blockIdx.x % kCluster; }
+  static CK_INLINE int steps(const Product& product) { return (int(product.k) - 1) / kDepth + 1; }
+
+  // Call `visit(tile)` for this block's tiles: every `stride`-th, from its `start`-th on. The plan
+  // counts tiles by clusters, so a block's own may lie outside the result.
+  template <class Visit>
+  static CK_INLINE void for_each(const Product& product, int start, int stride, Visit visit) {
+    const u32 clusters = gridDim.x / kCluster, count = product.row_tiles * product.column_tiles;
+    CK_LOOP
+    for (u32 tile = blockIdx.x / kCluster + start * clusters; tile < count;
+         tile += stride * clusters)
+      visit(tile);
+  }
+
+  struct Corner {
+    int top, first;  // the first row and column of the result
+  };
+
+  static CK_INLINE Corner corner(const Product& product, u32 tile) {
+    const Place place = place_of(product, tile);
+    return {int(place.row * Down + rank() % Down) * Rows,
+            int(place.column * Across + rank() % Across) * HopperTile::kResults};
+  }
+};
+
+}  // namespace ck::linear

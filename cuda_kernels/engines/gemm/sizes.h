@@ -1,0 +1,34 @@
+// The GEMM kernels' shared memory, in bytes.
+// The generator gives plans the same functions, so each is one plain expression.
+#pragma once
+
+namespace ck::linear {
+
+// One pipeline stage: 128 bytes of k for each row of x and of the weight.
+constexpr int stage_bytes(int rows, int columns) { return (rows + columns) * 128; }
+
+// 8-bit weights of one pipeline stage, before they are upcast.
+constexpr int narrow_bytes(int columns) { return columns * 64; }
+
+// A warp's 16 rows by 64 results, on their way out.
+constexpr int buffer_bytes() { return 16 * 128; }
+
+constexpr int hopper_rest_bytes(int columns, int stages, int buffers, int upcasts) {
+  return upcasts * stages * narrow_bytes(columns) + 8 * buffers * buffer_bytes() +
+         1024 * (buffers == 0);
+}
+
+// Tiles in progress. Two warpgroups share a tile, unless it has only 64 rows.
+constexpr int hopper_turns(int rows) { return 1 + (rows == 64); }
+
+// Each pipeline stage and each turn has 32 bytes of barriers. A turn has its scales and biases too.
+constexpr int hopper_gemm_bytes(int rows, int columns, int stages, int buffers, int upcasts) {
+  return stages * (stage_bytes(rows, columns) + 32) +
+         hopper_rest_bytes(columns, stages, buffers, upcasts) +
+         hopper_turns(rows) * (8 * columns + 4 * rows + 32);
+}
+
+// Split-K within a block: a warp's partial accumulators, in rows padded against bank conflicts.
+constexpr int partial_row_bytes(int columns) { return 4 * (columns + 4); }
+
+}  // namespace ck::linear

@@ -1,0 +1,50 @@
+"""What an op, or a fused chain of them, asks of the row engine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...core.contract import Call
+from .arrays import RowArray
+
+LANE_COLUMNS = 256  # that one slot of a warp's lanes can hold
+MAX_PAIRED_WIDTH = 1 << 26
+
+
+@dataclass
+class Job:
+    arrays: list[RowArray]
+    width: int
+    reduces: bool = False  # over whole rows
+    joinable: bool = False  # a row may be joined to the next
+    aligned: bool = False  # vectors must start at column 0
+    half: int | None = None  # slots are paired, this many columns apart
+    edges: list[int] = field(
+        default_factory=list
+    )  # columns where the work changes, besides the end
+    lane_columns: int = 1  # runs of this many columns must lie within one slot of a team's lanes
+    exchanges: bool = False  # the row passes through shared memory
+    whole_packs: bool = False  # and cannot do so one element of each vector at a time
+    vector: int | None = None  # elements in a vector, if not by the dtypes
+    floats: int = 0  # tiles of floats that are alive at once
+    constants: tuple[Any, ...] = ()  # further template arguments
+
+    @classmethod
+    def of(cls, call: Call, *names: str, weights: Collection[str] = (), **needs: Any) -> "Job":
+        """Start from the operands `names`, by default all, which have the rows' full shape.
+
+        `weights` are those that the kernel reads with `load_weight`.
+        """
+        arrays = [
+            RowArray.of(call, operand.name, operand.name in weights)
+            for operand in call.contract.operands
+            if call.arrays[operand.name] and (operand.name in names or not names)
+        ]
+        return cls(arrays, arrays[0].layout.shape[-1], **needs)
+
+    def split(self, unit: int) -> "Job":
+        """Make each run of `unit` columns a row of its own."""
+        if unit == self.width:
+            return self
+        arrays = [array.split(self.width // unit) for array in self.arrays]
+        return replace(self, arrays=arrays, width=unit)

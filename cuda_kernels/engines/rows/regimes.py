@@ -1,0 +1,244 @@
+"""The regimes of the row engine: how threads share a row, by its length and the number of rows.
+
+Lengths count vectors, which are 16 bytes of the widest streamed array. The tables come from timing
+every shape on an H100; other GPUs use them unmeasured.
+"""
+
+from dataclasses import dataclass, replace
+
+from ...core.plan import Target, UnknownRegime
+from ...runtime import sizes
+
+WARP = 32
+MAX_THREADS = 1024
+WORKING_REGISTERS = 28  # that a thread needs beside its inputs
+
+REDUCING = ("narrow", "ordinary", "few_rows", "wide", "general")
+EXCHANGING = ("narrow", "ordinary", "general")
+ELEMENTWISE = ("tiled", "general")
+
+LEAST_LANES = 4  # fewer would use only part of each memory transaction
+NARROW_LENGTH = 128  # the longest row that goes to lanes of a warp
+BLOCK_LENGTH = 2048  # and to one block
+FEW_ROWS_FOR_EACH_MULTIPROCESSOR = 1
+WIDE_THREADS = ((128, 256), (512, 512))  # in a block: for many rows and few, aligned and ragged
+PREFETCH_MEGABYTES = 4
+PREFERRED_WORDS = 64  # a thread takes fewer vectors rather than hold more input than this
+
+# The vectors that a thread may take, by regime. The choice wastes least, and is then the earliest.
+# Aligned rows have fewer, since it matters less and widths then share kernels.
+PACKS = {
+    "narrow": (2, 4),
+    "narrow, ragged": (1, 2, 3, 4, 5),
+    "ordinary": (4,),
+    "ordinary, several streams": (2,),
+    "ordinary, ragged": (3, 4, 5),
+    "few_rows": (2,),
+    "wide": (8,),
+    "wide, ragged": (5,),
+    "wide, few rows": (4,),
+    "exchanging": (4, 8),
+    "tiled": (2,),
+    "general": (2,),
+}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A row, as far as the choice of regime depends on it."""
+
+    op: str
+    length: int
+    words: int  # registers that one vector of each input takes
+    frugal_words: int  # the same, without the weights
+    streams: int  # inputs that are read from memory row by row
+    ragged: bool
+    reduces: bool = False
+    paired: bool = False
+    least_lanes: int = 1
+    exchanged: int = 0  # elements in a vector, if the row passes through shared memory
+    whole_packs: bool = False  # which the general regime cannot exchange
+
+    @property
+    def regimes(self) -> tuple[str, ...]:
+        if self.exchanged:
+            return EXCHANGING[:-1] if self.whole_packs else EXCHANGING
+        return REDUCING if self.reduces else ELEMENTWISE
+
+
+@dataclass(frozen=True)
+class Geometry:
+    regime: str
+    team: str  # a `Team` of tile.cuh
+    packs: int  # for each thread
+    threads: int  # in a block
+    lanes: int = WARP
+    cluster: int = 1
+    shared_memory: int = 0
+    few: bool = False  # made for few rows
+    frugal: bool = False
+    ahead: int = 0  # bytes from a block's row to the one that it prefetches
+
+    @property
+    def team_size(self) -> int:
+        return self.lanes if self.team == "kLanes" else self.threads
+
+    @property
+    def thread_bound(self) -> int:
+        """The block size to compile for; few values, so that widths share kernels."""
+        return max(256, _power_of_two(self.threads))
+
+    @property
+    def most_registers(self) -> int:
+        return min(255, 65536 // self.thread_bound)
+
+    def needed_registers(self, row: Demand) -> int:
+        return WORKING_REGISTERS + self.packs * (row.frugal_words if self.frugal else row.words)
+
+    def holds(self, row: Demand) -> bool:
+        """Whether the row is sure to stay in registers. An exchange has no other way to run."""
+        safe = WORKING_REGISTERS + 5 * self.packs * row.words // 4
+        return (self.needed_registers(row) if row.exchanged else safe) <= self.most_registers
+
+    def registers(self, row: Demand, target: Target) -> int:
+        """A thread's budget.
+
+        Left alone, the compiler spends twice as many, and fewer rows are in flight at once.
+        """
+        wanted = max(64, 8 * ceil_div(self.needed_registers(row), 8))
+        return min(target.tuning.get("registers", wanted), self.most_registers)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _shape(regime: str, packs: int, row: Demand, few: bool, target: Target) -> Geometry | None:
+    """Lay a row out with so many vectors for each thread, if the regime can."""
+    tuning, threads = target.tuning, ceil_div(row.length, packs)
+    if regime in ("narrow", "tiled"):
+        lanes = max(
+            row.least_lanes,
+            _power_of_two(
+                max(threads, min(LEAST_LANES, row.length // 2) * ("packs" not in tuning))
+            ),
+        )
+        if regime == "narrow" and lanes > WARP:
+            return None
+        threads = tuning.get("threads", 128)
+        shared = 4 * threads * sizes.lane_floats(packs * row.exchanged) if row.exchanged else 0
+        return Geometry(regime, "kLanes", packs, threads, min(lanes, WARP), shared_memory=shared)
+    if regime == "wide":
+        wanted = _power_of_two(max(2, ceil_div(threads, WIDE_THREADS[few][row.ragged])))
+        largest = min(target.card.largest_cluster, target.largest_cluster)
+        cluster = min(tuning.get("cluster", wanted), largest)
+        threads = WARP * ceil_div(threads, WARP * cluster)
+        return Geometry(regime, "kCluster", packs, threads, WARP, cluster) if cluster > 1 else None
+    if regime == "general" and not row.exchanged:
+        threads = tuning.get("threads", 512 if packs * row.words <= PREFERRED_WORDS else 256)
+        return Geometry(regime, "kLoop", packs, threads)
+    # The general regime exchanges one element of each vector at a time.
+    threads = WARP * ceil_div(threads, WARP)
+    floats = threads * packs * (min(1, row.exchanged) if regime == "general" else row.exchanged)
+    shared = 4 * sizes.padded_place(floats)
+    return Geometry(regime, "kBlock", packs, threads, shared_memory=shared)
+
+
+def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> Geometry:
+    """Where a multiprocessor holds too few rows to keep memory busy, make up for it."""
+    needed = geometry.needed_registers(row)
+    few = few and geometry.regime in ("few_rows", "wide")  # the others have one kernel for both
+    crowded = needed > 64 and not few and (not row.ragged or 2 * needed * geometry.threads > 65536)
+    frugal = (crowded and row.streams <= 1) or needed > geometry.most_registers
+    # Several streams have enough in flight, and their prefetches would push each other out of L2.
+    slow = row.streams <= 1 and (needed > 64 or (row.ragged and row.reduces))
+    scarce = slow or geometry.team == "kCluster"
+    able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
+    able = able and geometry.lanes > LEAST_LANES
+    ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
+    return replace(
+        geometry,
+        few=few,
+        frugal=bool(target.tuning.get("frugal", frugal and row.frugal_words < row.words)),
+        ahead=(ahead << 20) // max(1, row.streams) if able and target.card.capability >= 90 else 0,
+    )
+
+
+def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
+    """Find the best layout with which a regime holds the row."""
+    names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
+    names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
+    names.append(regime)
+    listed = next(PACKS[name] for name in names if name in PACKS)
+    if regime == "tiled" and row.words < 4:
+        listed = (4,)  # 8-bit input needs more loads in flight
+    others = (1, 2, 16) if row.exchanged else (1, 2, 3, 4, 5, 6, 8)
+
+    def cost(each: Geometry) -> tuple[float, ...]:
+        heavy = each.needed_registers(row) > WORKING_REGISTERS + PREFERRED_WORDS
+        distance = min(abs(each.packs - packs) for packs in listed)
+        work = each.team_size * each.cluster * (1 + each.packs)  # a thread's set-up costs a vector
+        return heavy and not row.exchanged, each.threads > MAX_THREADS // 2, distance, work
+
+    fitting = []
+    for packs in [target.tuning["packs"]] if "packs" in target.tuning else (*listed, *others):
+        geometry = None if row.paired and packs % 2 else _shape(regime, packs, row, few, target)
+        if geometry is None or geometry.threads > MAX_THREADS:
+            continue
+        geometry = _with_habits(geometry, row, few, target)
+        last_resort = regime in ("general", "tiled") and packs <= 2 and not row.exchanged
+        if geometry.shared_memory <= target.card.dynamic_shared_memory and (
+            geometry.holds(row) or last_resort
+        ):
+            fitting.append(geometry)
+    return min(fitting, key=cost, default=None)
+
+
+def has_few_rows(rows: int, target: Target) -> bool:
+    """Whether latency matters more than bandwidth."""
+    return rows <= FEW_ROWS_FOR_EACH_MULTIPROCESSOR * target.card.multiprocessors
+
+
+def choose(row: Demand, few: bool, target: Target) -> Geometry:
+    _check_tuning(row.op, target)
+    wanted: tuple[str, ...]
+    if target.regime is not None:
+        wanted = (target.regime.removesuffix("_ragged"),)
+        if wanted[0] not in row.regimes:
+            raise UnknownRegime(row.op, target.regime, row.regimes)
+    elif row.regimes == ELEMENTWISE:
+        wanted = ("tiled",)
+    elif row.exchanged:
+        wanted = row.regimes[row.length > NARROW_LENGTH :]
+    elif row.length <= (WARP if few else NARROW_LENGTH):
+        wanted = ("narrow", "ordinary", "general")
+    elif row.length <= BLOCK_LENGTH:
+        wanted = ("few_rows" if few else "ordinary", "wide", "general")
+    else:
+        wanted = ("wide", "ordinary", "general")
+    for regime in wanted:
+        if geometry := _fit(regime, row, few, target):
+            return geometry
+    if target.regime is None:
+        raise ValueError(
+            f"{row.op}: hadamard needs the row in one block, and it is too wide for that"
+        )
+    raise ValueError(
+        f"{row.op}: the regime {wanted[0]} cannot take this width on {target.card.arch}"
+    )
+
+
+def _check_tuning(op: str, target: Target) -> None:
+    target.check_tuning(
+        op,
+        packs=range(1, 17),
+        threads=range(WARP, MAX_THREADS + 1, WARP),
+        cluster=(2, 4, 8, 16),
+        registers=range(32, 256),
+        frugal=(0, 1),
+        ahead=range(64),
+    )

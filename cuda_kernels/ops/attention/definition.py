@@ -1,0 +1,109 @@
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...core.cases import Arguments, Data, cases
+from ...core.definition import Definition
+from ...engines.attention.planner import plan_attention
+from . import checks, errors, reference
+
+PAGE_SIZE = 16
+_HEADS = {"heads": (4, 2, 34), "kv_heads": (2, 1), "dim": (64, 8, 33, 128, 256)}
+_DENSE = {"batch": (2, 1), "queries": (130, 1, 193), "keys": (200, 1, 128, 129), "causal": (1, 0)}
+
+
+def _errors(op: str) -> dict[str, Any]:
+    return {"bound": partial(errors.bound, op), "noise": partial(errors.noise, op)}
+
+
+def _operations(batch: int, queries: int, keys: int, heads: int, dim: int, **rest: int) -> int:
+    side = min(queries, keys)
+    seen = side * keys - side * (side - 1) // 2 if rest["causal"] else queries * keys
+    return 4 * batch * heads * seen * dim
+
+
+_dense = partial(
+    cases,
+    edges=_DENSE | _HEADS,
+    space={"stages": (2, 3, 4)},
+    spills=96,  # the largest tiles of the mma regime use every register, and a few words more
+    operations=_operations,
+)
+
+
+@_dense(**_errors("attention"), variants={"padded": {"mask": 1}, "biased": {"mask": 2}})
+def _attention(
+    data: Data,
+    batch: int = 1,
+    queries: int = 4096,
+    keys: int = 4096,
+    heads: int = 32,
+    kv_heads: int = 8,
+    dim: int = 128,
+    causal: int = 0,
+    mask: int = 0,
+) -> Arguments:
+    """`mask` 1 hides some keys, and 2 adds a bias. Either asks for `lse` too."""
+    k, v = (data.normal(batch, keys, kv_heads, dim) for _ in range(2))
+    v[:, -1] = data.normal(batch, kv_heads, dim, scale=16)  # so that losing the last key shows
+    arguments = {
+        "q": data.normal(batch, queries, heads, dim),
+        "k": k,
+        "v": v,
+        "causal": bool(causal),
+    }
+    if mask == 1:
+        arguments["mask"] = data.integers(4, batch, 1, 1, keys)
+    elif mask:
+        arguments["mask"] = data.normal(heads, queries, keys, dtype="bfloat16")
+    return arguments | {"return_lse": bool(mask)}
+
+
+@_dense(**_errors("varlen_attention"))
+def _varlen(
+    data: Data,
+    batch: int = 4,
+    queries: int = 2048,
+    keys: int = 2048,
+    heads: int = 32,
+    kv_heads: int = 8,
+    dim: int = 128,
+    causal: int = 0,
+) -> Arguments:
+    """Every other sequence gives a few of its queries and keys to the next."""
+    dense = _attention.make(data, batch, queries, keys, heads, kv_heads, dim, causal)
+    packed = {name: dense[name].reshape(-1, *dense[name].shape[2:]) for name in "qkv"}
+    for name, length in (("query_start", queries), ("key_start", keys)):
+        packed[name] = np.arange(batch + 1, dtype=np.int32) * length
+        packed[name][1:-1:2] -= min(length, 5)
+    return dense | packed
+
+
+@cases(
+    edges={"batch": (3, 1, 70), "keys": (700, 1, 16, 17, 2100)} | _HEADS,
+    **_errors("paged_attention"),
+)
+def _paged(
+    data: Data,
+    batch: int = 16,
+    keys: int = 4096,
+    heads: int = 32,
+    kv_heads: int = 8,
+    dim: int = 128,
+) -> Arguments:
+    """A step of decoding, over shuffled pages."""
+    width = -(-keys // PAGE_SIZE)
+    caches = {f"{n}_cache": data.normal(batch * width, PAGE_SIZE, kv_heads, dim) for n in "kv"}
+    return caches | {
+        "q": data.normal(batch, heads, dim),
+        "block_table": data.rng.permutation(batch * width).reshape(batch, width).astype(np.int32),
+        "seq_lens": np.maximum(keys - np.arange(batch, dtype=np.int32) % 4 * 5, 0),
+        "return_lse": True,
+    }
+
+
+_define = partial(Definition, plan_attention)
+attention = _define(reference.attention, _attention, check=checks.check_attention)
+varlen_attention = _define(reference.varlen_attention, _varlen, check=checks.check_varlen_attention)
+paged_attention = _define(reference.paged_attention, _paged, check=checks.check_paged_attention)

@@ -1,0 +1,50 @@
+from ...core.cases import Arguments, Data, cases
+from ...core.definition import Definition
+from ...core.dtypes import FLOAT8
+from ...engines.gemm import tiles
+from ...engines.gemm.planner import plan_gemm
+from . import errors, reference
+from .checks import check_linear
+
+_TILES = [
+    *(*tiles.HOPPER, *tiles.HOPPER_TIGHT, *tiles.MMA, *tiles.GENERAL),
+    *(tile for pair in tiles.FEW_ROWS_TILES.values() for tile in pair),
+]
+_SHAPES = {tuple(getattr(tile, name, None) for name in tiles.FORCED) for tile in _TILES}
+
+
+@cases(
+    edges={
+        "m": (130, 1, 8, 17, 64, 257),
+        "n": (136, 1, 17, 264),
+        "k": (208, 1, 16, 65, 1040),
+        "epilogue": (1, 0),
+    },
+    dtypes=("bfloat16", "float16", "float32", "int8", *FLOAT8),
+    space={name: [*{shape[i] for shape in _SHAPES}] for i, name in enumerate(tiles.FORCED)},
+    where=lambda **tile: tuple(tile.values()) in _SHAPES,
+    bound=errors.bound,
+    noise=errors.noise,
+    variants={"gated": {"epilogue": 2}, "fast": {"fast": 1}},
+    spills=64,  # Hopper's largest tiles may, in their epilogue, once for each tile
+    operations=lambda m, n, k, **switches: 2 * m * n * k,
+)
+def _cases(
+    data: Data, m: int = 4096, n: int = 4096, k: int = 4096, epilogue: int = 0, fast: int = 0
+) -> Arguments:
+    """`epilogue` 1 has every part, and 2 a gated activation."""
+    arguments: Arguments = {"x": data.normal(m, k), "weight": data.normal(n, k), "fast": bool(fast)}
+    half = "bfloat16" if "8" in data.dtype else data.dtype
+    if half != data.dtype:
+        arguments["x_scale"] = data.normal(m, 1, dtype="float32", scale=0.1)
+        arguments["weight_scale"] = data.normal(n, 1, dtype="float32", scale=0.1)
+    if epilogue:
+        arguments |= {
+            name: data.normal(m, n // epilogue, dtype=half) for name in ("gate", "residual")
+        }
+        arguments["bias"] = data.normal(n, dtype=half)
+        arguments["activation"] = "gelu" if epilogue == 1 else "swiglu"
+    return arguments
+
+
+linear = Definition(plan_gemm, reference.linear, _cases, check=check_linear)

@@ -1,0 +1,79 @@
+"""How far `linear` may err: in the worst element, and typically. docs/linear.md has the table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...core.cases import Arguments
+from ...core.dtypes import FLOAT8, exact
+from ...dispatch.registry import named
+from . import reference
+
+_FACTORS = ("x", "weight", "x_scale", "weight_scale")
+_BARE: Arguments = dict.fromkeys(("bias", "activation", "gate", "residual"))
+
+
+def error_of_sum(dtype: str, k: int, fast: bool) -> float:
+    """The table of docs/linear.md: the error of a sum over the sum of its terms' sizes."""
+    base = named("linear").contract.error or 0
+    if dtype == "int8":
+        return base
+    extra = 0.0
+    if dtype in FLOAT8:
+        extra = 2.0**-13 * (k if fast else min(k, 128))
+    elif dtype == "float32" and fast:
+        extra = 1e-3
+    return base * max(1, k / 256) + extra
+
+
+def _size(arguments: Arguments, name: str, otherwise: Any = None) -> Any:
+    return otherwise if arguments[name] is None else np.abs(exact(arguments[name]))
+
+
+def _through_epilogue(arguments: Arguments, error: np.ndarray) -> Any:
+    """Carry an error in the activation's argument to the result."""
+    activation = arguments["activation"]
+    error = error * (1.13 if activation else 1)  # the steepest that any of them is
+    if activation in reference.GATED:
+        affine: Arguments = arguments | _BARE | {"bias": arguments["bias"]}
+        gate, up = np.split(np.abs(reference.linear(**affine)), 2, -1)
+        of_gate, of_up = np.split(error, 2, -1)
+        error = of_gate * (up + of_up) + of_up * gate
+    return error * _size(arguments, "gate", 1) + 2.0**-23 * _size(arguments, "residual", 0)
+
+
+def _terms(arguments: Arguments) -> np.ndarray:
+    """The sum of the terms' sizes."""
+    return reference.linear(**arguments | _BARE | {n: _size(arguments, n) for n in _FACTORS})
+
+
+def bound(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
+    x = arguments["x"]
+    error = _terms(arguments) + _size(arguments, "bias", 0)
+    error *= error_of_sum(x.dtype.name, x.shape[-1], arguments["fast"])
+    return {"y": _through_epilogue(arguments, error * (1.5 if arguments["normalize"] else 1))}
+
+
+def noise(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
+    """Rounding errors add up like a random walk. Those of truncation, in tensor cores, add up."""
+    x, k, fast = arguments["x"], arguments["x"].shape[-1], arguments["fast"]
+    total = np.abs(reference.linear(**arguments | _BARE))
+    squares: Arguments = {
+        n: None if arguments[n] is None else _size(arguments, n) ** 2 for n in _FACTORS
+    }
+    walk = np.sqrt(reference.linear(**arguments | _BARE | squares | {"normalize": False}))
+    if arguments["normalize"]:
+        walk /= np.sqrt(np.mean(squares["x"], -1, keepdims=True) + arguments["eps"])
+
+    steps = 0 if x.dtype.name == "int8" else k**0.5 + k / 16  # int8's accumulators are exact
+    error = 2.0**-24 * (4 + steps) * (walk + total)
+    if x.dtype.name in FLOAT8:  # each term is cut to 14 bits of the accumulator
+        run = k if fast else min(k, 128)
+        alike = np.nan_to_num(total / _terms(arguments))  # 1 if the terms have one sign
+        error += 2.0**-15 * run**0.5 * (walk + total) + 2.0**-14 * run * alike**1.5 * total
+    elif x.dtype.name == "float32" and fast:
+        error += 3e-4 * (walk + total)
+    bias = _size(arguments, "bias", 0)
+    error += 2.0**-23 * bias + (1e-5 * (total + bias) if arguments["activation"] else 0)
+    return {"y": _through_epilogue(arguments, error)}

@@ -1,0 +1,93 @@
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from ...core.cases import Arguments, Axes, Data
+from ...core.contract import Call
+from ...core.definition import Definition
+from ...core.dtypes import exact
+from ...core.layout import Layout
+from ...core.plan import Plan, Target
+from ...dispatch.registry import named
+from ...engines.rows.cases import ROWS, WIDTH, row_cases
+from ...engines.rows.job import Job
+from ...engines.rows.planner import plan_rows
+from ...fusion.values import Inputs, Options, Stage, Value, arithmetic
+from . import reference
+
+_FACTORS = ("weight", "bias", "scale", "shift")  # what follows the norm, and so may be loaded late
+_stage = partial(Stage, header="norm/stages.cuh", weights=_FACTORS)
+RMS = _stage("rms_norm", reference.rms_norm, reductions=2)
+_LAYER = _stage("layer_norm", reference.layer_norm, reductions=6)
+_ADALN = _stage(
+    "adaln",
+    reference.adaln,
+    reductions=6,
+    spell=lambda lowering, value: lowering.call(value, template=[value.options["norm"] == "layer"]),
+)
+
+
+def _added(
+    norm: Stage, inputs: Inputs, options: Options, y: Layout, h: Layout
+) -> tuple[Value, ...]:
+    total = arithmetic("+", inputs["x"], inputs.pop("residual"), h.dtype)
+    return norm(inputs | {"x": total}, options, y), total
+
+
+def _plan(call: Call, target: Target) -> Plan:
+    constants = tuple(norm == "layer" for norm in call.options.values())
+    return plan_rows(
+        call, target, Job.of(call, weights=_FACTORS, reduces=True, constants=constants)
+    )
+
+
+def _with_bias(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
+    """If a bias or a shift cancels the rest of a row, the size is that of the bias."""
+    bias = arguments.get("shift", arguments.get("bias"))
+    size = np.maximum(np.abs(results["y"]), 0 if bias is None else np.abs(exact(bias)))
+    largest = np.where(np.isfinite(size), size, 0).max(axis=-1, keepdims=True, initial=0)
+    return {"y": named(op).contract.error * largest}
+
+
+@row_cases(variants={"offset": {"offset": 1}})
+def _rms(data: Data, rows: Axes = ROWS, n: int = WIDTH, offset: int = 0) -> Arguments:
+    return {"x": data.normal(rows, n), "weight": data.normal(n), "weight_offset": offset / 2}
+
+
+@row_cases()
+def _add_rms(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
+    return _rms.make(data, rows, n) | {"residual": data.normal(rows, n)}
+
+
+@row_cases(bound=partial(_with_bias, "layer_norm"))
+def _layer(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
+    return {"x": data.normal(rows, n), "weight": data.normal(n), "bias": data.normal(n)}
+
+
+@row_cases(bound=partial(_with_bias, "add_layer_norm"))
+def _add_layer(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
+    return _layer.make(data, rows, n) | {"residual": data.normal(rows, n)}
+
+
+@row_cases(
+    bound=partial(_with_bias, "adaln"),
+    variants={"rows": {"own": 1}, "layer": {"own": 2, "layer": 1}},
+)
+def _adaln(
+    data: Data, rows: Axes = ROWS, n: int = WIDTH, own: int = 0, layer: int = 0
+) -> Arguments:
+    """With `own` 1 each row has its own scale, and with 2 its own shift."""
+    x, scale, shift = (data.normal(rows if each in (0, own) else (), n) for each in range(3))
+    return {"x": x, "scale": scale, "shift": shift, "norm": "layer" if layer else "rms"}
+
+
+rms_norm = Definition(_plan, reference.rms_norm, _rms, fused=RMS, precompiled={})
+add_rms_norm = Definition(
+    _plan, reference.add_rms_norm, _add_rms, fused=partial(_added, RMS), precompiled={}
+)
+layer_norm = Definition(_plan, reference.layer_norm, _layer, fused=_LAYER, precompiled={})
+add_layer_norm = Definition(
+    _plan, reference.add_layer_norm, _add_layer, fused=partial(_added, _LAYER)
+)
+adaln = Definition(_plan, reference.adaln, _adaln, fused=_ADALN)

@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+from ..core.contract import Contract
+from ..core.plan import Workspace
+from .launch import Launch
+
+class Program:
+    counters: int
+    cleared: int
+    scratch: int
+    def __init__(
+        self, launches: Sequence[Launch], contract: Contract, workspaces: Sequence[Workspace]
+    ) -> None: ...
