@@ -34,6 +34,13 @@ def signature(op: Op, typed: bool = False) -> str:
     return ", ".join(parts)
 
 
+def mistaken(op: Op) -> list[str]:
+    """The keywords by which NumPy and torch would choose a row op's axis."""
+    by_rows = op.inputs[0].shape[:1] == ("...",) and len(op.inputs[0].shape) == 2
+    names = [field.name for field in op.fields]
+    return [name for name in ("axis", "dim") if by_rows and name not in names]
+
+
 def results(op: Op, type: str) -> str:
     if not op.outputs or op.outputs[-1].when:
         return "Any" if op.outputs else "None"

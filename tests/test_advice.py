@@ -20,8 +20,6 @@ PAGED = blank(5, 2, 8), blank(3, 16, 2, 8), blank(3, 16, 2, 8), blank(2, 1, dtyp
         (lambda: ck.linear(X, X, eps=1e-5), "eps has no effect without normalize=True"),
         (lambda: ck.softmax(X, axis=-1), "'axis'; rows lie along the last axis"),
         (lambda: ck.fuse(lambda x: x * 2)(X, dim=1), "'dim'; rows lie along the last axis"),
-        (lambda: ck.attention(HEADS, HEADS, HEADS, is_causal=True), "write causal="),
-        (lambda: ck.rms_norm(X, gamma=1), r"'gamma'; help\(rms_norm\)"),
         (lambda: ck.gelu(X, approximate="tanh"), "approximate=True"),
         (lambda: ck.geglu(X, X, approximate="none"), "approximate=False"),
         (lambda: ck.embedding(IDS, X), "are table and ids swapped"),

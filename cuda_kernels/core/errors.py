@@ -17,14 +17,6 @@ _ADVICE = {
     "CUDA_ERROR_LAUNCH_FAILED": _NEW_PROCESS,
     "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT": "Pass the capturing stream as stream=.",
 }
-_LAST_AXIS = "rows lie along the last axis, so leave it out, or pass a transposed view"
-_KEYWORDS = {
-    **dict.fromkeys(("axis", "dim"), _LAST_AXIS),
-    "epsilon": "write eps=",
-    "is_causal": "write causal=",
-    "attn_mask": "write mask=",
-    "dtype": "pass out_dtype= if the op has it, or else cast() the result",
-}
 
 
 class CudaError(RuntimeError):
@@ -60,9 +52,9 @@ def warn(message: str) -> None:
 
 
 def unknown_keyword(op: str, keyword: str) -> TypeError:
-    """Say what to write in place of a keyword that NumPy, JAX or torch would take."""
-    advice = _KEYWORDS.get(keyword, f"help({op}) lists those that it takes")
-    return TypeError(f"{op}() got an unexpected keyword argument {keyword!r}; {advice}")
+    advice = "; rows lie along the last axis, so leave it out, or pass a transposed view"
+    message = f"{op}() got an unexpected keyword argument {keyword!r}"
+    return TypeError(message + advice * (keyword in ("axis", "dim")))
 
 
 def driver_error(function: str, status: int, name: str | None, text: str | None) -> CudaError:

@@ -5,5 +5,5 @@ from cpython.ref cimport PyObject
 from .scalars cimport Scalar
 
 cdef object declare(str name, str module)
-cdef int refuse_keywords(str op, dict unknown) except -1
+cdef int refuse_keyword(str op, str keyword) except -1
 cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream)

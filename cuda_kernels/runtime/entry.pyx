@@ -9,8 +9,8 @@ cdef object declare(str name, str module):
     return Op((name, module))
 
 
-cdef int refuse_keywords(str op, dict unknown) except -1:
-    raise handwritten("core.errors").unknown_keyword(op, next(iter(unknown)))
+cdef int refuse_keyword(str op, str keyword) except -1:
+    raise handwritten("core.errors").unknown_keyword(op, keyword)
 
 
 cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream):

@@ -4,7 +4,7 @@ Another library's stream, a home, is ordered both before and after the work. Our
 which streams it needs.
 """
 
-import threading
+import _thread
 
 from libc.stdlib cimport free, malloc
 
@@ -17,7 +17,7 @@ from .views cimport CUPY, DLPACK, INTERFACE, JAX, View
 cdef dict captures = {}  # by the driver's id, until their graphs are gone
 cdef volatile int any_released = 0
 # Held from waiting for contended memory to noting its use, since a launch releases the GIL.
-cdef object contention = threading.RLock()
+cdef object contention = _thread.RLock()
 
 
 cdef class Capture:

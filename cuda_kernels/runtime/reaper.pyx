@@ -3,8 +3,8 @@
 It starts with the first array that must outlive its call, and sleeps while none waits on work.
 """
 
+import _thread
 import atexit
-import threading
 import time
 
 cdef extern from "<semaphore.h>" nogil:
@@ -18,7 +18,7 @@ cdef double POLL = 0.02  # seconds
 
 cdef list chores = []  # each returns whether it has more to do later
 cdef object thread = None
-cdef object working = threading.RLock()
+cdef object working = _thread.RLock()
 cdef bint asleep = False, stopping = False
 cdef sem_t alarm
 sem_init(&alarm, 0, 0)
@@ -38,6 +38,8 @@ cdef bint do_chores() except -1:
 cdef int start() except -1:
     global thread
     if thread is None and not stopping:
+        import threading  # only now, to keep the package's import short
+
         thread = threading.Thread(target=run, name="cuda_kernels reaper", daemon=True)
         try:
             thread.start()

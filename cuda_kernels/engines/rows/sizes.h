@@ -8,6 +8,6 @@ namespace ck {
 constexpr int lane_floats(int floats) { return floats + 4; }
 
 // Where a block does, one unit of padding follows every 32, against bank conflicts.
-constexpr int padded_place(int unit) { return unit + unit / 32; }
+constexpr unsigned padded_place(unsigned unit) { return unit + unit / 32; }
 
 }  // namespace ck
