@@ -92,7 +92,7 @@ for case in sys.argv[2:]:
         q = np.zeros((2, 8, 64), numpy_dtype(q))
         plan = ck.explain(ck.paged_attention, q, pages, pages, table, table[:, 0])
     open("a.cubin", "wb").write(nvrtc.compile_unit(plan.unit, arch).cubin)
-    code = subprocess.check_output([sys.argv[1], "-c", "a.cubin"], text=True)
+    code = subprocess.run([sys.argv[1], "-c", "a.cubin"], capture_output=True, text=True).stdout
     assert "LDGSTS" in code
     print(re.findall(r"LDGSTS.*\\+UR0\\b.*desc\\[UR1\\]", code)[:1])
 """

@@ -93,8 +93,12 @@ class Layout:
         strides = [0] * (len(shape) - len(self.shape)) + [0 if n == 1 else s for n, s in own]
         return replace(self, shape=shape, strides=tuple(strides))
 
+    def at(self, address: int, readonly: bool = False, owner: object = None) -> np.ndarray:
+        """Memory as a NumPy array of raw elements."""
+        return np.asarray(Exposed(address, self, readonly, owner))
+
     def _ghost(self, offset: int = 0) -> np.ndarray:
-        return np.asarray(Exposed(_GHOST_ADDRESS + offset, self, False, None)).view(_Ghost)
+        return self.at(_GHOST_ADDRESS + offset).view(_Ghost)
 
     def derive(self, make_view: Callable[[np.ndarray], np.ndarray]) -> tuple[int, Shape, Shape]:
         """Return the offset, shape and strides of a NumPy view. `make_view` must never copy."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core import dtypes
-from ..core.layout import Exposed, Layout
+from ..core.layout import Layout
 from ..dispatch.deferred import Deferred, is_number
 from ..dispatch.requests import Request
 from ..runtime.generator import Lent
@@ -69,4 +69,4 @@ def _array_at(address: int, layout: Layout) -> np.ndarray:
     dtype = dtypes.numpy_dtype(layout.dtype)
     if not layout.nbytes:
         return np.empty(layout.shape, dtype)
-    return np.asarray(Exposed(address, layout, False, None)).view(dtype)
+    return layout.at(address).view(dtype)

@@ -4,19 +4,29 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, NoReturn
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from ..core import dtypes
-from ..core.layout import Exposed, Layout, Shape
 from ..core.typing import Array, DTypeLike, StreamLike
 from . import buffers, ops
 from .views import Holder, View
 
+if TYPE_CHECKING:
+    from ..core.layout import Layout
+
+Shape = tuple[int, ...]
 _DLPACK_CUDA = 2
 _MakeView = Callable[[Any, Any], np.ndarray]
+
+
+@cache
+def _layouts() -> "type[Layout]":
+    from ..core.layout import Layout  # only now: `dataclasses` is a fifth of the package's import
+
+    return Layout
 
 
 class DeviceArray(Holder):
@@ -68,8 +78,8 @@ class DeviceArray(Holder):
         return self.transpose()
 
     @property
-    def _layout(self) -> Layout:
-        return Layout.of(self._view)
+    def _layout(self) -> "Layout":
+        return _layouts().of(self._view)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -194,7 +204,7 @@ def _geometry(
     dtype: str, shape: Shape, strides: Shape, make_view: _MakeView, how: Any
 ) -> tuple[int, Shape, Shape]:
     """A model takes the same views in every layer, and NumPy's answer costs more than a launch."""
-    return Layout(dtype, shape, strides).derive(lambda ghost: make_view(ghost, how))
+    return _layouts()(dtype, shape, strides).derive(lambda ghost: make_view(ghost, how))
 
 
 def _indexed(ghost: np.ndarray, items: tuple[Any, ...]) -> np.ndarray:
@@ -240,7 +250,7 @@ def host_array(view: View) -> np.ndarray:
     dtype = dtypes.numpy_dtype(view.dtype)
     if 0 in view.shape:
         return np.empty(view.shape, dtype)
-    return np.asarray(Exposed(view.ptr, Layout.of(view), view.readonly, view)).view(dtype)
+    return _layouts().of(view).at(view.ptr, view.readonly, view).view(dtype)
 
 
 def empty(
@@ -255,7 +265,7 @@ def empty(
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else [shape]))  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"shape is {shape!r}; it must be an integer or a tuple of them") from None
-    layout = Layout.contiguous(dtypes.named(dtype), sizes)
+    layout = _layouts().contiguous(dtypes.named(dtype), sizes)
     if min(sizes, default=0) < 0 or max((layout.nbytes, *sizes, *layout.strides)) >= 1 << 56:
         raise ValueError(f"shape is {sizes}; sizes must not be negative, nor pass 2^56 bytes")
     return DeviceArray(buffers.empty(sizes, layout.dtype, layout.nbytes, device, stream))

@@ -80,7 +80,9 @@ def test_joining_a_dask_cluster(example, on_gpu, monkeypatch):
 def test_the_block_needs_no_network(example, on_gpu, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     printed = example("block.py", without="torch huggingface_hub")
-    assert len(re.findall(r"\d us\b", printed)) == 8 and printed.count("% of the limit") == 8 * on_gpu
+    assert (
+        len(re.findall(r"\d us\b", printed)) == 8 and printed.count("% of the limit") == 8 * on_gpu
+    )
     assert float(re.search(r"The result is (\S+)%", printed)[1]) < 1
     last = example("generate.py", "--model", "nobody/nothing", fails=True).splitlines()[-1]
     assert last.startswith("Cannot generate: nobody/nothing is no folder") and "MODEL=" in last
