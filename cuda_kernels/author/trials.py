@@ -26,7 +26,8 @@ from .subjects import Subject
 
 POISONS = (POISON, 0x7B, POISON)  # one for each run. A maximum skips NaN, but not a large number
 PATIENCE = 30  # seconds for a kernel to end
-Judges = Intervals = Mapping[str, Judge]
+Judges = Mapping[str, Judge]
+Intervals = Judges  # its name in release 0.1
 
 
 class Fault(NamedTuple):

@@ -59,10 +59,9 @@ def noise(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     """Rounding errors add up like a random walk. Those of truncation, in tensor cores, add up."""
     x, k, fast = arguments["x"], arguments["x"].shape[-1], arguments["fast"]
     total = np.abs(reference.linear(**arguments | _BARE))
-    squares: Arguments = {
-        n: None if arguments[n] is None else _size(arguments, n) ** 2 for n in _FACTORS
-    }
-    walk = np.sqrt(reference.linear(**arguments | _BARE | squares | {"normalize": False}))
+    squares: Arguments = {"normalize": False}
+    squares |= {n: _size(arguments, n) ** 2 for n in _FACTORS if arguments[n] is not None}
+    walk = np.sqrt(reference.linear(**arguments | _BARE | squares))
     if arguments["normalize"]:
         walk /= np.sqrt(np.mean(squares["x"], -1, keepdims=True) + arguments["eps"])
 
