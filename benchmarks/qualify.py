@@ -15,6 +15,7 @@ import cuda_kernels as ck
 from . import record
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", "-ra"]
+TESTS = ("tests/gpu", "tests/test_released.py")
 STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
@@ -35,7 +36,7 @@ def run(command: Command, seconds: int) -> subprocess.CompletedProcess[str]:
 def commands(step: str, seconds: int) -> list[Command]:
     """A step's commands, which run side by side."""
     if step == "tests":
-        return [[*PYTEST, "-n", "auto", "tests/gpu"]]
+        return [[*PYTEST, "-n", "auto", "--dist=worksteal", "-m", "gpu", *TESTS]]
     if step == "pipelines":
         workers = ["-n", "auto", "--maxprocesses", "12", "--maxschedchunk=1"]
         return [[*PYTEST, *workers, "-raP", "-m", "gpu", "tests/pipelines"]]

@@ -109,6 +109,14 @@ def test_a_long_bfloat16_linear():
         refused(ck.linear, wrong, x, weight)
 
 
+def test_float32_sums_of_equal_terms_are_right_though_they_round_alike():
+    x = np.full((32, 2048), 1.875) * 2.0 ** -(np.arange(32)[:, None] % 7)
+    x[:, 0] = 256 * 2.0 ** -(np.arange(32) // 7)
+    x = rounded(x, "bfloat16")
+    in_order = (x.astype("float32")[:, None] * x.astype("float32")).cumsum(-1)[..., -1]
+    assert_within_bound(ck.linear, in_order, x, x, out_dtype="float32")
+
+
 def test_rounding_is_no_error_and_a_few_elements_get_more_room():
     value = np.random.default_rng(0).standard_normal(4096)
     for dtype in ("float32", "bfloat16", E4):

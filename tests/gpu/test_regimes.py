@@ -20,7 +20,7 @@ def test_regime(case, regime, width, dtype):
         first = check(case.op, *args, regime=regime, **kwargs)
         second = run(case.op, *args, **kwargs)
     for one, other in zip(as_tuple(first), as_tuple(second), strict=True):
-        assert one.tobytes() == other.tobytes()
+        assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
 
 
 def place(value):
@@ -34,7 +34,8 @@ def test_exact_allocations(case, regime, width):
     args, kwargs = case.arguments((3, width), "bfloat16")
     with ck.force(regime):
         got = as_tuple(case.op(*map(place, args), **{name: place(v) for name, v in kwargs.items()}))
-    assert_within_bound(case.op, tuple(each.numpy() for each in got), *args, **kwargs)
+    got = tuple(each if isinstance(each, float) else each.numpy() for each in got)
+    assert_within_bound(case.op, got, *args, **kwargs)
 
 
 @pytest.mark.parametrize("case", cases.CASES)

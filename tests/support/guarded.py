@@ -41,7 +41,7 @@ def run(op, *args, offsets=(), out_like=None, regime=None, **kwargs):
 
     on_host = op(*args, **kwargs)
     args, kwargs = [place(a) for a in args], {name: place(v) for name, v in kwargs.items()}
-    likes = [out_like(each) if out_like and each.ndim else each for each in as_tuple(on_host)]
+    likes = [out_like(each) if out_like and np.ndim(each) else each for each in as_tuple(on_host)]
     if kwargs.get("scale") is not None and op is ck.quantize:  # its result is the argument
         q, scale = Guarded(likes[0], next(shifts, 0), fill=False), kwargs["scale"]
         assert op(*args, out=(q.array, None), **kwargs)[1] is scale

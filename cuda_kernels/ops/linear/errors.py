@@ -65,12 +65,13 @@ def noise(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     if arguments["normalize"]:
         walk /= np.sqrt(np.mean(squares["x"], -1, keepdims=True) + arguments["eps"])
 
-    steps = 0 if x.dtype.name == "int8" else k**0.5 + k / 16  # int8's accumulators are exact
+    # 1 if the terms have one sign. Equal ones then round alike, so their errors add up too.
+    alike = np.nan_to_num(total / _terms(arguments)) ** 1.5
+    steps = 0 if x.dtype.name == "int8" else k**0.5 + k / 16 + alike * k / 8  # int8's are exact
     error = 2.0**-24 * (4 + steps) * (walk + total)
     if x.dtype.name in FLOAT8:  # each term is cut to 14 bits of the accumulator
         run = k if fast else min(k, 128)
-        alike = np.nan_to_num(total / _terms(arguments))  # 1 if the terms have one sign
-        error += 2.0**-15 * run**0.5 * (walk + total) + 2.0**-14 * run * alike**1.5 * total
+        error += 2.0**-15 * run**0.5 * (walk + total) + 2.0**-14 * run * alike * total
     elif x.dtype.name == "float32" and fast:
         error += 3e-4 * (walk + total)
     bias = _size(arguments, "bias", 0)
