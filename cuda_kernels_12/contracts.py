@@ -11,7 +11,7 @@
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-# seal input cuda_kernels/ops/linear/contract.h f74e4d6a7017f59150fbcc1b65da93bbebbe6f6be9ae3048fdee8a2ba8de7900
+# seal input cuda_kernels/ops/linear/contract.h b71aa172dde91e4d84adab098e3d4cc8dc4f0bea8667a31421b53cbacb7774dd
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -21,7 +21,7 @@
 # seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 # seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content 460270198df288f54dcc0da96276951b8a8401af9b6ac3ebc7e828166242ed38
+# seal content 497ac7b0817e82d1a0482a0016827b2359c88274c44ea2ed320d258aebe09db0
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -223,18 +223,23 @@ STRUCTS["ck::Leading"] = params.Struct("ck::Leading", 160, (
     params.Field("axes", 8, 'i', None),
     params.Field("sizes", 16, STRUCTS["ck::Divisor"], 6),
 ))
-STRUCTS["ck::Product"] = params.Struct("ck::Product", 216, (
+STRUCTS["ck::Product"] = params.Struct("ck::Product", 392, (
     params.Field("leading", 0, STRUCTS["ck::Leading"], None),
-    params.Field("m", 160, 'q', None),
-    params.Field("n", 168, 'q', None),
-    params.Field("k", 176, 'q', None),
-    params.Field("row_tiles", 184, 'q', None),
-    params.Field("column_tiles", 192, 'q', None),
-    params.Field("band", 200, 'i', None),
-    params.Field("ahead", 204, 'i', None),
-    params.Field("x_box", 208, 'i', None),
+    params.Field("batches", 160, STRUCTS["ck::Leading"], None),
+    params.Field("m", 320, 'q', None),
+    params.Field("n", 328, 'q', None),
+    params.Field("k", 336, 'q', None),
+    params.Field("row_tiles", 344, 'q', None),
+    params.Field("column_tiles", 352, 'q', None),
+    params.Field("whole", 360, 'q', None),
+    params.Field("shared", 368, 'i', None),
+    params.Field("splits", 372, 'i', None),
+    params.Field("band", 376, 'i', None),
+    params.Field("ahead", 380, 'i', None),
+    params.Field("once", 384, 'i', None),
+    params.Field("x_box", 388, 'i', None),
 ))
-STRUCTS["ck::Linear"] = params.Struct("ck::Linear", 1856, (
+STRUCTS["ck::Linear"] = params.Struct("ck::Linear", 2048, (
     params.Field("x_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("weight_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("gate_map", 256, STRUCTS["ck::TensorMap"], None),
@@ -242,19 +247,28 @@ STRUCTS["ck::Linear"] = params.Struct("ck::Linear", 1856, (
     params.Field("y_map", 512, STRUCTS["ck::TensorMap"], None),
     params.Field("y_rest_map", 640, STRUCTS["ck::TensorMap"], None),
     params.Field("product", 768, STRUCTS["ck::Product"], None),
-    params.Field("x", 984, STRUCTS["ck::Array"], None),
-    params.Field("weight", 1088, STRUCTS["ck::Array"], None),
-    params.Field("bias", 1192, STRUCTS["ck::Array"], None),
-    params.Field("activation", 1296, 'q', None),
-    params.Field("x_scale", 1304, STRUCTS["ck::Array"], None),
-    params.Field("weight_scale", 1408, STRUCTS["ck::Array"], None),
-    params.Field("gate", 1512, STRUCTS["ck::Array"], None),
-    params.Field("residual", 1616, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1720, 'q', None),
-    params.Field("fast", 1728, '?', None),
-    params.Field("normalize", 1729, '?', None),
-    params.Field("eps", 1732, 'f', None),
-    params.Field("y", 1736, STRUCTS["ck::Array"], None),
+    params.Field("partials", 1160, 'Q', None),
+    params.Field("counters", 1168, 'Q', None),
+    params.Field("x", 1176, STRUCTS["ck::Array"], None),
+    params.Field("weight", 1280, STRUCTS["ck::Array"], None),
+    params.Field("bias", 1384, STRUCTS["ck::Array"], None),
+    params.Field("activation", 1488, 'q', None),
+    params.Field("x_scale", 1496, STRUCTS["ck::Array"], None),
+    params.Field("weight_scale", 1600, STRUCTS["ck::Array"], None),
+    params.Field("gate", 1704, STRUCTS["ck::Array"], None),
+    params.Field("residual", 1808, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1912, 'q', None),
+    params.Field("fast", 1920, '?', None),
+    params.Field("normalize", 1921, '?', None),
+    params.Field("eps", 1924, 'f', None),
+    params.Field("y", 1928, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::Matmul"] = params.Struct("ck::Matmul", 328, (
+    params.Field("a", 0, STRUCTS["ck::Array"], None),
+    params.Field("b", 104, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 208, 'q', None),
+    params.Field("fast", 216, '?', None),
+    params.Field("y", 224, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::MergeAttention"] = params.Struct("ck::MergeAttention", 784, (
     params.Field("leading", 0, STRUCTS["ck::Leading"], None),
@@ -647,6 +661,24 @@ CONTRACTS["linear"] = contract.Contract(
     error=2e-05,
     error_of="terms",
     struct=STRUCTS["ck::Linear"],
+)
+CONTRACTS["matmul"] = contract.Contract(
+    name="matmul",
+    family=families.Family('linear'),
+    inputs=(
+        contract.Operand("a", ('...', 'm', 'k'), ('float32', 'float16', 'bfloat16', 'int8', 'float8_e4m3fn', 'float8_e5m2'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("b", ('...', 'k', 'n'), ('float32', 'float16', 'bfloat16', 'int8', 'float8_e4m3fn', 'float8_e5m2'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+    ),
+    outputs=(
+        contract.Operand("y", ('...', 'm', 'n'), ('out_dtype',), may_be=(), given=None, when=None),
+    ),
+    scalars=(
+        contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', 'float8_e4m3fn', 'float8_e5m2', 'int32', None), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
+    ),
+    error=2e-05,
+    error_of="terms",
+    struct=STRUCTS["ck::Matmul"],
 )
 CONTRACTS["merge_attention"] = contract.Contract(
     name="merge_attention",

@@ -11,7 +11,7 @@
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-# seal input cuda_kernels/ops/linear/contract.h f74e4d6a7017f59150fbcc1b65da93bbebbe6f6be9ae3048fdee8a2ba8de7900
+# seal input cuda_kernels/ops/linear/contract.h b71aa172dde91e4d84adab098e3d4cc8dc4f0bea8667a31421b53cbacb7774dd
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -21,7 +21,7 @@
 # seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 # seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content 3b7be26f02b044b82120a209d02d40952394f9094e8e2b308c30590cd0d8230e
+# seal content 976165c26d5816d7ca87f2058d435e846da0f786e9a006eb708866f434976b44
 
 """The public ops. Each checks its scalars and hands its arrays to the runtime.
 
@@ -53,6 +53,7 @@ __all__ = [
     "embedding",
     "hadamard",
     "linear",
+    "matmul",
     "merge_attention",
     "rms_norm",
     "add_rms_norm",
@@ -760,6 +761,52 @@ terms' sizes, and in proportion for more than 256 terms."""
     _scalars[3].integer = _check.flag("linear", "normalize", normalize)
     _scalars[4].real = _check.real("linear", "eps", eps, 1e-30, False)
     return _entry.run(_op_linear, _arrays, _scalars, out, stream)
+
+
+cdef object _op_matmul = _entry.declare("matmul", __name__)
+
+
+@cython.embedsignature(False)
+def matmul(a, b, *, out_dtype=None, fast=False, out=None, stream=None):
+    """matmul(a, b, *, out_dtype=None, fast=False, out=None, stream=None)
+--
+
+Multiply matrices, or batches of them, as `numpy.matmul` does.
+
+Leading axes broadcast. A 1-D `a` is one row and a 1-D `b` one column, and the result lacks that
+axis. [GEMM](linear.md) gives the larger errors of fp8 and TF32.
+
+Parameters
+----------
+a : array (..., m, k) of float32, float16, bfloat16, int8, float8_e4m3fn or float8_e5m2
+    The left matrices.
+b : array (..., k, n) of float32, float16, bfloat16, int8, float8_e4m3fn or float8_e5m2
+    The right matrices. They have `a`'s dtype, though the two kinds of fp8 may mix.
+out_dtype : float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int32 or None
+    By default that of `a`, but bfloat16 for fp8 and int32 for int8.
+fast : bool
+    Trade accuracy for speed, as in `linear`.
+out : array, optional
+    Where to write. By default results are allocated.
+stream : stream, optional
+    Where to run. By default the current stream.
+
+Returns
+-------
+y : array (..., m, n) of `out_dtype`
+    The products.
+
+Notes
+-----
+Before its one rounding, a result differs from float64 by at most 2e-05 of the sum of its
+terms' sizes, and in proportion for more than 256 terms."""
+    cdef _Object *_arrays[2]
+    cdef _check.Scalar _scalars[2]
+    _arrays[0] = <_Object *>a
+    _arrays[1] = <_Object *>b
+    _scalars[0].integer = _check.dtype("matmul", "out_dtype", out_dtype, ('float32', 'float16', 'bfloat16', 'float8_e4m3fn', 'float8_e5m2', 'int32', None))
+    _scalars[1].integer = _check.flag("matmul", "fast", fast)
+    return _entry.run(_op_matmul, _arrays, _scalars, out, stream)
 
 
 cdef object _op_merge_attention = _entry.declare("merge_attention", __name__)

@@ -11,7 +11,7 @@
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-# seal input cuda_kernels/ops/linear/contract.h f74e4d6a7017f59150fbcc1b65da93bbebbe6f6be9ae3048fdee8a2ba8de7900
+# seal input cuda_kernels/ops/linear/contract.h b71aa172dde91e4d84adab098e3d4cc8dc4f0bea8667a31421b53cbacb7774dd
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -21,7 +21,7 @@
 # seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 # seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content af52d2591eb8e2cf8c263fe3d9229cf3f3c52bf23104e68e478a76d8335e8342
+# seal content 6678db9a280b166d4ea1238b2abf32e2818a72b2bd0aeb54fa7ed43980207bfb
 
 """Sizes in shared memory, from the engines' `sizes.h`, which explain them."""
 

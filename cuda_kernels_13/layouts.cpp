@@ -11,7 +11,7 @@
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 // seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-// seal input cuda_kernels/ops/linear/contract.h f74e4d6a7017f59150fbcc1b65da93bbebbe6f6be9ae3048fdee8a2ba8de7900
+// seal input cuda_kernels/ops/linear/contract.h b71aa172dde91e4d84adab098e3d4cc8dc4f0bea8667a31421b53cbacb7774dd
 // seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 // seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 // seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -21,7 +21,7 @@
 // seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
 // seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 // seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-// seal content 1147668256a0544382d364e59a52e0217d309b4a847e5fceb79d063f4838cb13
+// seal content b0ee96709b933bc5b0120d1dbcd35c70f9606833513c4457084ff2acf2f7a837
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -233,18 +233,23 @@ static_assert(offsetof(ck::Leading, count) == 0);
 static_assert(offsetof(ck::Leading, axes) == 8);
 static_assert(offsetof(ck::Leading, sizes) == 16);
 
-static_assert(sizeof(ck::Product) == 216);
+static_assert(sizeof(ck::Product) == 392);
 static_assert(offsetof(ck::Product, leading) == 0);
-static_assert(offsetof(ck::Product, m) == 160);
-static_assert(offsetof(ck::Product, n) == 168);
-static_assert(offsetof(ck::Product, k) == 176);
-static_assert(offsetof(ck::Product, row_tiles) == 184);
-static_assert(offsetof(ck::Product, column_tiles) == 192);
-static_assert(offsetof(ck::Product, band) == 200);
-static_assert(offsetof(ck::Product, ahead) == 204);
-static_assert(offsetof(ck::Product, x_box) == 208);
+static_assert(offsetof(ck::Product, batches) == 160);
+static_assert(offsetof(ck::Product, m) == 320);
+static_assert(offsetof(ck::Product, n) == 328);
+static_assert(offsetof(ck::Product, k) == 336);
+static_assert(offsetof(ck::Product, row_tiles) == 344);
+static_assert(offsetof(ck::Product, column_tiles) == 352);
+static_assert(offsetof(ck::Product, whole) == 360);
+static_assert(offsetof(ck::Product, shared) == 368);
+static_assert(offsetof(ck::Product, splits) == 372);
+static_assert(offsetof(ck::Product, band) == 376);
+static_assert(offsetof(ck::Product, ahead) == 380);
+static_assert(offsetof(ck::Product, once) == 384);
+static_assert(offsetof(ck::Product, x_box) == 388);
 
-static_assert(sizeof(ck::Linear) == 1856);
+static_assert(sizeof(ck::Linear) == 2048);
 static_assert(offsetof(ck::Linear, x_map) == 0);
 static_assert(offsetof(ck::Linear, weight_map) == 128);
 static_assert(offsetof(ck::Linear, gate_map) == 256);
@@ -252,19 +257,28 @@ static_assert(offsetof(ck::Linear, residual_map) == 384);
 static_assert(offsetof(ck::Linear, y_map) == 512);
 static_assert(offsetof(ck::Linear, y_rest_map) == 640);
 static_assert(offsetof(ck::Linear, product) == 768);
-static_assert(offsetof(ck::Linear, x) == 984);
-static_assert(offsetof(ck::Linear, weight) == 1088);
-static_assert(offsetof(ck::Linear, bias) == 1192);
-static_assert(offsetof(ck::Linear, activation) == 1296);
-static_assert(offsetof(ck::Linear, x_scale) == 1304);
-static_assert(offsetof(ck::Linear, weight_scale) == 1408);
-static_assert(offsetof(ck::Linear, gate) == 1512);
-static_assert(offsetof(ck::Linear, residual) == 1616);
-static_assert(offsetof(ck::Linear, out_dtype) == 1720);
-static_assert(offsetof(ck::Linear, fast) == 1728);
-static_assert(offsetof(ck::Linear, normalize) == 1729);
-static_assert(offsetof(ck::Linear, eps) == 1732);
-static_assert(offsetof(ck::Linear, y) == 1736);
+static_assert(offsetof(ck::Linear, partials) == 1160);
+static_assert(offsetof(ck::Linear, counters) == 1168);
+static_assert(offsetof(ck::Linear, x) == 1176);
+static_assert(offsetof(ck::Linear, weight) == 1280);
+static_assert(offsetof(ck::Linear, bias) == 1384);
+static_assert(offsetof(ck::Linear, activation) == 1488);
+static_assert(offsetof(ck::Linear, x_scale) == 1496);
+static_assert(offsetof(ck::Linear, weight_scale) == 1600);
+static_assert(offsetof(ck::Linear, gate) == 1704);
+static_assert(offsetof(ck::Linear, residual) == 1808);
+static_assert(offsetof(ck::Linear, out_dtype) == 1912);
+static_assert(offsetof(ck::Linear, fast) == 1920);
+static_assert(offsetof(ck::Linear, normalize) == 1921);
+static_assert(offsetof(ck::Linear, eps) == 1924);
+static_assert(offsetof(ck::Linear, y) == 1928);
+
+static_assert(sizeof(ck::Matmul) == 328);
+static_assert(offsetof(ck::Matmul, a) == 0);
+static_assert(offsetof(ck::Matmul, b) == 104);
+static_assert(offsetof(ck::Matmul, out_dtype) == 208);
+static_assert(offsetof(ck::Matmul, fast) == 216);
+static_assert(offsetof(ck::Matmul, y) == 224);
 
 static_assert(sizeof(ck::MergeAttention) == 784);
 static_assert(offsetof(ck::MergeAttention, leading) == 0);

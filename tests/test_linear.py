@@ -137,12 +137,13 @@ def test_out_may_be_only_the_residual():
         (blank(1, 576), blank(960, 576), "sm_90a", "few_rows"),
         (blank(64, 4096), blank(14336, 4096), "sm_80", "few_rows"),
         (blank(4096, 512), blank(512, 512), "sm_100", "mma"),
-        (blank(4096, 512), blank(512, 512).T, "sm_90a", "mma"),
-        (blank(4, 900, 512)[:, :800], blank(512, 512), "sm_90a", "mma"),
-        (blank(4096, 511), blank(512, 511), "sm_90a", "mma"),
+        (blank(4096, 512), blank(512, 512).T, "sm_90a", "hopper"),
+        (blank(4, 900, 512)[:, :800], blank(512, 512), "sm_90a", "hopper"),
+        (blank(4096, 511), blank(512, 511), "sm_90a", "hopper"),
         (blank(4096, 512), blank(512, 512), "sm_75", "general"),
         (blank(4096, 0), blank(512, 0), "sm_90a", "general"),
-        (blank(4096, 512, dtype="float32"), blank(512, 512, dtype="float32"), "sm_90a", "general"),
+        (blank(4096, 512, dtype="float32"), blank(512, 512, dtype="float32"), "sm_90a", "hopper"),
+        (blank(4096, 512, dtype="float32"), blank(512, 512, dtype="float32"), "sm_80", "general"),
         (np.broadcast_to(blank(8), (1 << 33, 8)), blank(8, 8), "sm_90a", "general"),
         (blank(0, 512), blank(512, 512), "sm_90a", "empty"),
     ],
@@ -181,8 +182,9 @@ def test_a_layer_has_few_kernels_whatever_its_rows(like, n, k, dtype):
 
 def assert_compiles(each, arch):
     # Hopper's largest tiles may spill a few words in their epilogue, once for each tile.
-    spilled = nvrtc.compile_unit(each.unit, arch).local_bytes[each.kernel]
-    assert spilled <= (64 if each.regime == "hopper" else 0)
+    for launch in each.launches:
+        spilled = nvrtc.compile_unit(launch.unit, arch).local_bytes[launch.kernel]
+        assert spilled <= (64 if "hopper" in launch.kernel else 0)
 
 
 @pytest.mark.parametrize("arch", cases.ARCHS)

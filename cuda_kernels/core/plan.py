@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from .gpus import Card
+from .params import Struct
 from .units import Binary, Unit
 
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
@@ -120,6 +121,14 @@ class Launch:
     # An exported kernel has no unit. Each argument is an offset in the op's struct, or its bytes.
     binary: Binary | None = field(default=None, repr=False)
     arguments: tuple[int | bytes, ...] = field(default=(0,), repr=False)
+    # A field gets the array, scalar or workspace of its own name, or else the one named here.
+    sources: Mapping[str, str] = field(default_factory=dict, repr=False)
+    struct: Struct | None = field(default=None, repr=False)  # if it is another op's kernel
+
+    def borrowed(self, struct: Struct, names: Mapping[str, str]) -> "Launch":
+        """Serve another op. `names` has that op's name for each argument of this one's `struct`."""
+        sources = {key: names.get(name, name) for key, name in self.sources.items()}
+        return replace(self, struct=self.struct or struct, sources={**names, **sources})
 
     @property
     def source_hash(self) -> str:

@@ -1,11 +1,12 @@
 """From a launch of a plan to a kernel that is loaded on a GPU and ready to launch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from ..build import helper
 from ..core.contract import Call
-from ..core.plan import Launch
+from ..core.plan import Launch, Workspace
 from ..core.units import Binary, Unit
 from ..runtime import devices, launch
 
@@ -42,7 +43,7 @@ def make_launch(device: devices.Device, spec: Launch, call: Call, capability: in
     else:
         assert spec.binary is not None
         module, symbol = _module(device, spec.binary.cubin), spec.kernel
-    struct, offsets = call.contract.struct, []
+    struct, offsets = spec.struct or call.contract.struct, []
     params = struct.pack(spec.params)
     for each in spec.arguments:
         offsets.append(each if isinstance(each, int) else len(params))
@@ -59,3 +60,13 @@ def make_launch(device: devices.Device, spec: Launch, call: Call, capability: in
         maps=[(m, struct.field(m.field).offset, struct.field(m.operand).offset) for m in spec.maps],
         offsets=offsets,
     )
+
+
+def fillings(spec: Launch, call: Call, workspaces: Sequence[Workspace]) -> list[tuple[int, str]]:
+    """The offset of each field that a call fills in, with the name of what goes there."""
+    contract = call.contract
+    offsets = {each.name: each.offset for each in (spec.struct or contract.struct).fields}
+    passed = (*contract.operands, *(each for each in contract.scalars if not each.is_option))
+    names = [each.name for each in (*(() if spec.struct else passed), *workspaces)]
+    sources = {name: name for name in names if name in offsets} | dict(spec.sources)
+    return [(offsets[field], name) for field, name in sources.items()]

@@ -18,7 +18,7 @@ from ..runtime import devices
 from ..runtime.programs import Program
 from ..runtime.views import View
 from . import tuning
-from .launching import make_launch
+from .launching import fillings, make_launch
 from .prepared import Prepared
 from .requests import Request
 
@@ -123,7 +123,8 @@ class Operation:
                 e.cluster for e, ready in pairs if e.cluster > 1 and not ready.cluster_fits()
             ]
             if not unplaced:
-                return Prepared(self, call, Program(loaded, call.contract, plan.workspaces))
+                fields = [fillings(each, call, plan.workspaces) for each in plan.launches]
+                return Prepared(self, call, Program(loaded, fields, call.contract, plan.workspaces))
             target = replace(target, largest_cluster=min(unplaced) // 2)
         return Prepared(self, call, None)
 

@@ -36,8 +36,8 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         An older architecture, such as "sm_75", whose plans and instructions to use.
     **tuning : int
         Values that the regime would otherwise choose: `overlap`; for row ops `packs`, `threads`,
-        `cluster` and `registers`; for `linear` a tile's `rows` and `columns`; for attention
-        on Hopper, `stages`.
+        `cluster` and `registers`; for `linear` and `matmul` a tile's `rows` and `columns`,
+        `splits` of k, and `repack=0`; for attention on Hopper, `stages`.
     """
     with asking(Request(regime, like, tuple(sorted(tuning.items())))):
         yield

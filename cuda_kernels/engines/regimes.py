@@ -38,7 +38,9 @@ def plan_regime(call: Call, target: Target, problem: P, regimes: Mapping[str, Re
         raise ValueError(f"{op}: the regime {name} needs {lacking}")
     steps = regime.steps(problem, target)
     launches = [
-        replace(each, overlap=target.overlaps, unit=unit_of(call, regime.file, each.kernel))
+        replace(
+            each, overlap=target.overlaps, unit=each.unit or unit_of(call, regime.file, each.kernel)
+        )
         for each in steps
         if isinstance(each, Launch)
     ]

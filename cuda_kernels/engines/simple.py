@@ -36,9 +36,13 @@ class LeadingAxes:
         return math.prod(self.shape)
 
     def params(self) -> dict[str, Any]:
-        """Fill the `Leading` of contract.h."""
-        sizes = [divisor(size or 1) for size in self.shape[:0:-1]]
-        return {"leading": {"count": self.count, "axes": len(self.shape), "sizes": sizes}}
+        return {"leading": leading(self.shape)}
+
+
+def leading(shape: Sequence[int]) -> dict[str, Any]:
+    """Fill the `Leading` of contract.h."""
+    sizes = [divisor(size or 1) for size in shape[:0:-1]]
+    return {"count": math.prod(shape), "axes": len(shape), "sizes": sizes}
 
 
 def has_aligned_rows(array: RowArray, alignment: int = 16) -> bool:

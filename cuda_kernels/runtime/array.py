@@ -144,6 +144,12 @@ class DeviceArray(Holder):
         source = to_device(value, device=self.device) if _is_on_host(value) else asarray(value)
         ops.cast(source.broadcast_to(target.shape), target._view.dtype, out=target)
 
+    def __matmul__(self, other: Array) -> Any:
+        return ops.matmul(self, other)
+
+    def __rmatmul__(self, other: Array) -> Any:
+        return ops.matmul(other, self)
+
     def broadcast_to(self, shape: Shape) -> "DeviceArray":
         return self._derive(_broadcast, _integers((shape,)))
 

@@ -8,21 +8,27 @@ cdef enum:
     MAX_WORKSPACES = 16
 
 
-ctypedef struct Place:
+cdef enum Source:
+    ARRAY, REAL, INTEGER, COUNTERS, SCRATCH
+
+
+ctypedef struct Filling:
     int slot  # in the parameter
-    bint in_counters
-    size_t offset
+    Source source
+    size_t index  # among the arrays or the scalars, or the offset in a block of workspaces
+
+
+cdef class Step:
+    cdef Launch kernel
+    cdef int count
+    cdef Filling fillings[MAX_OPERANDS + MAX_SCALARS + MAX_WORKSPACES]
 
 
 cdef class Program:
-    cdef Launch first
+    cdef Step first
     cdef tuple later  # or None
     cdef object name
-    cdef int arrays, scalars, workspaces
-    cdef int array_slots[MAX_OPERANDS]
-    cdef int scalar_slots[MAX_SCALARS]
-    cdef char scalar_sizes[MAX_SCALARS]  # 0 for an option, which is not passed
-    cdef Place places[MAX_WORKSPACES]
+    cdef int arrays, workspaces
     cdef readonly size_t counters, cleared, scratch
 
     cdef int queue(

@@ -9,5 +9,9 @@ class Program:
     cleared: int
     scratch: int
     def __init__(
-        self, launches: Sequence[Launch], contract: Contract, workspaces: Sequence[Workspace]
+        self,
+        launches: Sequence[Launch],
+        fields: Sequence[Sequence[tuple[int, str]]],
+        contract: Contract,
+        workspaces: Sequence[Workspace],
     ) -> None: ...

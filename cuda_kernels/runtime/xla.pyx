@@ -48,14 +48,14 @@ cdef class Filled:
                 raise ValueError(f"buffer {index} is not aligned to 16 bytes; pass a copy")
             if index < len(self.operands):
                 arrays[self.operands[index]] = address
-        cdef bint pushed = program.first.device.enter()
+        cdef bint pushed = program.first.kernel.device.enter()
         try:
             if program.counters:  # XLA lends the memory for one call alone
                 with nogil:
                     cu.cuMemsetD8Async(address, 0, program.counters, stream)
             return program.queue(arrays, self.scalars, address, address + program.counters, stream)
         finally:
-            program.first.device.leave(pushed)
+            program.first.kernel.device.leave(pushed)
 
 
 cdef size_t address_of(Frame *frame, Py_ssize_t index) noexcept:

@@ -4,9 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import guarded, products
+from support import products
 from support.numerics import FLOATS, normal, rounded
-from support.products import E4, E5, assert_product, everything, matrix, whole
+from support.products import (
+    E4,
+    E5,
+    assert_product,
+    check,
+    check_whole,
+    everything,
+    matrix,
+    on_device,
+    run,
+    whole,
+)
 
 import cuda_kernels as ck
 from cuda_kernels.core.dtypes import exact, numpy_dtype
@@ -17,30 +28,9 @@ every_type = pytest.mark.parametrize(("regime", "x", "weight", "fast"), products
 every_tile = pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES)
 
 
-def run(x, weight, **kwargs):
-    return guarded.run(ck.linear, x, weight, **kwargs)
-
-
-def check(offsets=(), out_like=None, regime=None, **kwargs):
-    got = run(offsets=offsets, out_like=out_like, regime=regime, **kwargs)
-    assert_product(got, **kwargs)
-    return got
-
-
-def check_whole(m, n, k, x="bfloat16", weight=None, pad=0, **kwargs):
-    """Sums of small integers are exact, so one term lost or taken twice shows."""
-    a, b = whole((m, k + pad), x)[:, :k], whole((n, k + pad), weight or x, 1)[:, :k]
-    got = run(a, b, **kwargs)
-    assert np.array_equal(exact(got), exact(rounded(exact(a) @ exact(b).T, got.dtype.name)))
-
-
 def padded(array):
     width = array.shape[-1]
     return np.empty((*array.shape[:-1], width + 16 - width % 16), array.dtype)[..., :width]
-
-
-def on_device(arguments):
-    return {k: ck.to_device(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
 
 
 @every_type

@@ -3,9 +3,11 @@
 import numpy as np
 
 import cuda_kernels as ck
+from cuda_kernels.core.dtypes import exact
 from cuda_kernels.engines.gemm import tiles
 from cuda_kernels.ops.linear import reference
 
+from . import guarded
 from .numerics import assert_within_bound, normal, rounded
 
 E4, E5 = FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
@@ -25,12 +27,13 @@ TYPES = [
     ("float32", "float32", True),
     ("float32", "float32", False),
     ("bfloat16", "float32", False),
+    ("float16", "float32", False),
 ]
 TYPED_REGIMES = [
     (regime, x, weight, fast)
     for regime in REGIMES
     for x, weight, fast in TYPES
-    if weight != "float32" or fast or regime in ("few_rows", "general")
+    if weight != "float32" or fast or regime != "mma"
 ]
 
 
@@ -45,6 +48,13 @@ TILES = [
         for tile in dict.fromkeys(sum(tiles.FEW_ROWS_TILES.values(), ()))
     ),
     *(("general", "float32", "float32", tile) for tile in tiles.GENERAL),
+]
+
+
+SPLIT_TILES = [
+    (regime, x, weight, tile)
+    for regime, x, weight, tile in TILES
+    if regime != "few_rows" and getattr(tile, "splits", tile.rows * tile.columns <= 128 * 128)
 ]
 
 
@@ -80,3 +90,24 @@ def everything(leading, n, k, x="bfloat16", weight=None, activation="gelu"):
 
 def assert_product(got, *args, **kwargs):
     assert_within_bound(ck.linear, got, *args, **kwargs)
+
+
+def run(x, weight, **kwargs):
+    return guarded.run(ck.linear, x, weight, **kwargs)
+
+
+def check(offsets=(), out_like=None, regime=None, **kwargs):
+    got = run(offsets=offsets, out_like=out_like, regime=regime, **kwargs)
+    assert_product(got, **kwargs)
+    return got
+
+
+def check_whole(m, n, k, x="bfloat16", weight=None, pad=0, **kwargs):
+    """Sums of small integers are exact, so one term lost or taken twice shows."""
+    a, b = whole((m, k + pad), x)[:, :k], whole((n, k + pad), weight or x, 1)[:, :k]
+    got = run(a, b, **kwargs)
+    assert np.array_equal(exact(got), exact(rounded(exact(a) @ exact(b).T, got.dtype.name)))
+
+
+def on_device(arguments):
+    return {k: ck.to_device(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}

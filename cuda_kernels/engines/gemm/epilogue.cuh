@@ -81,8 +81,9 @@ struct Epilogue {
                                           1.0f);
   }
 
-  CK_INLINE RowStarts row_starts(i64 row) const {
-    RowStarts starts{p.gate.data, p.residual.data, p.y.data};
+  CK_INLINE RowStarts row_starts(i64 row, i64 batch = 0) const {
+    RowStarts starts{p.gate.data, p.residual.data,
+                     p.y.data + batch_offset<P>(p.product, p.y, batch)};
     for_each_axis(p.product.leading, row, [&](int axis, i64 index) {
       starts.gate += index * p.gate.strides[axis];
       starts.residual += index * p.residual.strides[axis];
@@ -164,7 +165,7 @@ struct Epilogue {
 // partners of the first. `norms` comes from `measure_rows`.
 template <class P, int TileWidth, int Rows, int Pairs, class RowOf, class ColumnOf, class SumAt>
 CK_INLINE void finish_tile(const Linear& p, i64 top, i64 first, const float* norms, RowOf row_of,
-                           ColumnOf column_of, SumAt sum) {
+                           ColumnOf column_of, SumAt sum, i64 batch = 0) {
   constexpr int kResults = P::kGated ? Pairs / 2 : Pairs;
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
@@ -180,7 +181,7 @@ CK_INLINE void finish_tile(const Linear& p, i64 top, i64 first, const float* nor
     const i64 row = top + row_of(r);
     if (row >= p.product.m) continue;
     const float scale = epilogue.row_scale(row) * (P::kNormalizes ? norms[row_of(r)] : 1.0f);
-    const RowStarts starts = epilogue.row_starts(row);
+    const RowStarts starts = epilogue.row_starts(row, batch);
     const auto affine = [&](int c) {
       return float2{epilogue.affine(sum(r, c, 0), scale, terms[c][0]),
                     epilogue.affine(sum(r, c, 1), scale, terms[c][1])};

@@ -27,15 +27,17 @@ class WarpAccumulators {
 
  public:
   template <class WeightRow>
-  CK_INLINE WarpAccumulators(const Linear& p, i64 top, WeightRow weight_row) {
+  CK_INLINE WarpAccumulators(const Linear& p, u32 batch, i64 top, WeightRow weight_row) {
     const int g = threadIdx.x % 32 / 4;
+    const char* x = p.x.data + batch_offset<P>(p.product, p.x, batch);
+    const char* weight = p.weight.data + batch_offset<P>(p.product, p.weight, batch);
     CK_UNROLL
     for (int i = 0; i < 2 * Tiles; ++i)
-      weights_[i] = p.weight.data + weight_row(8 * i + g) * p.weight.strides[0];
+      weights_[i] = weight + weight_row(8 * i + g) * p.weight.strides[0];
     CK_UNROLL
     for (int i = 0; i < kXRows; ++i) {
       const i64 row = top + (kOnCores ? 8 * i + g : i);
-      xs_[i] = row < p.product.m ? p.x.data + row_offset(p.product.leading, p.x, row) : nullptr;
+      xs_[i] = row < p.product.m ? x + row_offset(p.product.leading, p.x, row) : nullptr;
     }
   }
 
@@ -178,11 +180,12 @@ __global__ __launch_bounds__(32 * Warps,
   auto& parts = dynamic_shared<Sum[Warps][Rows][partial_row_bytes(Columns) / sizeof(Sum)]>();
 
   const Product& product = p.product;
-  const u32 row_tiles = product.row_tiles;
-  const i64 top = i64{blockIdx.x % row_tiles} * Rows;
-  const i64 first = i64{blockIdx.x / row_tiles} * Tile::kResults;
+  const u32 row_tiles = product.row_tiles, in_matrix = row_tiles * product.column_tiles;
+  const u32 batch = P::kBatched ? blockIdx.x / in_matrix : 0, tile = blockIdx.x - batch * in_matrix;
+  const i64 top = i64{tile % row_tiles} * Rows;
+  const i64 first = i64{tile / row_tiles} * Tile::kResults;
   const auto weight_row = [&](int column) { return Tile::weight_row(product, first, column); };
-  WarpAccumulators<P, Columns / 16, Rows / 8> acc(p, top, weight_row);
+  WarpAccumulators<P, Columns / 16, Rows / 8> acc(p, batch, top, weight_row);
   const int warp = threadIdx.x / 32, chunks = product.k * sizeof(typename P::WeightElement) / 16;
 
   // The first weights can be on their way while the kernel ahead is still running.
@@ -204,7 +207,7 @@ __global__ __launch_bounds__(32 * Warps,
   const auto load_terms = [&](int item) {
     const int column = item % kPairs * 2;
     terms.row_scale = epilogue.row_scale(top + item / kPairs);
-    terms.starts = epilogue.row_starts(top + item / kPairs);
+    terms.starts = epilogue.row_starts(top + item / kPairs, batch);
     terms.tail = epilogue.tail(terms.starts, first, column, count);
     CK_UNROLL
     for (int i = 0; i < (P::kGated ? 4 : 2); ++i) {

@@ -1,4 +1,4 @@
-// Any GEMM on any GPU, without tensor cores. It is also the one that is true to float32.
+// Any GEMM on any GPU, without tensor cores.
 #include "gemm/epilogue.cuh"
 
 namespace ck::linear {
@@ -50,7 +50,7 @@ class Fetcher {
 
 namespace ck::kernels {
 
-template <class P, int Size>
+template <class P, int Size, bool Splits>
 __global__ __launch_bounds__(linear::kGeneralThreads,
                              CK_SPILLED ? 1 : 2) void linear_general(const
                                                                      __grid_constant__ Linear p) {
@@ -71,21 +71,36 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
   await_earlier_kernels();
 
   CK_LOOP
-  for (i64 tile = blockIdx.x; tile < product.row_tiles * product.column_tiles; tile += gridDim.x) {
+  for (i64 item = blockIdx.x; item < product.whole + product.shared * product.splits;
+       item += gridDim.x) {
+    // Only here may counts pass 32 bits, and then nothing is split.
+    Work work{0, 0, 0, 0, false, true};
+    i64 tile = item, begin = 0, length = product.k;
+    if (Splits && item >= product.whole) {
+      work = work_of<Splits>(product, item, (product.k - 1) / kDepth + 1);
+      tile = work.tile, begin = work.first * kDepth;
+      length = min(product.k - begin, i64{work.steps} * kDepth);
+    }
+    const i64 in_matrix = product.row_tiles * product.column_tiles;
+    const i64 batch = P::kBatched ? tile / in_matrix : 0;
+    tile -= batch * in_matrix;
     const i64 top = tile / product.column_tiles * Size;
     const i64 first = tile % product.column_tiles * Columns::kResults;
     const float* norms = measure_rows<P, Size>(p, top);
+    const auto start_of = [&](const Array& array) {
+      return batch_offset<P>(product, array, batch) + begin * array.step;
+    };
     Fetcher<typename P::X, Sum, Size, kDepth> x(
-        p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
+        p.x, [&](int row) { return start_of(p.x) + row_offset(product.leading, p.x, top + row); });
     Fetcher<typename P::Weight, Sum, Size, kDepth> weight(p.weight, [&](int column) {
-      return Columns::weight_row(product, first, column) * p.weight.strides[0];
+      return start_of(p.weight) + Columns::weight_row(product, first, column) * p.weight.strides[0];
     });
 
     Sum acc[kEach][kEach] = {};
-    x.fetch(product.k), weight.fetch(product.k);
+    x.fetch(length), weight.fetch(length);
     int side = 0;
     CK_LOOP
-    for (i64 left = product.k; left > 0; left -= kDepth, side ^= 1) {
+    for (i64 left = length; left > 0; left -= kDepth, side ^= 1) {
       x.put(xs[side]), weight.put(weights[side]);
       __syncthreads();
       x.fetch(left - kDepth), weight.fetch(left - kDepth);
@@ -105,10 +120,13 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
       }
     }
     __syncthreads();
+    if (work.is_part)
+      sum_parts<kGeneralThreads / 32, kEach * kEach>(p, work, threadIdx.x / 32, &acc[0][0]);
+    if (!work.finishes) return;
     finish_tile<P, Size, kEach, kEach / 2>(
         p, top, first, norms, [&](int r) { return down + spread(r); },
         [&](int c) { return across + spread(2 * c); },
-        [&](int r, int c, int i) { return acc[r][2 * c + i]; });
+        [&](int r, int c, int i) { return acc[r][2 * c + i]; }, batch);
   }
 }
 

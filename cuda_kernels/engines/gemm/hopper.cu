@@ -8,11 +8,12 @@ template <class T>
 CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) {
   using P = typename T::P;
   // The tensor cores keep about 14 bits of a sum of fp8 products, so each pipeline stage's sum is
-  // moved to float32 registers.
-  constexpr bool kPromotes = kFloat8<typename P::XElement> && !P::kFast;
+  // moved to float32 registers. They also truncate, which would show in the terms of float32.
+  constexpr bool kPromotes = (kFloat8<typename P::XElement> && !P::kFast) || kProducts<P> > 1;
   const int group = warp / 4, steps = T::steps(p.product);
   const int down = T::kAlternate ? 0 : group * T::kSlabs * 64;
-  ResultWriter<T> writer(p, shared, warp, down + warp % 4 * 16);
+  const int own_row = down + warp % 4 * 16;
+  ResultWriter<T> writer(p, shared, warp, own_row);
   Cursor<T::kStages> at;
   Cursor<T::kTurns> turn{T::kAlternate ? group : 0};
   if (T::kAlternate && group) at.skip(steps);
@@ -20,16 +21,21 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
 
   const auto start_products = [&](auto& acc, int slab, bool add) {
     const auto& stage = shared.stages[at.stage];
-    const SharedMatrix x(shared_address(stage.x) + down * 128),
-        weight(shared_address(stage.weight));
+    const SharedMatrix x(shared_address(stage.x) + down * 128);
+    const SharedMatrix weight(shared_address(stage.weight), T::kNMajor * T::kPanelBytes);
     CK_UNROLL
-    for (int at = 0; at < 128; at += 32) {
-      wgmma<typename P::XElement, MultipliedWeight<P>>(acc, x + (slab * 64 * 128 + at), weight + at,
-                                                       add || at);
+    for (int i = 0; i < 4; ++i) {
+      const SharedMatrix a = x + (slab * T::kPanelBytes + i * (T::kMMajor ? 16 * 128 : 32));
+      const SharedMatrix b = weight + i * (T::kNMajor ? 16 * 128 : 32);
+      if constexpr (T::kMMajor || T::kNMajor) {
+        wgmma_16_bits<typename P::XElement, T::kMMajor, T::kNMajor>(acc, a, b, add || i);
+      } else {
+        wgmma<typename P::XElement, MultipliedWeight<P>>(acc, a, b, add || i);
+      }
     }
   };
 
-  T::for_each(p.product, turn.stage, T::kTurns, [&](u32 tile) {
+  T::for_each(p.product, turn.stage, T::kTurns, [&](const Work& work) {
     typename ResultWriter<T>::Accumulators acc;
     if constexpr (kPromotes) {
       CK_UNROLL
@@ -39,10 +45,11 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
     int previous = 0;
     typename T::Corner corner;
     CK_LOOP
-    for (int step = 0; step < steps; ++step, at.advance()) {
+    for (int step = 0; step < work.steps; ++step, at.advance()) {
       shared.operands.await_full(at);
       if constexpr (P::kUpcasts) shared.upcast.await_full(at);
       if constexpr (kPromotes) {
+        const TermPair<P> pair(work.first + step);
         CK_UNROLL
         for (int slab = 0; slab < T::kSlabs; ++slab) {
           float part[T::kColumns / 2];
@@ -53,7 +60,7 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
           pin(part);
           if (slab == T::kSlabs - 1) shared.release(at.stage);
           CK_UNROLL
-          for (int i = 0; i < T::kColumns / 2; ++i) acc[slab][i] += part[i];
+          for (int i = 0; i < T::kColumns / 2; ++i) pair.add(acc[slab][i], part[i]);
           pin(acc[slab]);
         }
       } else {
@@ -65,21 +72,26 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
         if (step > 0) shared.release(previous);
         previous = at.stage;
       }
-      if (step == 0) corner = T::corner(p.product, tile);  // while the tensor cores are busy
-      if (T::kHeld && step == min(steps - 1, 5)) writer.send_held();
+      if (step == 0) corner = T::corner(p.product, work.tile);  // while the tensor cores are busy
+      if (T::kHeld && step == min(work.steps - 1, 5)) writer.send_held();
     }
     if constexpr (T::kAlternate) {
       arrive_as_warp(shared.turns.full(!group));
       at.skip(steps);
     }
     writer.prepare(corner);
-    if constexpr (T::kHelped) shared.terms_ring.await_full(turn);
+    if (T::kHelped && work.finishes) shared.terms_ring.await_full(turn);
     if constexpr (!kPromotes) {
       await_products<0>();
       CK_UNROLL
       for (int slab = 0; slab < T::kSlabs; ++slab) pin(acc[slab]);
       shared.release(previous);
     }
+    if (work.is_part && corner.top + own_row < p.product.m) {
+      constexpr int kWarps = T::kCluster * T::kWarps, kCount = T::kSlabs * T::kColumns / 2;
+      sum_parts<kWarps, kCount>(p, work, T::rank() * T::kWarps + warp % T::kWarps, &acc[0][0]);
+    }
+    if (!work.finishes) return;
     writer.write(acc, shared.terms[turn.stage], at);
     if constexpr (T::kHelped) shared.terms_ring.empty(turn.stage).arrive();
     turn.lap ^= 1;

@@ -15,9 +15,58 @@ CK_INLINE void load_tails(const Linear& p, typename T::Storage& shared, Cursor<T
       shared.operands.await_empty(at);
       full.arrive_expecting(least(T::kBoxesInStage, T::kBoxes - box) * T::kRows * 128);
     }
-    const TensorMap& map = T::kBoxedGate && box % T::kBoxed == 0 ? p.gate_map : p.residual_map;
-    load_box(shared.box(at.stage, box), map, first + box / T::kBoxed * 64, top, full);
+    constexpr int kBoxed = most(T::kBoxed, 1);
+    const TensorMap& map = T::kBoxedGate && box % kBoxed == 0 ? p.gate_map : p.residual_map;
+    load_box(shared.box(at.stage, box), map, first + box / kBoxed * 64, top, full);
     if ((box + 1) % T::kBoxesInStage == 0 || box + 1 == T::kBoxes) at.advance();
+  }
+}
+
+// Loads boxes of one operand. `Shared` ones go to both blocks of the cluster.
+template <class T, bool Shared>
+struct BoxLoader {
+  const TensorMap& map;
+  int2 batch;
+
+  template <class... Policy>
+  CK_INLINE void operator()(u32 to, int inner, int outer, Barrier full, Policy... policy) const {
+    if constexpr (T::P::kBatched && Shared) {
+      load_box_for(3, to, map, int4{inner, outer, batch.x, batch.y}, full);
+    } else if constexpr (T::P::kBatched) {
+      load_box(to, map, int4{inner, outer, batch.x, batch.y}, full);
+    } else if constexpr (Shared) {
+      load_box_for(3, to, map, inner, outer, full);
+    } else {
+      load_box(to, map, inner, outer, full, policy...);
+    }
+  }
+};
+
+template <class T, class Load>
+CK_INLINE void load_x(const Load& load, u32 to, int top, int depth, Barrier full) {
+  constexpr int kOwn = T::kRows / T::kAcross;
+  const int start = T::kAcross > 1 ? T::rank() * kOwn : 0;
+  if constexpr (T::kMMajor) {
+    CK_UNROLL
+    for (int row = 0; row < kOwn; row += 64)
+      load(to + (start + row) * 128, top + start + row, depth, full);
+  } else {
+    load(to + start * 128, depth, top + start, full);
+  }
+}
+
+template <class T, class Load, class... Policy>
+CK_INLINE void load_weight(const Product& product, const Load& load, u32 to, int first, int depth,
+                           Barrier full, Policy... policy) {
+  constexpr int kOwn = T::kColumns / T::kDown, kHalf = T::kColumns / 2;
+  constexpr int kBox = T::kNMajor ? 64 : kHalf, kRowBytes = T::P::kUpcasts ? 64 : 128;
+  static_assert(kOwn % kBox == 0 && (!T::P::kGated || kHalf % kBox == 0));
+  CK_UNROLL
+  for (int i = 0; i < kOwn; i += kBox) {
+    const int column = (T::kDown > 1 ? T::rank() * kOwn : 0) + i;
+    const int row = first + column + (T::P::kGated && column >= kHalf ? int(product.n) - kHalf : 0);
+    load(to + column * kRowBytes, T::kNMajor ? row : depth, T::kNMajor ? depth : row, full,
+         policy...);
   }
 }
 
@@ -25,42 +74,32 @@ CK_INLINE void load_tails(const Linear& p, typename T::Storage& shared, Cursor<T
 template <class T>
 CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
   using P = typename T::P;
-  constexpr int kHalf = T::kColumns / 2, kXPart = T::kRows / T::kAcross;
-  constexpr int kWeightBytes = P::kUpcasts ? 64 : 128;  // of a row
-  const int rank = T::rank(), steps = T::steps(p.product);
-  const int to_second_half = P::kGated ? p.product.n : kHalf;
+  const Product& product = p.product;
+  const int bytes = product.x_box * 128 + T::kColumns * (P::kUpcasts ? 64 : 128);
   Cursor<T::kStages> at;
-  T::for_each(p.product, 0, 1, [&](u32 tile) {
-    const auto corner = T::corner(p.product, tile);
-    const int top = corner.top, first = corner.first;
-    if (tile == blockIdx.x / T::kCluster) await_earlier_kernels();
+  T::for_each(product, 0, 1, [&](const Work& work) {
+    const auto corner = T::corner(product, work.tile);
+    const BoxLoader<T, (T::kAcross > 1)> of_x{p.x_map, T::batch_place(product, p.x, corner.batch)};
+    const BoxLoader<T, (T::kDown > 1)> of_weight{p.weight_map,
+                                                 T::batch_place(product, p.weight, corner.batch)};
+    if (work.item == blockIdx.x / T::kCluster) await_earlier_kernels();
     CK_LOOP
-    for (int step = 0; step < steps; ++step, at.advance()) {
+    for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
       const Barrier full = shared.operands.full(at.stage);
-      const u32 x = shared_address(shared.stages[at.stage].x);
       const u32 weight = shared_address(P::kUpcasts ? shared.narrow_weights(at.stage)
                                                     : shared.stages[at.stage].weight);
-      const int depth = step * T::kDepth;
+      const TermPair<P> pair(step);
       shared.operands.await_empty(at);
-      full.arrive_expecting(p.product.x_box * 128 + T::kColumns * kWeightBytes);
-      if constexpr (T::kAcross > 1) {
-        load_box_for(3, x + rank * kXPart * 128, p.x_map, depth, top + rank * kXPart, full);
-      } else {
-        load_box(x, p.x_map, depth, top, full);
-      }
-      if constexpr (T::kDown > 1) {
-        load_box_for(3, weight + rank * kHalf * kWeightBytes, p.weight_map, depth,
-                     first + rank * to_second_half, full);
-      } else {
-        const auto load = [&](auto... policy) {
-          const u32 second = weight + kHalf * kWeightBytes;
-          load_box(weight, p.weight_map, depth, first, full, policy...);
-          load_box(second, p.weight_map, depth, first + to_second_half, full, policy...);
-        };
-        T::kAlternate&& p.product.row_tiles == 1 ? load(ReadOnce{}) : load();
-      }
+      full.arrive_expecting(bytes);
+      load_x<T>(of_x, shared_address(shared.stages[at.stage].x), corner.top,
+                pair.x_step() * T::kDepth, full);
+      const auto load = [&](auto... policy) {
+        load_weight<T>(product, of_weight, weight, corner.first, pair.weight_step() * T::kDepth,
+                       full, policy...);
+      };
+      T::kDown == 1 && kProducts<P> == 1 && product.once ? load(ReadOnce{}) : load();
     }
-    if constexpr (T::kBoxed) load_tails<T>(p, shared, at, top, first);
+    if (T::kBoxed && work.finishes) load_tails<T>(p, shared, at, corner.top, corner.first);
   });
   // The block must outlive the other one's arrivals at its barriers.
   CK_LOOP
@@ -128,12 +167,12 @@ CK_INLINE void load_terms(const Linear& p, typename T::Terms& terms, typename T:
 // Bring a tile's part of the gate or the residual into the L2 cache while the tile is multiplied.
 template <class T, class O>
 CK_INLINE void prefetch_tail(const Product& product, const Array& array, typename T::Corner corner,
-                             int helper) {
+                             int steps, int helper) {
   if (O::kAccess != Access::kPacked || !array.strides[0]) return;
   constexpr int kSize = sizeof(typename O::Element);
   const int bytes = min(int(product.n) - corner.first, T::kResults) * kSize;
   // Blocks take turns early in the tile's time: all at once would hold up the operands.
-  const u32 nanoseconds = min(T::steps(product), 64) * (T::kRows * T::kColumns / 50);
+  const u32 nanoseconds = min(steps, 64) * (T::kRows * T::kColumns / 50);
   __nanosleep(nanoseconds / 64 * (1 + blockIdx.x % 16));
   CK_LOOP
   for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
@@ -148,11 +187,13 @@ template <class T>
 CK_INLINE void prefetch_weights(const Linear& p, int helper) {
   const int lines = p.product.ahead / 128;
   if (!lines) return;
-  const int first = T::corner(p.product, blockIdx.x / T::kCluster).first;
+  const Work work = T::work(p.product, blockIdx.x / T::kCluster);
+  const int first = T::corner(p.product, work.tile).first;
+  const char* start = p.weight.data + i64{work.first} * (T::P::kUpcasts ? 64 : 128);
   CK_LOOP
   for (int i = helper; i < T::kColumns * lines; i += 32 * T::kHelperWarps) {
     const i64 row = T::weight_row(p.product, first, i / lines);
-    prefetch_line(p.weight.data + row * p.weight.strides[0] + i % lines * 128);
+    prefetch_line(start + row * p.weight.strides[0] + i % lines * 128);
   }
 }
 
@@ -164,8 +205,8 @@ CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
   Cursor<T::kTurns> turn;
   prefetch_weights<T>(p, helper);
   await_earlier_kernels();
-  T::for_each(p.product, 0, 1, [&](u32 tile) {
-    const int steps = P::kUpcasts || P::kNormalizes ? T::steps(p.product) : 0;
+  T::for_each(p.product, 0, 1, [&](const Work& work) {
+    const int steps = P::kUpcasts || P::kNormalizes ? work.steps : 0;
     Squares<T> squares;
     CK_LOOP
     for (int step = 0; step < steps; ++step, at.advance()) {
@@ -181,8 +222,8 @@ CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
         shared.release(at.stage);
       }
     }
-    if constexpr (T::kHelped) {
-      const auto corner = T::corner(p.product, tile);
+    if (T::kHelped && work.finishes) {
+      const auto corner = T::corner(p.product, work.tile);
       shared.terms_ring.await_empty(turn);
       if constexpr (T::kHasTerms)
         load_terms<T>(p, shared.terms[turn.stage], corner, squares, helper);
@@ -196,8 +237,8 @@ CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
           shared.release(at.stage);
         }
       } else {
-        prefetch_tail<T, typename P::Gate>(p.product, p.gate, corner, helper);
-        prefetch_tail<T, typename P::Residual>(p.product, p.residual, corner, helper);
+        prefetch_tail<T, typename P::Gate>(p.product, p.gate, corner, work.steps, helper);
+        prefetch_tail<T, typename P::Residual>(p.product, p.residual, corner, work.steps, helper);
       }
     }
   });

@@ -35,7 +35,7 @@ class ResultWriter {
     corner_ = corner;
     CK_UNROLL
     for (int i = 0; i < 2 * T::kSlabs; ++i)
-      starts_[i / 2][i % 2] = epilogue_.row_starts(corner.top + row(i / 2, i));
+      starts_[i / 2][i % 2] = epilogue_.row_starts(corner.top + row(i / 2, i), corner.batch);
     CK_UNROLL
     for (int i = 0; i < kEarlyGate * T::kSlabs * kPairs; i += 2)
       gates_[i / kPairs][i % kPairs / 2] = load_tail(i / kPairs, i % kPairs).gate;
@@ -172,8 +172,16 @@ class ResultWriter {
     publish_shared();
     __syncwarp();
     if (elected()) {
-      store_box(whole ? epilogue_.p.y_map : epilogue_.p.y_rest_map, corner_.first + 64 * batch,
-                corner_.top + down_ + index % T::kSlabs * 64, buffer);
+      const Linear& p = epilogue_.p;
+      const TensorMap& map = whole ? p.y_map : p.y_rest_map;
+      const int column = corner_.first + 64 * batch,
+                row = corner_.top + down_ + index % T::kSlabs * 64;
+      if constexpr (P::kBatched) {
+        const int2 place = T::batch_place(p.product, p.y, corner_.batch);
+        store_box(map, int4{column, row, place.x, place.y}, buffer);
+      } else {
+        store_box(map, column, row, buffer);
+      }
       commit_stores();
     }
   }

@@ -9,6 +9,7 @@
 #include "ck/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sizes.h"
+#include "gemm/terms.cuh"
 
 namespace ck::linear {
 
@@ -17,14 +18,17 @@ constexpr int kBufferBytes = buffer_bytes();
 // The blocks of a cluster lie `Down` by `Across`, and each loads a part of what they share. A warp
 // stores through `Buffers` buffers, or with none straight from its registers, and `Held` batches of
 // results wait in registers. A gate or a residual that is `Boxed` follows a tile's operands through
-// their ring.
+// their ring. An M- or N-major operand lies in panels of 64 rows, with a line for each step of k.
 template <class Problem, int Rows, int Columns, int Down, int Across, int Stages, int Buffers,
-          int Held, bool BoxedGate, bool BoxedResidual>
+          int Held, bool BoxedGate, bool BoxedResidual, bool Splits = false, bool MMajor = false,
+          bool NMajor = false>
 struct HopperTile : TileColumns<Problem, Columns> {
   using P = Problem;
   static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages;
   static constexpr int kDown = Down, kAcross = Across, kCluster = Down * Across;
   static constexpr int kBuffers = Buffers, kHeld = Held;
+  static constexpr bool kMMajor = MMajor, kNMajor = NMajor;
+  static constexpr int kPanelBytes = 64 * 128;
   static constexpr bool kAlternate = hopper_turns(Rows) == 2;
   static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3, kThreads = 32 * (1 + kHelperWarps + 8);
   static constexpr int kTurns = hopper_turns(Rows);
@@ -81,27 +85,44 @@ struct HopperTile : TileColumns<Problem, Columns> {
   };
 
   static CK_INLINE int rank() { return blockIdx.x % kCluster; }
-  static CK_INLINE int steps(const Product& product) { return (int(product.k) - 1) / kDepth + 1; }
+  static CK_INLINE int steps(const Product& product) {
+    return ((int(product.k) - 1) / kDepth + 1) * kProducts<P>;
+  }
 
-  // Call `visit(tile)` for this block's tiles: every `stride`-th, from its `start`-th on. The plan
-  // counts tiles by clusters, so a block's own may lie outside the result.
+  static CK_INLINE Work work(const Product& product, u32 item) {
+    return work_of<Splits>(product, item, steps(product));
+  }
+
+  // Call `visit(work)` for this block's items: every `stride`-th, from its `start`-th on. Only its
+  // last can be a part of a tile. The plan counts tiles by clusters, so a block's own may lie
+  // outside the result.
   template <class Visit>
   static CK_INLINE void for_each(const Product& product, int start, int stride, Visit visit) {
-    const u32 clusters = gridDim.x / kCluster, count = product.row_tiles * product.column_tiles;
+    const u32 clusters = gridDim.x / kCluster, count = Splits ? items(product) : product.whole;
     CK_LOOP
-    for (u32 tile = blockIdx.x / kCluster + start * clusters; tile < count;
-         tile += stride * clusters)
-      visit(tile);
+    for (u32 item = blockIdx.x / kCluster + start * clusters; item < count;
+         item += stride * clusters)
+      visit(work(product, item));
   }
 
   struct Corner {
     int top, first;  // the first row and column of the result
+    int batch;
   };
 
   static CK_INLINE Corner corner(const Product& product, u32 tile) {
-    const Place place = place_of(product, tile);
+    const Place place = place_of<P>(product, tile);
     return {int(place.row * Down + rank() % Down) * Rows,
-            int(place.column * Across + rank() % Across) * HopperTile::kResults};
+            int(place.column * Across + rank() % Across) * HopperTile::kResults, int(place.batch)};
+  }
+
+  // A batch's coordinates in an array's tensor map, where a broadcast axis has size 1.
+  static CK_INLINE int2 batch_place(const Product& product, const Array& array, int batch) {
+    if constexpr (!P::kBatched) return {};
+    const Leading& batches = product.batches;
+    const int outer = batches.axes > 1 ? quotient(batch, batches.sizes[0]) : 0;
+    const int inner = batch - outer * int(batches.sizes[0].value);
+    return {array.strides[1] ? inner : 0, array.strides[2] ? outer : 0};
   }
 };
 

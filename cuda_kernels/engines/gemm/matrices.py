@@ -1,14 +1,16 @@
 """A call of `linear` as matrices: its leading axes merged, and how each array can be reached."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from ...core.contract import Call
 from ...core.dtypes import FLOAT8
-from ...core.layout import Layout
+from ...core.layout import Layout, Shape
 from ..rows.arrays import RowArray, operand_type
-from ..simple import LeadingAxes, has_aligned_rows, spell
+from ..simple import LeadingAxes, has_aligned_rows, leading, spell
 
 GATED = ("swiglu", "geglu")
 BY_ROW = ("x", "x_scale", "gate", "residual", "y")
@@ -25,25 +27,30 @@ class Matrices:
     k: int
     activation: str | None
     fast: bool
+    batches: Shape = ()  # under `matmul`, the axes that each array has before its rows
+    may_repack: bool = True
+    copies: Mapping[str, int] = field(default_factory=dict)  # the terms of each that is repacked
 
     @classmethod
     def of(cls, call: Call) -> "Matrices":
         present = {name: RowArray(name, layout) for name, layout in call.arrays.items() if layout}
-        axes = LeadingAxes.of("linear", [present[name] for name in BY_ROW if name in present])
+        axes = LeadingAxes.of(
+            call.contract.name, [present[name] for name in BY_ROW if name in present]
+        )
         arrays = present | {array.name: array for array in axes.arrays}
         if "bias" in arrays:
             bias = call["bias"]
             arrays["bias"] = RowArray("bias", bias.broadcast_to((1, *bias.shape)))
+        return cls.bare(call, arrays, axes.count)
+
+    @classmethod
+    def bare(
+        cls, call: Call, arrays: Mapping[str, RowArray], m: int, batches: Shape = ()
+    ) -> "Matrices":
+        """From arrays whose axes are already merged."""
         fast = call.options["fast"] and call["x"].dtype in ("float32", *FLOAT8)
-        return cls(
-            call,
-            arrays,
-            axes.count,
-            call.sizes["p"],
-            call.sizes["k"],
-            call.options["activation"],
-            fast,
-        )
+        n, k = call.sizes["p"], call.sizes["k"]
+        return cls(call, arrays, m, n, k, call.options["activation"], fast, batches)
 
     def __getitem__(self, name: str) -> Layout:
         return self.arrays[name].layout
@@ -61,26 +68,53 @@ class Matrices:
         return self["weight"].itemsize < self["x"].itemsize
 
     @property
+    def terms(self) -> tuple[int, int]:
+        return self.copies.get("x", 1), self.copies.get("weight", 1)
+
+    @property
     def promotes(self) -> bool:
-        """Whether wgmma's fp8 accumulators must be promoted to float32 as it goes."""
-        return self["x"].dtype in FLOAT8 and not self.fast
+        """Whether wgmma's accumulators must be added into others as it goes."""
+        return (self["x"].dtype in FLOAT8 and not self.fast) or self.terms != (1, 1)
 
     @property
     def suits_tensor_cores(self) -> bool:
         return self["weight"].dtype != "float32" or self.fast
 
+    @property
+    def steps(self) -> int:
+        """Of a main loop that takes 128 bytes of each row of x at a time; see terms.cuh."""
+        products = 6 if self.terms[0] > 1 else self.terms[1]
+        return -(-self.k * self["x"].itemsize // 128) * products
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.call.options["normalize"])
+
+    def _row_axes(self, name: str) -> list[tuple[int, int]]:
+        layout, rows = self[name], slice(len(self.batches), -1)
+        return replace(layout, shape=layout.shape[rows], strides=layout.strides[rows]).axes
+
+    def _in_boxes(self, name: str, length: int, pitch: int) -> int | None:
+        """Return `pitch`, if TMA can take the array as lines of `length` bytes that far apart."""
+        layout, axes = self[name], self._row_axes(name)
+        even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
+        strides = (pitch, layout.misalignment, *layout.strides[: len(self.batches)])
+        aligned = all(each % 16 == 0 and 0 <= each < 1 << 40 for each in strides)
+        return pitch if even and aligned and length <= pitch and len(self.batches) <= 2 else None
+
     def pitch(self, name: str) -> int | None:
-        """The bytes between rows, if TMA can take the array as one matrix."""
-        layout = self[name]
-        length = layout.shape[-1] * layout.itemsize
-        axes = replace(layout, shape=layout.shape[:-1], strides=layout.strides[:-1]).axes
+        """The bytes between rows, if TMA can take the array as K-major matrices."""
+        length, axes = self[name].shape[-1] * self[name].itemsize, self._row_axes(name)
         pitch = axes[-1][1] if axes else length + -length % 16
-        even = all(outer == size * inner for (_, outer), (size, inner) in zip(axes, axes[1:]))  # noqa: B905, RUF007
-        return (
-            pitch
-            if even and has_aligned_rows(self.arrays[name]) and length <= pitch < 1 << 40
-            else None
-        )
+        return self._in_boxes(name, length, pitch) if self.arrays[name].is_dense else None
+
+    def column_pitch(self, name: str) -> int | None:
+        """The bytes between columns, if TMA can take the array as M- or N-major matrices."""
+        layout, axes = self[name], self._row_axes(name)
+        if not axes or axes[-1][1] != layout.itemsize:
+            return None
+        length = math.prod(size for size, _ in axes) * layout.itemsize
+        return self._in_boxes(name, length, layout.strides[-1])
 
     def access(self, name: str) -> str:
         array = self.arrays[name]
@@ -107,20 +141,14 @@ class Matrices:
             for each in self.call.contract.operands
         ]
         activation = f"ck::linear::Activation::{self.activation or 'none'}"
-        options = spell(activation, self.fast, self.call.options["normalize"])
+        options = spell(activation, self.fast, self.normalizes, bool(self.batches), *self.terms)
         return f"ck::linear::Problem<{spell(*types, options)}>"
 
-    def params(
-        self, row_tiles: int, column_tiles: int, band: int = 1, **more: int
-    ) -> dict[str, Any]:
-        product = LeadingAxes([self.arrays["x"]]).params() | {
-            "m": self.m,
-            "n": self.n,
-            "k": self.k,
-            "row_tiles": row_tiles,
-            "column_tiles": column_tiles,
-            "band": min(band, row_tiles),
-        }
-        return {"product": product | more} | {
-            name: each.params() for name, each in self.arrays.items()
-        }
+    def params(self, **product: int) -> dict[str, Any]:
+        rows, sizes = (
+            self["x"].shape[len(self.batches) : -1],
+            {"m": self.m, "n": self.n, "k": self.k},
+        )
+        axes = {"leading": leading(rows), "batches": leading(self.batches)}
+        arrays = {name: each.params() for name, each in self.arrays.items()}
+        return {"product": axes | sizes | product} | arrays

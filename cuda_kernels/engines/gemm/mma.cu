@@ -76,7 +76,7 @@ class Filler {
 
 namespace ck::kernels {
 
-template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages>
+template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages, bool Splits>
 __global__ __launch_bounds__(32 * WarpsDown *
                              WarpsAcross) void linear_mma(const __grid_constant__ Linear p) {
   using namespace linear;
@@ -89,15 +89,19 @@ __global__ __launch_bounds__(32 * WarpsDown *
   static_assert(kAcross % 2 == 0);
 
   const Product& product = p.product;
-  const Place place = place_of(product, blockIdx.x);
+  const Work work = work_of<Splits>(product, blockIdx.x, (int(product.k) - 1) / kDepth + 1);
+  const Place place = place_of<P>(product, work.tile);
+  const i64 x_offset = batch_offset<P>(product, p.x, place.batch);
+  const i64 weight_offset = batch_offset<P>(product, p.weight, place.batch);
   const int top = place.row * Rows, first = place.column * Tile::kResults;
   const Filler<typename P::X, A, Rows, kThreads> x(
-      p.x, [&](int row) { return row_offset(product.leading, p.x, top + row); });
+      p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); });
   const Filler<typename P::Weight, B, Columns, kThreads> weight(p.weight, [&](int column) {
-    return Tile::weight_row(product, first, column) * p.weight.strides[0];
+    return weight_offset + Tile::weight_row(product, first, column) * p.weight.strides[0];
   });
   const u32 ring = shared_address(&dynamic_shared<char>());
-  const int k = product.k;
+  const int begin = work.first * kDepth;
+  const int k = work.finishes ? int(product.k) : begin + work.steps * kDepth;
   const auto fill = [&](int stage, int start) {
     x.fill(ring + stage * kStageBytes, start, k);
     weight.fill(ring + stage * kStageBytes + Rows * 128, start, k);
@@ -124,7 +128,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
 
   await_earlier_kernels();
   CK_LOOP
-  for (int stage = 0; stage < Stages - 1; ++stage) fill(stage, stage * kDepth);
+  for (int stage = 0; stage < Stages - 1; ++stage) fill(stage, begin + stage * kDepth);
   const float* norms = measure_rows<P, Rows>(p, top);
   await_copies<Stages - 2>();
   __syncthreads();
@@ -133,7 +137,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
   typename P::Sum acc[kDown][2 * kAcross][4] = {};
   int stage = 0, spare = Stages - 1;
   CK_LOOP
-  for (int start = 0; start < k; start += kDepth) {
+  for (int start = begin; start < k; start += kDepth) {
     CK_UNROLL
     for (int step = 0; step < 4; ++step) {
       if (step == 3) {  // every warp has read this pipeline stage, and the next one has come
@@ -152,11 +156,14 @@ __global__ __launch_bounds__(32 * WarpsDown *
     }
   }
   await_copies<0>();
+  if (work.is_part && top + down < product.m)
+    sum_parts<kThreads / 32, kDown * kAcross * 8>(p, work, warp, &acc[0][0][0]);
+  if (!work.finishes) return;
 
   finish_tile<P, Columns, 2 * kDown, 2 * kAcross>(
       p, top, first, norms, [&](int r) { return down + r * 8 + lane / 4; },
       [&](int c) { return across + spread(c / 2) + c % 2 * 8 + lane % 4 * 2; },
-      [&](int r, int c, int i) { return acc[r / 2][c][r % 2 * 2 + i]; });
+      [&](int r, int c, int i) { return acc[r / 2][c][r % 2 * 2 + i]; }, place.batch);
 }
 
 }  // namespace ck::kernels

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ck/reduce.cuh"
-#include "gemm/problem.cuh"
+#include "gemm/scheduler.cuh"
 
 namespace ck::linear {
 

@@ -2,97 +2,150 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import astuple
+from dataclasses import asdict, astuple, replace
+from typing import Any
 
 from ...core.contract import Call
 from ...core.gpus import Card
 from ...core.plan import Launch, Plan, Target, TensorMap
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..simple import spell
-from . import tiles
+from . import repacking, tiles
 from .matrices import LARGEST_TILED, Matrices
+from .schedules import MOST_SPLITS, Schedule
 
 TUNING: dict[str, Collection[int]] = {
     "rows": range(8, 257),
     "columns": range(16, 257),
     "warps": (4, 8),
     "ahead": range(1 << 16),
+    "splits": range(1, MOST_SPLITS + 1),
+    "repack": (0, 1),
 }
 # On Hopper, TMA reads larger weights than this faster, but takes longer to start.
 SMALL_WEIGHTS = 24 << 20
 _ALIGNED = "contiguous rows of x and weight that start at multiples of 16 bytes"
+_OPERANDS = ("x", "weight")
+
+
+def _arguments(
+    call: Matrices, tile: tiles.Tile, schedule: Schedule, band: int = 1, **more: int
+) -> dict[str, Any]:
+    """The fields of a `Launch` that fill the kernel's parameter."""
+    rows, columns = tile.counts(call)
+    shape = {"row_tiles": rows, "column_tiles": columns, "band": min(band, rows)}
+    return {
+        "params": call.params(**shape, **asdict(schedule), **more),
+        "sources": {name: f"{name}_copy" for name in call.copies},
+    }
 
 
 def _tensor_map(call: Matrices, role: str, box: tuple[int, int]) -> TensorMap:
     name = role.removesuffix("_rest")
-    layout, pitch = call[name], call.pitch(name)
-    assert pitch is not None
-    return tensor_map(f"{role}_map", name, layout, [(math.prod(layout.shape[:-1]), pitch)], box)
+    layout, count = call[name], len(call.batches)
+    rows, pitch = math.prod(layout.shape[count:-1]), call.pitch(name)
+    axes = [(rows, pitch or 0)]
+    if pitch is None:
+        axes, box = [(call.k, layout.strides[-1])], (64, 64)
+        layout = replace(layout, shape=(rows,))
+    if count:  # always two such axes, of which a broadcast one has size 1
+        batches = [*zip(call.batches, call[name].strides, strict=False)][::-1] + [(1, 0)]
+        axes += [(size, stride) if stride else (1, 16) for size, stride in batches[:2]]
+    return tensor_map(f"{role}_map", name, layout, axes, box + (1, 1) * bool(count))
+
+
+def _hopper_copies(call: Matrices) -> dict[str, int]:
+    """The operands that must be repacked. wgmma transposes only 16 bits, and only as they come."""
+    terms = {} if call.suits_tensor_cores else repacking.float_terms(call)
+    transposes = {
+        "x": call["x"].itemsize == 2 and not call.normalizes,
+        "weight": call["weight"].itemsize == 2 and not (call.gated and call.n % 8),
+    }
+    unread = (
+        n for n in _OPERANDS if not (call.pitch(n) or (transposes[n] and call.column_pitch(n)))
+    )
+    return dict.fromkeys(unread, 1) | terms
 
 
 def _hopper(call: Matrices, target: Target) -> Steps:
-    tile = tiles.hopper(call, target)
-    depth = 128 // call["x"].itemsize
-    x_box = tile.rows if tile.across > 1 else min(tile.rows, call.m + -call.m % 8)
+    call, copying = repacking.repack(call, _hopper_copies(call))
+    tile, schedule = tiles.hopper(call, target)
+    depth, across = 128 // call["x"].itemsize, [not call.pitch(name) for name in _OPERANDS]
+    whole = tile.across > 1 or across[0]
+    x_box = tile.rows if whole else min(tile.rows, call.m + -call.m % 8)
     boxes = {"x": (depth, x_box // tile.across), "weight": (depth, tile.columns // 2)}
     boxes |= {name: (64, tile.rows) for name in ("gate", "residual") if tile.boxed(call, name)}
     results = (tile.columns >> call.gated) * bool(tile.buffers)
     widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
     boxes |= {name: (width, 16) for name, width in widths.items() if width}
     shape = spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
-    shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes)
+    splits = tile.splits and not call.normalizes
+    shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes, splits, *across)
     shared, band = tile.shared_memory(call), tiles.BAND_ROWS // (tile.rows * tile.down)
-    clusters = min(tile.count(call), target.card.multiprocessors // tile.cluster)
-    ahead = tiles.prefetched(call, tile, target)
+    clusters = min(schedule.items, target.card.multiprocessors // tile.cluster)
+    ahead = tiles.prefetched(call, tile, target, schedule.splits)
     launch = Launch(
         f"ck::kernels::linear_hopper<ck::linear::HopperTile<{call.problem}, {shape}>, {shared}>",
         (clusters * tile.cluster, 1, 1),
         512 if call.upcasts else 384,
         tile.cluster,
         shared,
-        params=call.params(*tile.counts(call), band, x_box=x_box, ahead=ahead),
         maps=tuple(_tensor_map(call, name, box) for name, box in boxes.items()),
+        **_arguments(
+            call, tile, schedule, band, x_box=x_box, ahead=ahead, once=call.m <= tile.rows
+        ),
     )
-    return [launch]
+    return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns * tile.cluster)]
 
 
 def _mma(call: Matrices, target: Target) -> Steps:
-    tile = tiles.mma(call, target)
+    gathered = (name for name in _OPERANDS if call.access(name) != "kPacked")
+    copies = {name: 1 for name in gathered if repacking.fits(call, {name: 1})}
+    call, copying = repacking.repack(call, copies)
+    tile, gpu = tiles.mma(call, target), target.card
+    slots = gpu.multiprocessors * (gpu.shared_memory // tile.shared_memory)
+    schedule = tiles.schedule(call, tile, call.steps, slots, target)
+    shape = spell(*astuple(tile), tiles.can_split(call, tile))
     launch = Launch(
-        f"ck::kernels::linear_mma<{call.problem}, {spell(*astuple(tile))}>",
-        (tile.count(call), 1, 1),
+        f"ck::kernels::linear_mma<{call.problem}, {shape}>",
+        (schedule.items, 1, 1),
         32 * tile.down * tile.across,
         shared_memory=tile.shared_memory,
-        params=call.params(*tile.counts(call), tiles.BAND_ROWS // tile.rows),
+        **_arguments(call, tile, schedule, tiles.BAND_ROWS // tile.rows),
     )
-    return [launch]
+    return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns)]
 
 
 def _few_rows(call: Matrices, target: Target) -> Steps:
     tile = tiles.few_rows(call, target)
+    schedule = tiles.schedule(call, tile, 0, 1, target)
     launch = Launch(
         f"ck::kernels::linear_few_rows<{call.problem}, {spell(*astuple(tile))}>",
-        (tile.count(call), 1, 1),
+        (schedule.items, 1, 1),
         32 * tile.warps,
         shared_memory=tile.shared_memory,
-        params=call.params(*tile.counts(call), ahead=tiles.prefetched(call, tile, target)),
+        **_arguments(call, tile, schedule, ahead=tiles.prefetched(call, tile, target)),
     )
     return [launch]
 
 
 def _general(call: Matrices, target: Target) -> Steps:
     tile = tiles.general(call, target)
+    steps = -(-call.k * tile.rows // 1024)
+    schedule = tiles.schedule(call, tile, steps, 2 * target.card.multiprocessors, target)
+    shape = spell(tile.rows, tiles.can_split(call, tile))
     launch = Launch(
-        f"ck::kernels::linear_general<{call.problem}, {tile.rows}>",
-        (min(tile.count(call), LARGEST_TILED), 1, 1),
+        f"ck::kernels::linear_general<{call.problem}, {shape}>",
+        (min(schedule.items, LARGEST_TILED), 1, 1),
         256,
-        params=call.params(*tile.counts(call)),
+        **_arguments(call, tile, schedule),
     )
-    return [launch]
+    return [launch, *schedule.workspaces(tile.rows * tile.columns)]
 
 
 def _tiled(call: Matrices) -> Need:
-    sizes = (call.m, call.weight_rows, call.k, (call.m + 8) * (call.weight_rows + 16) // 128)
+    count = math.prod(call.batches) * (call.m + 8) * (call.weight_rows + 16) // 128
+    sizes = (call.m, call.weight_rows, call.k, count)
     return call.k > 0 and max(sizes) <= LARGEST_TILED, "k above 0, and sizes within 2^30"
 
 
@@ -110,12 +163,14 @@ def _mma_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
 
 def _hopper_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     yield gpu.capability == 90, "sm_90"
-    yield from _mma_needs(call, gpu)
-    yield bool(call.pitch("x") and call.pitch("weight")), f"evenly spaced, {_ALIGNED}"
+    yield _tiled(call)
+    yield len(call.batches) <= 2, "at most two batch axes, once those that can be are merged"
+    yield call.suits_tensor_cores or not call.normalizes, "no normalize with float32 weights"
+    yield repacking.fits(call, _hopper_copies(call)), "operands that TMA can read, or a repack"
 
 
 def _has_few_rows(call: Matrices, gpu: Card) -> bool:
-    if REGIMES["hopper"].lacks(call, gpu):
+    if REGIMES["hopper"].lacks(call, gpu) or not call.suits_tensor_cores:
         return call.m <= tiles.FEW_ROWS
     if call.upcasts:
         return call.m <= 32
@@ -131,7 +186,11 @@ REGIMES: dict[str, Regime[Matrices]] = {
 }
 
 
+def plan_matrices(matrices: Matrices, target: Target) -> Plan:
+    target.check_tuning(matrices.call.contract.name, **TUNING)
+    matrices = replace(matrices, may_repack=bool(target.tuning.get("repack", 1)))
+    return plan_regime(matrices.call, target, matrices, REGIMES)
+
+
 def plan_gemm(call: Call, target: Target) -> Plan:
-    matrices = Matrices.of(call)
-    target.check_tuning(call.contract.name, **TUNING)
-    return plan_regime(call, target, matrices, REGIMES)
+    return plan_matrices(Matrices.of(call), target)

@@ -1,4 +1,4 @@
-// What all regimes share: the types of a GEMM, where its rows lie, and the order of its tiles.
+// What all regimes share: the types of a GEMM, and where its rows lie.
 #pragma once
 
 #include "ck/mma.cuh"
@@ -10,9 +10,11 @@ namespace ck::linear {
 enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu };
 
 // Each array is an `Operand`. For `x` and `weight`, kPacked means rows that start at multiples of
-// 16 bytes; for the arrays of the result's shape, aligned pairs.
+// 16 bytes; for the arrays of the result's shape, aligned pairs. An operand with several `Terms` is
+// a copy that repack.cu has split.
 template <class X_, class Weight_, class Bias_, class XScale_, class WeightScale_, class Gate_,
-          class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes>
+          class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes,
+          bool Batched = false, int XTerms = 1, int WeightTerms = 1>
 struct Problem {
   using X = X_;
   using Weight = Weight_;
@@ -28,7 +30,8 @@ struct Problem {
   using Sum = SumOf<XElement>;
 
   static constexpr Activation kActivation = Applied;
-  static constexpr bool kFast = Fast, kNormalizes = Normalizes;
+  static constexpr bool kFast = Fast, kNormalizes = Normalizes, kBatched = Batched;
+  static constexpr int kXTerms = XTerms, kWeightTerms = WeightTerms;
   static constexpr bool kScalesRows = kPresent<XScale> || Normalizes;
   static constexpr bool kGated = Applied == Activation::swiglu || Applied == Activation::geglu;
   static constexpr bool kUpcasts = sizeof(WeightElement) < sizeof(XElement);
@@ -50,18 +53,15 @@ struct TileColumns {
   }
 };
 
-struct Place {
-  u32 row, column;  // in tiles
-};
-
-// Tiles that run together should share rows and columns in the L2 cache. So they go in bands of a
-// few rows, each band across and the next one back.
-CK_INLINE Place place_of(const Product& product, u32 tile) {
-  const u32 columns = product.column_tiles, in_band = product.band * columns;
-  const u32 band = tile / in_band, within = tile - band * in_band, top = band * product.band;
-  const u32 height = min(static_cast<u32>(product.row_tiles) - top, product.band);
-  const u32 column = within / height;
-  return {top + within - column * height, band % 2 ? columns - 1 - column : column};
+// From an array's first matrix to another of the batch, in bytes.
+template <class P>
+CK_INLINE i64 batch_offset(const Product& product, const Array& array, i64 batch) {
+  i64 offset = 0;
+  if constexpr (P::kBatched) {
+    for_each_axis(product.batches, batch,
+                  [&](int axis, i64 index) { offset += index * array.strides[axis + 1]; });
+  }
+  return offset;
 }
 
 }  // namespace ck::linear

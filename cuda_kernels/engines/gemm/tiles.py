@@ -13,6 +13,7 @@ from ...core.plan import Target
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
 from .matrices import Matrices
+from .schedules import Schedule
 
 FEW_ROWS = 64
 FORCED = ("rows", "columns", "warps")  # what `force` may choose a tile by
@@ -30,7 +31,7 @@ class Tile:
         return ceil_div(call.m, self.rows), ceil_div(call.weight_rows, self.columns)
 
     def count(self, call: Matrices) -> int:
-        return math.prod(self.counts(call))
+        return math.prod((*call.batches, *self.counts(call)))
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class HopperTile(Tile):
     buffers: int = 2
     held: int = 0
     stages: int = MOST_STAGES
+    splits: bool = True  # it has registers to spare for split-K
 
     @property
     def cluster(self) -> int:
@@ -61,13 +63,13 @@ class HopperTile(Tile):
         able = self.rows > 64 and not call.upcasts and name in call.arrays
         return able and call[name].itemsize == 2 and call.pitch(name) is not None
 
-    def microseconds(self, call: Matrices, multiprocessors: int) -> float:
+    def microseconds(self, call: Matrices, multiprocessors: int, splits: int = 1) -> float:
         waves = self.count(call) / max(multiprocessors // self.cluster, 1)
         # Power limits the clock, so a last wave that is not full runs a little faster.
-        waves = 0.7 * math.ceil(waves) + 0.3 * max(waves, 1)
+        waves = 0.7 * (math.ceil(waves) - 1 + 1 / splits) + 0.3 * max(waves, 1 / splits)
         results = self.rows * self.columns / 32768
-        steps = ceil_div(call.k * call["x"].itemsize, 128)
-        return waves * (steps * self.step + 0.6 * results) + 2 * results
+        parts = (splits > 1) * (2 + splits * results)
+        return waves * (call.steps * self.step + 0.6 * results) + 2 * results + parts
 
 
 @dataclass(frozen=True)
@@ -94,15 +96,15 @@ class FewRowsTile(Tile):
 _SMALL = (HopperTile(128, 128, 0.39), HopperTile(128, 64, 0.25), HopperTile(64, 64, 0.2, buffers=1))
 _NARROW = (HopperTile(64, 32, 0.17, buffers=1), HopperTile(64, 112, 0.29, buffers=1))
 HOPPER = (
-    HopperTile(256, 192, 0.968, across=2, buffers=3),
-    HopperTile(256, 176, 0.9, across=2, buffers=3),
+    HopperTile(256, 192, 0.968, across=2, buffers=3, splits=False),
+    HopperTile(256, 176, 0.9, across=2, buffers=3, splits=False),
     HopperTile(128, 256, 0.669, down=2, held=2),
     *_SMALL,
     *_NARROW,
 )
 # These need room for a second set of accumulators, or for weights before they are upcast.
 HOPPER_TIGHT = (
-    HopperTile(256, 128, 0.753, across=2),
+    HopperTile(256, 128, 0.753, across=2, splits=False),
     HopperTile(128, 176, 0.525, down=2),
     *_SMALL,
     *_NARROW,
@@ -131,33 +133,67 @@ def _forced(tiles: Sequence[T], target: Target) -> T | None:
     return tile if wanted else None
 
 
+def _splits(most: int, target: Target) -> range:
+    """The numbers of parts to choose from."""
+    forced = target.tuning.get("splits")
+    return range(1, most + 1) if forced is None else range(forced, min(forced, most) + 1)
+
+
+def _unsplittable(target: Target) -> ValueError:
+    return ValueError(
+        f"linear cannot be forced to splits={target.tuning['splits']}; the tile must allow it, "
+        "each part needs a step of k, and all parts must fit in one wave"
+    )
+
+
 def hopper_tiles(call: Matrices) -> list[HopperTile]:
+    # The largest tiles leave no registers for a gate or a residual that threads load.
+    tails = [name for name in ("gate", "residual") if name in call.arrays]
+    unit = 16 if call.pitch("weight") else 64  # N-major weights come in panels
+
     def suits(tile: HopperTile) -> bool:
-        # The largest tiles leave no registers for a gate or a residual that threads load.
-        loaded = any(n in call.arrays and not tile.boxed(call, n) for n in ("gate", "residual"))
-        crowded = loaded and tile.rows * tile.columns > 32768
-        return (tile.columns >> call.gated) % 16 == 0 and not crowded
+        crowded = tile.rows * tile.columns > 32768 and not all(tile.boxed(call, n) for n in tails)
+        return (tile.columns >> call.gated) % unit == 0 and not crowded
 
     return list(filter(suits, HOPPER_TIGHT if call.promotes or call.upcasts else HOPPER))
 
 
-def hopper(call: Matrices, target: Target) -> HopperTile:
+def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     tiles, gpu = hopper_tiles(call), target.card
-    if forced := _forced(tiles, target):
-        tile = forced
-    elif call.m <= FEW_ROWS:  # as many multiprocessors as can share the weights evenly
-        short = sorted((each for each in tiles if each.rows == 64), key=lambda each: each.columns)
-        tile = next((each for each in short if each.count(call) <= gpu.multiprocessors), short[1])
-    else:
-        fitting = (t for t in tiles if t not in _NARROW and t.cluster <= target.largest_cluster)
-        tile = min(fitting, key=lambda each: each.microseconds(call, gpu.multiprocessors))
+    forced = _forced(tiles, target)
+    fitting = [forced] if forced else [t for t in tiles if t.cluster <= target.largest_cluster]
+
+    def most(tile: HopperTile) -> int:
+        slots = gpu.multiprocessors // tile.cluster
+        able = tile.splits and not call.normalizes
+        return Schedule.most_splits(tile.count(call), slots, call.steps * able)
+
+    choices = [(tile, splits) for tile in fitting for splits in _splits(most(tile), target)]
+    if not choices:
+        raise _unsplittable(target)
+    tile, splits = min(choices, key=lambda c: c[0].microseconds(call, gpu.multiprocessors, c[1]))
     if call["y"].itemsize != 2 or call.pitch("y") is None or call.n % 8:  # see store_box
         tile = replace(tile, buffers=0, held=0)
     if call.gated:
         tile = replace(tile, held=0)
     while tile.shared_memory(call) > gpu.shared_memory:
         tile = replace(tile, stages=tile.stages - 1)
-    return tile
+    return tile, Schedule.of(tile.count(call), gpu.multiprocessors // tile.cluster, splits)
+
+
+def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target) -> Schedule:
+    """For the regimes with a block for each item: split k while the GPU has room for the parts."""
+    count = tile.count(call)
+    able = can_split(call, tile) and count < slots
+    allowed = _splits(Schedule.most_splits(count, slots, steps * able), target)
+    if not allowed:
+        raise _unsplittable(target)
+    # A part costs the block that sums them about as much as a step.
+    return Schedule.of(count, slots, min(allowed, key=lambda n: steps / n + n + 4 * (n > 1)))
+
+
+def can_split(call: Matrices, tile: Tile) -> bool:
+    return tile.rows * tile.columns <= 128 * 128 and not call.normalizes
 
 
 def _largest_that_fills(tiles: Sequence[T], call: Matrices, blocks: float) -> T:
@@ -178,7 +214,10 @@ def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
     choices = FEW_ROWS_TILES if on_cores else {8: FEW_ROWS_TILES[8]}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
-    fills = call.weight_rows // large.columns >= 3 * target.card.multiprocessors
+    fills = (
+        math.prod(call.batches) * call.weight_rows // large.columns
+        >= 3 * target.card.multiprocessors
+    )
     every = [each for pair in choices.values() for each in pair]
     return _forced(every, target) or (large if fills else small)
 
@@ -189,11 +228,13 @@ def general(call: Matrices, target: Target) -> Tile:
     )
 
 
-def prefetched(call: Matrices, tile: Tile, target: Target) -> int:
+def prefetched(call: Matrices, tile: Tile, target: Target, splits: int = 1) -> int:
     """How many bytes of each weight row to ask for while the kernel ahead is ending."""
+    if call.batches or "weight" in call.copies or not call.arrays["weight"].is_dense:
+        return 0
     at_once = call.m <= FEW_ROWS and tile.count(call) <= 2 * target.card.multiprocessors
     wanted = PREFETCHED_BYTES // tile.columns
     if isinstance(tile, FewRowsTile) and call["weight"].nbytes > 4 << 20:
         wanted = 256  # its own loads are soon on their way, and more would hold them up
     wanted = target.tuning.get("ahead", at_once * wanted)
-    return min(wanted, call.k * call["weight"].itemsize) * target.card.overlaps_launches
+    return min(wanted, call.k * call["weight"].itemsize // splits) * target.card.overlaps_launches

@@ -62,11 +62,26 @@ CK_INLINE void load_box_for(u16 blocks, u32 to, const TensorMap& map, int column
       : "memory");
 }
 
+CK_INLINE void load_box_for(u16 blocks, u32 to, const TensorMap& map, int4 at, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address), "h"(blocks)
+      : "memory");
+}
+
 // Along the innermost axis a store is cut off only at a multiple of 16 bytes.
 CK_INLINE void store_box(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                :
                : "l"(&map), "r"(column), "r"(row), "r"(from)
+               : "memory");
+}
+
+CK_INLINE void store_box(const TensorMap& map, int4 at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
                : "memory");
 }
 

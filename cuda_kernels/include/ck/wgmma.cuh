@@ -15,8 +15,8 @@ struct SharedMatrix {
 
   CK_INLINE explicit SharedMatrix(u32 address) : low(address >> 4 & 0x3fff) {}
 
-  // For a B that lies transposed, with a row for each step of the depth. Its columns past the first
-  // 128 bytes are in further panels of such rows.
+  // For an operand that lies transposed, with a row for each step of the depth. Its columns past
+  // the first 128 bytes are in further panels of such rows.
   CK_INLINE SharedMatrix(u32 address, int panel_bytes)
       : low((address >> 4 & 0x3fff) | panel_bytes << 12) {}
 
@@ -128,23 +128,41 @@ CK_INLINE void raise_registers() {
 #define CK_ANY_WIDTH(...)                                                \
   if constexpr (Count == 16) CK_WGMMA(__VA_ARGS__, 32, 16, 16, 17, 18); \
   else if constexpr (Count == 32) CK_WGMMA(__VA_ARGS__, 64, 32, 32, 33, 34); \
+  else if constexpr (Count == 48) CK_WGMMA(__VA_ARGS__, 96, 48, 48, 49, 50); \
   else if constexpr (Count == 56) CK_WGMMA(__VA_ARGS__, 112, 56, 56, 57, 58); \
   else if constexpr (Count == 64) CK_WGMMA(__VA_ARGS__, 128, 64, 64, 65, 66); \
+  else if constexpr (Count == 80) CK_WGMMA(__VA_ARGS__, 160, 80, 80, 81, 82); \
   else if constexpr (Count == 88) CK_WGMMA(__VA_ARGS__, 176, 88, 88, 89, 90); \
   else if constexpr (Count == 96) CK_WGMMA(__VA_ARGS__, 192, 96, 96, 97, 98); \
+  else if constexpr (Count == 112) CK_WGMMA(__VA_ARGS__, 224, 112, 112, 113, 114); \
   else if constexpr (Count == 128) CK_WGMMA(__VA_ARGS__, 256, 128, 128, 129, 130); \
   else static_assert(Count < 0, "list this width here")
+
+#define CK_ANY_MAJOR(types)                                                      \
+  if constexpr (MMajor && NMajor) { CK_ANY_WIDTH(types, "+f", ", 1, 1, 1, 1"); } \
+  else if constexpr (MMajor) { CK_ANY_WIDTH(types, "+f", ", 1, 1, 1, 0"); }      \
+  else if constexpr (NMajor) { CK_ANY_WIDTH(types, "+f", ", 1, 1, 0, 1"); }      \
+  else { CK_ANY_WIDTH(types, "+f", ", 1, 1, 0, 0"); }
 // clang-format on
+
+// As `wgmma` below, for 16 bits. Either operand may lie transposed, which is M- or N-major.
+template <class T, bool MMajor, bool NMajor, int Count>
+CK_INLINE void wgmma_16_bits(float (&acc)[Count], SharedMatrix a, SharedMatrix b, bool add) {
+  if constexpr (kSame<T, bf16>) {
+    CK_ANY_MAJOR("k16.f32.bf16.bf16")
+  } else {
+    static_assert(kSame<T, f16>);
+    CK_ANY_MAJOR("k16.f32.f16.f16")
+  }
+}
 
 // Start an MMA of 2 · Count columns, which replaces `acc` or is added to them. float means
 // TF32.
 template <class A, class B, int Count>
 CK_INLINE void wgmma(SumOf<A> (&acc)[Count], SharedMatrix a, SharedMatrix b, bool add) {
   static_assert(kSame<A, B> || (kFloat8<A> && kFloat8<B>));
-  if constexpr (kSame<A, bf16>) {
-    CK_ANY_WIDTH("k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
-  } else if constexpr (kSame<A, f16>) {
-    CK_ANY_WIDTH("k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
+  if constexpr (sizeof(A) == 2) {
+    wgmma_16_bits<A, false, false>(acc, a, b, add);
   } else if constexpr (kSame<A, float>) {
     CK_ANY_WIDTH("k8.f32.tf32.tf32", "+f", ", 1, 1");
   } else if constexpr (kSame<A, i8>) {

@@ -1,4 +1,4 @@
-"""What `linear` accepts, beyond what its contract says."""
+"""What `linear` and `matmul` accept, beyond what their contracts say."""
 
 from dataclasses import replace
 
@@ -55,3 +55,31 @@ def check_linear(binding: Binding) -> None:
             "that is only for int8 with nothing applied, so choose a float dtype"
         )
     options["out_dtype"] = options["out_dtype"] or ("bfloat16" if "8" in dtype else dtype)
+
+
+def check_matmul(binding: Binding) -> None:
+    """A 1-D operand lacks its outer axis, and so does the result."""
+    contract, options = binding.contract, binding.options
+    for name in "ab":
+        if (layout := binding.given[name]) and not layout.shape:
+            raise binding.wrong_shape(
+                name, "it must have an axis; to scale, use * in a fused function"
+            )
+    flat = {
+        axis for name, axis in ("am", "bn") if (one := binding.given[name]) and len(one.shape) == 1
+    }
+    a, b, y = (
+        replace(each, shape=tuple(axis for axis in each.shape if axis not in flat))
+        for each in contract.operands
+    )
+    binding.contract = replace(contract, inputs=(a, b), outputs=(y,))
+    binding.take(a)
+    dtype = binding.dtype_of("a")
+    binding.take(replace(b, dtypes=FLOAT8 if dtype in FLOAT8 else (dtype,)))
+    binding.warnings.clear()  # either operand's batch may be the larger
+    if dtype == "int8" and binding.sizes["k"] > LONGEST_INT8:
+        raise binding.wrong_shape("a", f"int8 sums are exact up to k = {LONGEST_INT8}, so split it")
+    if options["out_dtype"] == "int32" and dtype != "int8":
+        raise TypeError(f"matmul: out_dtype is 'int32' for {dtype}; that is only for int8")
+    usual = "int32" if dtype == "int8" else "bfloat16" if dtype in FLOAT8 else dtype
+    options["out_dtype"] = options["out_dtype"] or usual

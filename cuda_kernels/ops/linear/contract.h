@@ -6,11 +6,16 @@ namespace ck {
 
 // The sizes of a GEMM, and how a plan shares it out.
 struct Product {
-  Leading leading;
+  Leading leading;    // the rows
+  Leading batches;    // of matrices, under `matmul`. Their strides follow that of an array's rows
   long long m, n, k;  // `n` counts the result's columns, which a gated activation halves
   long long row_tiles, column_tiles;
+  // Split-K: the first `whole` tiles have a block each, and the `shared` others `splits` blocks.
+  long long whole;
+  int shared, splits;
   int band;   // tiles go down this many rows of tiles before they go across
   int ahead;  // bytes of each weight row to prefetch while the kernel ahead is ending
+  int once;   // no two blocks read the same weights
   int x_box;  // rows of x that TMA loads for a tile: with few rows, not all that it has room for
 };
 
@@ -24,6 +29,7 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   TensorMap x_map, weight_map, gate_map, residual_map;
   TensorMap y_map, y_rest_map;  // for boxes of 64 columns, and for what remains of a tile
   Product product;
+  char *partials, *counters;  // the workspaces of split-K
   /// The rows to multiply.
   In x CK(shape="... k", dtype="floats quantized");
   /// A row for each column of the product.
@@ -50,6 +56,23 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   float eps CK(default=1e-6, min=1e-30, needs="normalize");
   /// The result.
   Out y CK(shape="... p", dtype="out_dtype", may_be="residual");
+};
+
+/// Multiply matrices, or batches of them, as `numpy.matmul` does.
+///
+/// Leading axes broadcast. A 1-D `a` is one row and a 1-D `b` one column, and the result lacks that
+/// axis. [GEMM](linear.md) gives the larger errors of fp8 and TF32.
+struct CK_OP(name="matmul", error=2e-5, of="terms") Matmul {
+  /// The left matrices.
+  In a CK(shape="... m k", dtype="floats quantized");
+  /// The right matrices. They have `a`'s dtype, though the two kinds of fp8 may mix.
+  In b CK(shape="... k n", dtype="floats quantized");
+  /// By default that of `a`, but bfloat16 for fp8 and int32 for int8.
+  DType out_dtype CK(choices="floats float8_e4m3fn float8_e5m2 int32", default=None);
+  /// Trade accuracy for speed, as in `linear`.
+  bool fast CK(default=False);
+  /// The products.
+  Out y CK(shape="... m n", dtype="out_dtype");
 };
 
 }  // namespace ck

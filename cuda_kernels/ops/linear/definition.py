@@ -1,10 +1,13 @@
+from functools import partial
+
 from ...core.cases import Arguments, Data, cases
 from ...core.definition import Definition
 from ...core.dtypes import FLOAT8
 from ...engines.gemm import tiles
 from ...engines.gemm.planner import plan_gemm
 from . import errors, reference
-from .checks import check_linear
+from .batches import plan_matmul
+from .checks import check_linear, check_matmul
 
 _TILES = [
     *(*tiles.HOPPER, *tiles.HOPPER_TIGHT, *tiles.MMA, *tiles.GENERAL),
@@ -47,4 +50,24 @@ def _cases(
     return arguments
 
 
+@cases(
+    edges={"batch": (3, 1), "m": (130, 1, 17), "n": (136, 1, 17), "k": (208, 1, 65, 1040)},
+    dtypes=_cases.dtypes,
+    space=_cases.space,
+    where=_cases.where,
+    bound=partial(errors.of_matmul, errors.bound),
+    noise=partial(errors.of_matmul, errors.noise),
+    variants={"outer": {"form": 1}, "vector": {"form": 2}},
+    spills=_cases.spills,
+    operations=lambda batch, m, n, k, form: 2 * batch * m * n * k,
+)
+def _batches(
+    data: Data, batch: int = 16, m: int = 2048, n: int = 2048, k: int = 1024, form: int = 0
+) -> Arguments:
+    """In `form` 1 each `a` meets two `b`, and in 2 `a` is a vector."""
+    a = data.normal(*[(batch, m), (batch, 1, m), ()][form], k)
+    return {"a": a, "b": data.normal(2 if form == 1 else batch, k, n)}
+
+
+matmul = Definition(plan_matmul, reference.matmul, _batches, check=check_matmul)
 linear = Definition(plan_gemm, reference.linear, _cases, check=check_linear)

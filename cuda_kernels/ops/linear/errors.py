@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.cases import Arguments
+from ...core.cases import Arguments, Bound
 from ...core.dtypes import FLOAT8, exact
 from ...dispatch.registry import named
 from . import reference
@@ -77,3 +77,12 @@ def noise(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     bias = _size(arguments, "bias", 0)
     error += 2.0**-23 * bias + (1e-5 * (total + bias) if arguments["activation"] else 0)
     return {"y": _through_epilogue(arguments, error)}
+
+
+def of_matmul(error: Bound, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
+    """`bound` or `noise`, for that op."""
+    a, b = arguments["a"], arguments["b"]
+    operands = {"x": np.atleast_2d(a), "weight": b[None] if b.ndim == 1 else b.swapaxes(-1, -2)}
+    absent: Arguments = dict.fromkeys(("x_scale", "weight_scale", "out_dtype", "eps", "normalize"))
+    found = error(_BARE | absent | operands | {"fast": arguments["fast"]}, results)
+    return {"y": found["y"].reshape(results["y"].shape)}

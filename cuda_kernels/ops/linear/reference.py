@@ -39,7 +39,7 @@ def linear(
     normalize: bool,
     eps: float,
 ) -> np.ndarray:
-    z = exact(x) @ exact(weight).T
+    z = exact(x) @ exact(weight).swapaxes(-1, -2)
     if normalize:
         squares = np.square(exact(x)).sum(-1, keepdims=True)
         squares = np.where(squares > FLOAT32_LARGEST, np.nan, squares)
@@ -52,3 +52,7 @@ def linear(
     if gate is not None:
         y = y * exact(gate)
     return y if residual is None else y + exact(residual)
+
+
+def matmul(a: np.ndarray, b: np.ndarray, out_dtype: str | None, fast: bool) -> np.ndarray:
+    return np.asarray(exact(a) @ exact(b))

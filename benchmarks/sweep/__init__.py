@@ -1,0 +1,1 @@
+"""Seeded shapes from real models, each timed beside its peer."""
