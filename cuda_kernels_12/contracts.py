@@ -6,7 +6,7 @@
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
 # seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 7de9b7b8c8590d809bee85cbd3b4a1cc6e9506f6513530b7adfb451588c1f1cd
+# seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -18,10 +18,10 @@
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
+# seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 # seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content 497ac7b0817e82d1a0482a0016827b2359c88274c44ea2ed320d258aebe09db0
+# seal content 0e1b4dae5482cbc084f9b468c9630f1dfd7bdba69dd7eca71e1a1600124da3a8
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -87,7 +87,7 @@ STRUCTS["ck::Gelu"] = params.Struct("ck::Gelu", 432, (
 STRUCTS["ck::TensorMap"] = params.Struct("ck::TensorMap", 128, (
     params.Field("opaque", 0, 'Q', 16),
 ))
-STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 88, (
+STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 112, (
     params.Field("batch", 0, 'i', None),
     params.Field("queries", 4, 'i', None),
     params.Field("keys", 8, 'i', None),
@@ -103,70 +103,83 @@ STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 88, (
     params.Field("unit", 48, 'i', None),
     params.Field("pages", 56, 'q', None),
     params.Field("page_size", 64, STRUCTS["ck::Divisor"], None),
+    params.Field("ahead", 88, 'i', None),
+    params.Field("span", 92, 'i', None),
+    params.Field("box", 96, 'i', None),
+    params.Field("splits", 100, 'i', None),
+    params.Field("rows", 104, 'i', None),
+    params.Field("sequence_tokens", 108, 'i', None),
 ))
-STRUCTS["ck::Attention"] = params.Struct("ck::Attention", 1472, (
+STRUCTS["ck::Attention"] = params.Struct("ck::Attention", 1536, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("q", 472, STRUCTS["ck::Array"], None),
-    params.Field("k", 576, STRUCTS["ck::Array"], None),
-    params.Field("v", 680, STRUCTS["ck::Array"], None),
-    params.Field("causal", 784, '?', None),
-    params.Field("scale", 788, 'f', None),
-    params.Field("mask", 792, STRUCTS["ck::Array"], None),
-    params.Field("window", 896, 'q', None),
-    params.Field("softcap", 904, 'f', None),
-    params.Field("return_lse", 908, '?', None),
-    params.Field("q_scale", 912, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1016, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1120, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1224, 'q', None),
-    params.Field("y", 1232, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1336, STRUCTS["ck::Array"], None),
+    params.Field("parts", 496, 'Q', None),
+    params.Field("q", 504, STRUCTS["ck::Array"], None),
+    params.Field("k", 608, STRUCTS["ck::Array"], None),
+    params.Field("v", 712, STRUCTS["ck::Array"], None),
+    params.Field("causal", 816, '?', None),
+    params.Field("scale", 820, 'f', None),
+    params.Field("mask", 824, STRUCTS["ck::Array"], None),
+    params.Field("window", 928, 'q', None),
+    params.Field("softcap", 936, 'f', None),
+    params.Field("return_lse", 940, '?', None),
+    params.Field("q_scale", 944, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1048, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1152, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1256, 'q', None),
+    params.Field("radius", 1264, 'q', None),
+    params.Field("y", 1272, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1376, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::VarlenAttention"] = params.Struct("ck::VarlenAttention", 1600, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("q", 472, STRUCTS["ck::Array"], None),
-    params.Field("k", 576, STRUCTS["ck::Array"], None),
-    params.Field("v", 680, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 784, STRUCTS["ck::Array"], None),
-    params.Field("key_start", 888, STRUCTS["ck::Array"], None),
-    params.Field("causal", 992, '?', None),
-    params.Field("scale", 996, 'f', None),
-    params.Field("window", 1000, 'q', None),
-    params.Field("softcap", 1008, 'f', None),
-    params.Field("return_lse", 1012, '?', None),
-    params.Field("q_scale", 1016, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1120, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1224, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1328, 'q', None),
-    params.Field("y", 1336, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1440, STRUCTS["ck::Array"], None),
+    params.Field("parts", 496, 'Q', None),
+    params.Field("q", 504, STRUCTS["ck::Array"], None),
+    params.Field("k", 608, STRUCTS["ck::Array"], None),
+    params.Field("v", 712, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 816, STRUCTS["ck::Array"], None),
+    params.Field("key_start", 920, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1024, '?', None),
+    params.Field("scale", 1028, 'f', None),
+    params.Field("window", 1032, 'q', None),
+    params.Field("softcap", 1040, 'f', None),
+    params.Field("return_lse", 1044, '?', None),
+    params.Field("q_scale", 1048, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1152, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1256, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1360, 'q', None),
+    params.Field("radius", 1368, 'q', None),
+    params.Field("y", 1376, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1480, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1176, (
-    params.Field("sizes", 0, STRUCTS["ck::Heads"], None),
-    params.Field("counters", 88, 'Q', None),
-    params.Field("parts", 96, 'Q', None),
-    params.Field("q", 104, STRUCTS["ck::Array"], None),
-    params.Field("k_cache", 208, STRUCTS["ck::Array"], None),
-    params.Field("v_cache", 312, STRUCTS["ck::Array"], None),
-    params.Field("block_table", 416, STRUCTS["ck::Array"], None),
-    params.Field("seq_lens", 520, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 624, STRUCTS["ck::Array"], None),
-    params.Field("causal", 728, '?', None),
-    params.Field("scale", 732, 'f', None),
-    params.Field("window", 736, 'q', None),
-    params.Field("softcap", 744, 'f', None),
-    params.Field("return_lse", 748, '?', None),
-    params.Field("k_scale", 752, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 856, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 960, 'q', None),
-    params.Field("y", 968, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1072, STRUCTS["ck::Array"], None),
+STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1600, (
+    params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
+    params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
+    params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
+    params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
+    params.Field("counters", 496, 'Q', None),
+    params.Field("parts", 504, 'Q', None),
+    params.Field("q", 512, STRUCTS["ck::Array"], None),
+    params.Field("k_cache", 616, STRUCTS["ck::Array"], None),
+    params.Field("v_cache", 720, STRUCTS["ck::Array"], None),
+    params.Field("block_table", 824, STRUCTS["ck::Array"], None),
+    params.Field("seq_lens", 928, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 1032, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1136, '?', None),
+    params.Field("scale", 1140, 'f', None),
+    params.Field("window", 1144, 'q', None),
+    params.Field("softcap", 1152, 'f', None),
+    params.Field("return_lse", 1156, '?', None),
+    params.Field("k_scale", 1160, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1264, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1368, 'q', None),
+    params.Field("y", 1376, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1480, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::CacheSizes"] = params.Struct("ck::CacheSizes", 40, (
     params.Field("tokens", 0, 'q', None),
@@ -478,6 +491,7 @@ CONTRACTS["attention"] = contract.Contract(
         contract.Scalar("softcap", "real", (), 1e-06, True),
         contract.Scalar("return_lse", "flag", (), None, False),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', None), None, True),
+        contract.Scalar("radius", "size", (), None, True),
     ),
     error=None,
     error_of="",
@@ -507,6 +521,7 @@ CONTRACTS["varlen_attention"] = contract.Contract(
         contract.Scalar("softcap", "real", (), 1e-06, True),
         contract.Scalar("return_lse", "flag", (), None, False),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', None), None, True),
+        contract.Scalar("radius", "size", (), None, True),
     ),
     error=None,
     error_of="",

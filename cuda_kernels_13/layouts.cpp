@@ -6,7 +6,7 @@
 // seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
 // seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h 7de9b7b8c8590d809bee85cbd3b4a1cc6e9506f6513530b7adfb451588c1f1cd
+// seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -18,10 +18,10 @@
 // seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 // seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-// seal input cuda_kernels/engines/attention/sizes.h 0ea3516ac19711b976d40c6eade147f1afc680ea220aeabf65889dfeb3f86e06
+// seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 // seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
 // seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-// seal content b0ee96709b933bc5b0120d1dbcd35c70f9606833513c4457084ff2acf2f7a837
+// seal content 37ba503b2d1cbc649e97b9dc662134b998b18723ac0c62e909ba4476d3b71f75
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -97,7 +97,7 @@ static_assert(offsetof(ck::Gelu, y) == 328);
 static_assert(sizeof(ck::TensorMap) == 128);
 static_assert(offsetof(ck::TensorMap, opaque) == 0);
 
-static_assert(sizeof(ck::Heads) == 88);
+static_assert(sizeof(ck::Heads) == 112);
 static_assert(offsetof(ck::Heads, batch) == 0);
 static_assert(offsetof(ck::Heads, queries) == 4);
 static_assert(offsetof(ck::Heads, keys) == 8);
@@ -113,70 +113,83 @@ static_assert(offsetof(ck::Heads, ranges) == 44);
 static_assert(offsetof(ck::Heads, unit) == 48);
 static_assert(offsetof(ck::Heads, pages) == 56);
 static_assert(offsetof(ck::Heads, page_size) == 64);
+static_assert(offsetof(ck::Heads, ahead) == 88);
+static_assert(offsetof(ck::Heads, span) == 92);
+static_assert(offsetof(ck::Heads, box) == 96);
+static_assert(offsetof(ck::Heads, splits) == 100);
+static_assert(offsetof(ck::Heads, rows) == 104);
+static_assert(offsetof(ck::Heads, sequence_tokens) == 108);
 
-static_assert(sizeof(ck::Attention) == 1472);
+static_assert(sizeof(ck::Attention) == 1536);
 static_assert(offsetof(ck::Attention, q_map) == 0);
 static_assert(offsetof(ck::Attention, k_map) == 128);
 static_assert(offsetof(ck::Attention, v_map) == 256);
 static_assert(offsetof(ck::Attention, sizes) == 384);
-static_assert(offsetof(ck::Attention, q) == 472);
-static_assert(offsetof(ck::Attention, k) == 576);
-static_assert(offsetof(ck::Attention, v) == 680);
-static_assert(offsetof(ck::Attention, causal) == 784);
-static_assert(offsetof(ck::Attention, scale) == 788);
-static_assert(offsetof(ck::Attention, mask) == 792);
-static_assert(offsetof(ck::Attention, window) == 896);
-static_assert(offsetof(ck::Attention, softcap) == 904);
-static_assert(offsetof(ck::Attention, return_lse) == 908);
-static_assert(offsetof(ck::Attention, q_scale) == 912);
-static_assert(offsetof(ck::Attention, k_scale) == 1016);
-static_assert(offsetof(ck::Attention, v_scale) == 1120);
-static_assert(offsetof(ck::Attention, out_dtype) == 1224);
-static_assert(offsetof(ck::Attention, y) == 1232);
-static_assert(offsetof(ck::Attention, lse) == 1336);
+static_assert(offsetof(ck::Attention, parts) == 496);
+static_assert(offsetof(ck::Attention, q) == 504);
+static_assert(offsetof(ck::Attention, k) == 608);
+static_assert(offsetof(ck::Attention, v) == 712);
+static_assert(offsetof(ck::Attention, causal) == 816);
+static_assert(offsetof(ck::Attention, scale) == 820);
+static_assert(offsetof(ck::Attention, mask) == 824);
+static_assert(offsetof(ck::Attention, window) == 928);
+static_assert(offsetof(ck::Attention, softcap) == 936);
+static_assert(offsetof(ck::Attention, return_lse) == 940);
+static_assert(offsetof(ck::Attention, q_scale) == 944);
+static_assert(offsetof(ck::Attention, k_scale) == 1048);
+static_assert(offsetof(ck::Attention, v_scale) == 1152);
+static_assert(offsetof(ck::Attention, out_dtype) == 1256);
+static_assert(offsetof(ck::Attention, radius) == 1264);
+static_assert(offsetof(ck::Attention, y) == 1272);
+static_assert(offsetof(ck::Attention, lse) == 1376);
 
 static_assert(sizeof(ck::VarlenAttention) == 1600);
 static_assert(offsetof(ck::VarlenAttention, q_map) == 0);
 static_assert(offsetof(ck::VarlenAttention, k_map) == 128);
 static_assert(offsetof(ck::VarlenAttention, v_map) == 256);
 static_assert(offsetof(ck::VarlenAttention, sizes) == 384);
-static_assert(offsetof(ck::VarlenAttention, q) == 472);
-static_assert(offsetof(ck::VarlenAttention, k) == 576);
-static_assert(offsetof(ck::VarlenAttention, v) == 680);
-static_assert(offsetof(ck::VarlenAttention, query_start) == 784);
-static_assert(offsetof(ck::VarlenAttention, key_start) == 888);
-static_assert(offsetof(ck::VarlenAttention, causal) == 992);
-static_assert(offsetof(ck::VarlenAttention, scale) == 996);
-static_assert(offsetof(ck::VarlenAttention, window) == 1000);
-static_assert(offsetof(ck::VarlenAttention, softcap) == 1008);
-static_assert(offsetof(ck::VarlenAttention, return_lse) == 1012);
-static_assert(offsetof(ck::VarlenAttention, q_scale) == 1016);
-static_assert(offsetof(ck::VarlenAttention, k_scale) == 1120);
-static_assert(offsetof(ck::VarlenAttention, v_scale) == 1224);
-static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1328);
-static_assert(offsetof(ck::VarlenAttention, y) == 1336);
-static_assert(offsetof(ck::VarlenAttention, lse) == 1440);
+static_assert(offsetof(ck::VarlenAttention, parts) == 496);
+static_assert(offsetof(ck::VarlenAttention, q) == 504);
+static_assert(offsetof(ck::VarlenAttention, k) == 608);
+static_assert(offsetof(ck::VarlenAttention, v) == 712);
+static_assert(offsetof(ck::VarlenAttention, query_start) == 816);
+static_assert(offsetof(ck::VarlenAttention, key_start) == 920);
+static_assert(offsetof(ck::VarlenAttention, causal) == 1024);
+static_assert(offsetof(ck::VarlenAttention, scale) == 1028);
+static_assert(offsetof(ck::VarlenAttention, window) == 1032);
+static_assert(offsetof(ck::VarlenAttention, softcap) == 1040);
+static_assert(offsetof(ck::VarlenAttention, return_lse) == 1044);
+static_assert(offsetof(ck::VarlenAttention, q_scale) == 1048);
+static_assert(offsetof(ck::VarlenAttention, k_scale) == 1152);
+static_assert(offsetof(ck::VarlenAttention, v_scale) == 1256);
+static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1360);
+static_assert(offsetof(ck::VarlenAttention, radius) == 1368);
+static_assert(offsetof(ck::VarlenAttention, y) == 1376);
+static_assert(offsetof(ck::VarlenAttention, lse) == 1480);
 
-static_assert(sizeof(ck::PagedAttention) == 1176);
-static_assert(offsetof(ck::PagedAttention, sizes) == 0);
-static_assert(offsetof(ck::PagedAttention, counters) == 88);
-static_assert(offsetof(ck::PagedAttention, parts) == 96);
-static_assert(offsetof(ck::PagedAttention, q) == 104);
-static_assert(offsetof(ck::PagedAttention, k_cache) == 208);
-static_assert(offsetof(ck::PagedAttention, v_cache) == 312);
-static_assert(offsetof(ck::PagedAttention, block_table) == 416);
-static_assert(offsetof(ck::PagedAttention, seq_lens) == 520);
-static_assert(offsetof(ck::PagedAttention, query_start) == 624);
-static_assert(offsetof(ck::PagedAttention, causal) == 728);
-static_assert(offsetof(ck::PagedAttention, scale) == 732);
-static_assert(offsetof(ck::PagedAttention, window) == 736);
-static_assert(offsetof(ck::PagedAttention, softcap) == 744);
-static_assert(offsetof(ck::PagedAttention, return_lse) == 748);
-static_assert(offsetof(ck::PagedAttention, k_scale) == 752);
-static_assert(offsetof(ck::PagedAttention, v_scale) == 856);
-static_assert(offsetof(ck::PagedAttention, out_dtype) == 960);
-static_assert(offsetof(ck::PagedAttention, y) == 968);
-static_assert(offsetof(ck::PagedAttention, lse) == 1072);
+static_assert(sizeof(ck::PagedAttention) == 1600);
+static_assert(offsetof(ck::PagedAttention, q_map) == 0);
+static_assert(offsetof(ck::PagedAttention, k_map) == 128);
+static_assert(offsetof(ck::PagedAttention, v_map) == 256);
+static_assert(offsetof(ck::PagedAttention, sizes) == 384);
+static_assert(offsetof(ck::PagedAttention, counters) == 496);
+static_assert(offsetof(ck::PagedAttention, parts) == 504);
+static_assert(offsetof(ck::PagedAttention, q) == 512);
+static_assert(offsetof(ck::PagedAttention, k_cache) == 616);
+static_assert(offsetof(ck::PagedAttention, v_cache) == 720);
+static_assert(offsetof(ck::PagedAttention, block_table) == 824);
+static_assert(offsetof(ck::PagedAttention, seq_lens) == 928);
+static_assert(offsetof(ck::PagedAttention, query_start) == 1032);
+static_assert(offsetof(ck::PagedAttention, causal) == 1136);
+static_assert(offsetof(ck::PagedAttention, scale) == 1140);
+static_assert(offsetof(ck::PagedAttention, window) == 1144);
+static_assert(offsetof(ck::PagedAttention, softcap) == 1152);
+static_assert(offsetof(ck::PagedAttention, return_lse) == 1156);
+static_assert(offsetof(ck::PagedAttention, k_scale) == 1160);
+static_assert(offsetof(ck::PagedAttention, v_scale) == 1264);
+static_assert(offsetof(ck::PagedAttention, out_dtype) == 1368);
+static_assert(offsetof(ck::PagedAttention, y) == 1376);
+static_assert(offsetof(ck::PagedAttention, lse) == 1480);
 
 static_assert(sizeof(ck::CacheSizes) == 40);
 static_assert(offsetof(ck::CacheSizes, tokens) == 0);

@@ -18,7 +18,7 @@ from cuda_kernels.core.dtypes import exact
 @given(
     st.tuples(st.integers(1, 2), st.integers(1, 9), st.integers(1, 9)),
     st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(1, 8)),
-    st.sampled_from([{}, {"causal": True}, {"window": 3}, {"scale": -2.0}]),
+    st.sampled_from([{}, {"causal": True}, {"window": 3}, {"radius": 2}, {"scale": -2.0}]),
     st.sampled_from([None, "bool", "float32"]),
 )
 def test_against_torch(lengths, shape, options, masked):
@@ -31,6 +31,8 @@ def test_against_torch(lengths, shape, options, masked):
     seen = torch.tensor(mask) if masked == "bool" else torch.ones(queries, keys, dtype=torch.bool)
     if {"causal", "window"} & set(options):
         seen = seen.tril(keys - queries).triu(keys - queries - options.get("window", 99) + 1)
+    if "radius" in options:
+        seen = seen.tril(keys - queries + 2).triu(keys - queries - 2)
     added = torch.where(seen, added, -torch.inf)
     q, k, v = (torch.tensor(exact(each)).transpose(1, 2) for each in arrays)
     scale = options.get("scale", dim**-0.5)
@@ -172,6 +174,11 @@ FROZEN.flags.writeable = False
             ValueError,
             "at most 8",
         ),
+        (
+            lambda: ck.attention(Q, Q, Q, radius=2, causal=True),
+            ValueError,
+            "radius looks both ways",
+        ),
         (lambda: ck.merge_attention(Q, TWO, Q, TWO), TypeError, "lse_a has dtype int32"),
     ],
 )
@@ -196,7 +203,7 @@ def plans(like, dim=64, dtype="bfloat16", stored=None, regime=None, length=300, 
 @pytest.mark.parametrize(
     ("like", "dim", "dtype", "regimes"),
     [
-        ("sm_90a", 80, "float16", "hopper hopper decode mma"),
+        ("sm_90a", 80, "float16", "hopper hopper decode hopper"),
         ("sm_90a", 81, "float16", "mma mma decode mma"),
         ("sm_90a", 256, E4, "mma mma"),
         ("sm_90a", 64, "float32", "general general general general"),
@@ -209,19 +216,19 @@ def test_regimes(like, dim, dtype, regimes):
 
 
 def test_what_a_regime_cannot_take_is_refused():
-    with pytest.raises(ValueError, match="hopper needs keys, and no paged cache"):
+    with pytest.raises(ValueError, match="hopper needs query_start, for a paged cache"):
         list(plans("sm_90a", regime="hopper"))
 
 
-def test_lengths_and_options_need_no_new_kernel():
-    usual = [each.unit for each in plans("sm_90a")]
-    for changed in [
-        {"length": 1},
-        {"batch": 1, "length": 5000},
-        {"window": 9, "softcap": 1.0},
-        {"return_lse": True},
-    ]:
-        assert [each.unit for each in plans("sm_90a", **changed)] == usual
+def test_options_need_no_new_kernel_and_lengths_only_those_of_split_kv():
+    def kernels(**changed):
+        return {unit for each in plans("sm_90a", **changed) for unit in each.units}
+
+    usual = kernels(length=4)
+    for changed in [{"length": 1}, {"window": 9, "softcap": 1.0}, {"return_lse": True}]:
+        assert kernels(**{"length": 4} | changed) == usual
+    lengths = [(batch, 3**power) for batch in (1, 2, 30) for power in range(9)]
+    assert len(set().union(*(kernels(batch=b, length=n) for b, n in lengths)) - usual) <= 6
 
 
 @pytest.mark.parametrize("like", gpus.TYPICAL)
@@ -230,12 +237,14 @@ def test_shared_memory_and_workspaces_are_bounded(like, dim):
     for dtype, stored in [("bfloat16", None), ("float16", E4), (E4, None), ("float32", None)]:
         for each in plans(like, dim, dtype, stored, length=20000):
             assert each.shared_memory <= gpus.typical(like).shared_memory
-            assert each.scratch is None or each.scratch.size < 6 << 20
+            most = 6 << 20 if each.regime == "decode" else 64 << 20
+            assert each.scratch is None or each.scratch.size <= most
 
 
 def assert_compiles(each, arch):
     # The largest tiles use every register, and may spill a few words.
-    assert nvrtc.compile_unit(each.unit, arch).local_bytes[each.kernel] <= 64
+    for launch in each.launches:
+        assert nvrtc.compile_unit(launch.unit, arch).local_bytes[launch.kernel] <= 64
 
 
 @pytest.mark.parametrize("arch", cases.ARCHS)
@@ -253,7 +262,15 @@ def test_every_regime_compiles(arch):
 
 @pytest.mark.one_major
 @pytest.mark.parametrize(
-    ("dim", "dtype"), [(32, "float16"), (128, "bfloat16"), (256, "bfloat16"), (128, E4)]
+    ("dim", "dtype"),
+    [
+        (32, "float16"),
+        (80, "float16"),
+        (128, "bfloat16"),
+        (192, "float16"),
+        (256, "bfloat16"),
+        (128, E4),
+    ],
 )
 def test_head_sizes_compile(dim, dtype):
     for each in [*plans("sm_90a", dim, dtype), next(plans("sm_90a", dim, dtype, regime="mma"))]:

@@ -1,7 +1,7 @@
 """GEMMs of real layers, in every layout, beside cuBLAS."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,12 +61,14 @@ class Gemm:
             made["weight_scale"] = new(self.n, 1, dtype=torch.float32)
         return made
 
-    def ours(self, x: Any, weight: Any, **rest: Any) -> Any:
-        return ck.matmul(x, weight.mT, **rest) if self.batch else ck.linear(x, weight, **rest)
+    def contenders(self) -> tuple[Callable[..., Any], dict[str, Callable[..., Any]]]:
+        return _batched if self.batch else ck.linear, {
+            "cuBLAS": _scaled if self.kind == "fp8" else _plain
+        }
 
-    @property
-    def peers(self) -> dict[str, Any]:
-        return {"cuBLAS": _scaled if self.kind == "fp8" else _plain}
+
+def _batched(x: Any, weight: Any, out: Any) -> Any:
+    return ck.matmul(x, weight.mT, out=out)
 
 
 def _plain(x: Any, weight: Any, out: Any) -> Any:

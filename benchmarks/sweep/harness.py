@@ -35,7 +35,7 @@ class Arrays:
     def __call__(self, *shape: int, dtype: Any = torch.bfloat16, written: bool = False) -> Any:
         start, count = self.used // dtype.itemsize, math.prod(shape)
         self.used += -(-count * dtype.itemsize // 512) * 512
-        return _pool(dtype, written)[start : start + count].view(shape)
+        return _pool(dtype, bool(written))[start : start + count].view(shape)
 
 
 def rotation(make: Callable[[Arrays], Any]) -> list[Any]:
@@ -45,6 +45,12 @@ def rotation(make: Callable[[Arrays], Any]) -> list[Any]:
     while arrays.used < ROTATED_BYTES and len(sets) < MOST_SETS:
         sets.append(make(arrays))
     return sets
+
+
+def copy_of(moved: int, beside: Any) -> Any:
+    """Read and write this many bytes in all, from where an array starts, so that copies rotate too."""
+    own = slice(beside.storage_offset(), beside.storage_offset() + moved // 4)
+    return torch.neg(_pool(beside.dtype, False)[own], out=_pool(beside.dtype, True)[own])
 
 
 @cache

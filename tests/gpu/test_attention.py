@@ -34,7 +34,7 @@ def test_flat_and_peaked_scores(regime, dtype, dim):
     assert check(*arguments, regime=regime)[0].tobytes() == first[0].tobytes()
 
 
-@pytest.mark.parametrize("dim", [1, 8, 24, 40, 80, 96, 100, 129, 192, 255])
+@pytest.mark.parametrize("dim", [1, 8, 24, 40, 72, 80, 88, 96, 100, 129, 136, 192, 200, 255])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_other_head_sizes(dim, dtype):
     check(*dense(1, 70, 150, 2, 1, dim, dtype), causal=True)
@@ -93,6 +93,10 @@ def test_8_bit_sums_keep_their_digits_over_many_keys():
         {"window": 1},
         {"window": 100, "softcap": 3.0},
         {"window": 1 << 40},
+        {"radius": 1},
+        {"radius": 64, "softcap": 3.0},
+        {"radius": 400},
+        {"radius": 1 << 40},
         {"softcap": 50.0, "scale": 1.0},
         {"scale": -0.3, "causal": True},
         {"scale": 0.0, "causal": True},
@@ -191,16 +195,16 @@ LENGTHS = st.one_of(st.integers(0, 3), st.integers(0, 400))
 @pytest.mark.parametrize("dtype", ["bfloat16", E4])
 @settings(max_examples=12)
 @given(
-    st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=6), st.sampled_from([None, 0, 50])
+    st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=6),
+    st.sampled_from([{}, {"causal": True}, {"window": 50}, {"radius": 20}]),
 )
-def test_packed_sequences(regime, dtype, lengths, window):
+def test_packed_sequences(regime, dtype, lengths, options):
     """Between and around the sequences lie queries that none has, and keys that hold NaN."""
     queries, keys = zip(*lengths, strict=True)
     starts = 2 + offsets([n for each in queries for n in (each, 0)], "int64")
     key_starts = 1 + offsets([n for each in keys for n in (each, 1)])
     q, k, v = (a[0] for a in dense(1, starts[-1] + 3, key_starts[-1] + 1, 3, 1, 64, dtype))
     k[key_starts[::2] - 1] = v[key_starts[::2] - 1] = np.nan
-    options = {"causal": window == 0, "window": window or None}
     y, _ = check(q, k, v, starts, key_starts, op=ck.varlen_attention, regime=regime, **options)
     assert not np.isnan(y).any()
 
@@ -264,3 +268,51 @@ def test_an_integer_mask_is_boolean(regime, dtype, queries):
         )
     assert got.numpy().tobytes() == wanted.numpy().tobytes()
     assert_attends(ck.attention, got.numpy(), *qkv, mask=mask)
+
+
+@every_regime
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32"])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_masks_that_come_by_tiles(regime, dtype, dim):
+    """Pairs of keys are loaded together only where they are aligned."""
+    for keys, options in [(300, {}), (299, {"causal": True}), (300, {"window": 150})]:
+        mask = normal((4, 70, keys), "float32" if dtype == "bool" else dtype, 5, 2)
+        mask = mask > 0 if dtype == "bool" else mask
+        check(*dense(1, 70, keys, 4, 2, dim), regime=regime, mask=mask, **options)
+
+
+@pytest.mark.parametrize("group", [2, 3, 7, 16, 24, 64, 71])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_heads_that_share_a_tile(group, dim):
+    for queries in (1, 5, 70):
+        arguments = dense(2, queries, 200, 2 * group, 2, dim)
+        scales = 1 + np.abs(normal((2, queries, 2 * group, 1), seed=7))
+        check(*arguments, regime="hopper", causal=True, q_scale=scales)
+
+
+@every_regime
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 72), ("float16", 256), (E4, 128)])
+@pytest.mark.parametrize("splits", [2, 7, 40])
+def test_split_keys(regime, dtype, dim, splits):
+    """Parts may have no keys, or none that a row sees."""
+    q, k, v = dense(2, 37, 1500, 6, 2, dim, dtype, 3)
+    starts, key_starts = np.int32([1, 1, 9, 35]), np.int32([0, 20, 1400, 1403])
+    for options in ({}, {"window": 300, "v_scale": 0.5}):
+        with ck.force(regime, splits=splits):
+            got = guarded.run(ck.attention, q, k, v, return_lse=True, **options)
+            packed = (q[0], k[0], v[0], starts, key_starts)
+            also = guarded.run(ck.varlen_attention, *packed, **options)
+        assert_attends(ck.attention, got, q, k, v, **options)
+        assert_attends(ck.varlen_attention, also, *packed, **options)
+
+
+@pytest.mark.sanitized
+@every_regime
+def test_one_query_over_many_keys_is_split_and_repeats_its_bits(regime):
+    q, k, v = dense(1, 1, 20000, 4, 1, 40)
+    placed = [ck.to_device(each) for each in (q, k, v)]
+    with ck.force(regime):
+        assert len(ck.explain(ck.attention, *placed).launches) == 2
+        first, second = (ck.attention(*placed).numpy() for _ in range(2))
+    assert_attends(ck.attention, first, q, k, v)
+    assert first.tobytes() == second.tobytes()

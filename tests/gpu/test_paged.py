@@ -73,7 +73,7 @@ def test_a_window_ignores_the_pages_behind_it(regime):
     assert not np.isnan(y).any()
 
 
-@pytest.mark.parametrize("regime", ["mma", "general"])
+@pytest.mark.parametrize("regime", ["hopper", "mma", "general"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 40}], ids=str)
 def test_prefill_and_decode_in_one_batch(regime, options):
     new, lengths = [1, 130, 0, 1, 17, 5], [900, 130, 40, 1, 300, 2]
@@ -81,7 +81,31 @@ def test_prefill_and_decode_in_one_batch(regime, options):
     check(q, *cache(lengths, 16, 3, 64), regime=regime, query_start=offsets(new), **options)
 
 
-@every_regime
+@pytest.mark.parametrize("page_size", [8, 16, 24, 64, 200, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+def test_prefill_on_hopper_reads_no_unused_slot(page_size, dim):
+    new, lengths = [3, 140, 1, 4], [page_size + 3, 385, 2 * page_size, 1001]
+    k, v, table, lengths = cache(lengths, page_size, 2, dim)
+    q, starts = normal((sum(new), 8, dim), "bfloat16"), offsets(new)
+    check(q, k, v, table, lengths, regime="hopper", query_start=starts)
+    table[3, : (1001 - 3 - 300) // page_size] = -1
+    y, _ = check(q, k, v, table, lengths, regime="hopper", query_start=starts, window=300)
+    assert not np.isnan(y).any()
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("regime", ["hopper", "mma"])
+def test_a_few_queries_over_long_sequences_split_their_keys(regime):
+    pages, starts = cache([5000, 9, 3001], 16, 1, 128), offsets([4, 4, 4])
+    q = normal((12, 4, 128), "bfloat16")
+    *placed, placed_starts = on_device(q, *pages, starts)
+    with ck.force(regime):
+        assert len(ck.explain(ck.paged_attention, *placed, query_start=placed_starts).launches) == 2
+        y = ck.paged_attention(*placed, query_start=placed_starts).numpy()
+    assert_attends(ck.paged_attention, y, q, *pages, query_start=starts)
+
+
+@pytest.mark.parametrize("regime", ["decode", "hopper", "mma", "general"])
 def test_pages_and_lengths_out_of_range(regime):
     k, v, table, lengths = cache([40, 2000, 40, 40, 40, 40], 16, 2, 64)
     table, lengths = table.astype(np.int64), lengths.astype(np.int64)
@@ -92,7 +116,8 @@ def test_pages_and_lengths_out_of_range(regime):
         -1,
         1 << 32,
     )
-    y, _ = check(normal((6, 4, 64), "bfloat16"), k, v, table, lengths, regime=regime)
+    starts = {"query_start": offsets([1] * 6)} if regime == "hopper" else {}
+    y, _ = check(normal((6, 4, 64), "bfloat16"), k, v, table, lengths, regime=regime, **starts)
     assert np.isnan(y).all((1, 2)).tolist() == [True] * 5 + [False]
 
 

@@ -1,12 +1,13 @@
 """A call of any op of attention, in the terms that the kernels share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ...core.contract import Call
 from ...core.layout import Layout
-from ..rows.arrays import RowArray, divisor
+from ..rows.arrays import RowArray, divisor, operand_type
 from ..simple import has_aligned_rows, plain_type, spell
 
 NO_WINDOW = 1 << 30
@@ -58,12 +59,30 @@ class Heads:
         return self.sizes["width"] * self.sizes["page_size"] if self.paged else self.sizes["keys"]
 
     @property
+    def ahead(self) -> int:
+        """The `radius`, if it hides anything."""
+        radius = self.call.options.get("radius") or 0
+        return radius * (radius < max(self.keys, self.sizes["queries"]))
+
+    @property
     def window(self) -> int:
+        if self.ahead:
+            return 2 * self.ahead + 1
         return min(self.call.options["window"] or NO_WINDOW, NO_WINDOW)
 
     @property
     def causal(self) -> bool:
-        return bool(self.call.options["causal"] or self.call.options["window"])
+        return bool(self.call.options["causal"] or self.call.options["window"] or self.ahead)
+
+    @property
+    def queries(self) -> int:
+        """Of a sequence; their mean where they are packed."""
+        spread = self.batch if self.packed or self.paged else 1
+        return -(-self.sizes["queries"] // max(spread, 1))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.layout("y").shape[:-1])
 
     @property
     def dim(self) -> int:
@@ -82,22 +101,36 @@ class Heads:
             return self.sizes["queries"] * group // rows + self.batch + 2  # see find_tile
         return -(-(1 if self.paged else self.sizes["queries"]) * group // rows)
 
-    def problem(self, mixes_heads: bool) -> str:
-        """Spell the `Problem`, for a kernel whose warps have rows of several heads or of one."""
-        types = []
-        for names in ROLES:
-            layout = next(filter(None, map(self.call.arrays.get, names)), None)
-            if names == ("lse",):  # it may be absent at run time
-                layout = layout or Layout.contiguous("float32", (1,))
-            # Results are stored in whole chunks of 16 bytes.
-            by_rows = names[0] in ("q", "k", "v") or (
-                names[0] == "y" and self.sizes["dim"] % 8 == 0
-            )
-            array = RowArray("", layout, "row" if by_rows else "side") if layout else None
-            types.append(plain_type(array))
+    def mask_kind(self, mixes_heads: bool) -> Literal[None, "keys", "tiles", "elements"]:
+        """How the mask is read, by a kernel whose warps have rows of several heads or of one."""
         mask = self.call.arrays.get("mask")
-        differs = mask and (mask.strides[2] or (mixes_heads and self.group > 1 and mask.strides[1]))
-        arguments = spell(self.call.contract.struct.name, *types, bool(mask and not differs))
+        if mask is None:
+            return None
+        if not (mask.strides[2] or (mixes_heads and self.group > 1 and mask.strides[1])):
+            return "keys"
+        return "tiles" if RowArray("", mask).is_dense and mask.itemsize <= 4 else "elements"
+
+    def operand(self, names: tuple[str, ...]) -> str:
+        layout = next(filter(None, map(self.call.arrays.get, names)), None)
+        if names == ("lse",):  # it may be absent at run time
+            layout = layout or Layout.contiguous("float32", (1,))
+        # Results are stored in whole chunks of 16 bytes.
+        by_rows = names[0] in ("q", "k", "v") or (names[0] == "y" and self.sizes["dim"] % 8 == 0)
+        return plain_type(RowArray("", layout, "row" if by_rows else "side") if layout else None)
+
+    def problem(self, mixes_heads: bool, splits: int = 1) -> str:
+        """Spell the `Problem` of problem.cuh."""
+        types, kind = (
+            {names[0]: self.operand(names) for names in ROLES},
+            self.mask_kind(mixes_heads),
+        )
+        if kind == "tiles":
+            mask = self.layout("mask")
+            even = self.keys % 2 == 0 and self.window == NO_WINDOW
+            paired = even and has_aligned_rows(RowArray("", mask), 2 * mask.itemsize)
+            types["mask"] = operand_type(mask.dtype, "kPacked" if paired else "kLoose")
+        flags = kind == "keys", self.ahead > 0, splits > 1
+        arguments = spell(self.call.contract.struct.name, *types.values(), *flags)
         return f"ck::attention::Problem<{arguments}>"
 
     def _array(self, name: str, axes: tuple[str, ...]) -> dict[str, Any]:
@@ -112,9 +145,12 @@ class Heads:
         begin, end = layout.extent
         return {"strides": strides, "step": step, "begin": begin, "end": end}
 
-    def params(self, **shares: int) -> dict[str, Any]:
+    def params(self, splits: int = 1, **shares: int) -> dict[str, Any]:
+        shares["splits"] = splits
+        if splits > 1:
+            shares |= {"rows": self.rows, "sequence_tokens": 0 if self.packed else self.queries}
         sizes = {name: self.sizes[name] for name in ("queries", "heads", "kv_heads", "dim")}
-        derived = ("batch", "keys", "group", "causal", "window")
+        derived = ("batch", "keys", "group", "causal", "window", "ahead")
         pages = {
             "pages": self.sizes.get("pages", 0),
             "page_size": divisor(self.sizes.get("page_size", 1)),

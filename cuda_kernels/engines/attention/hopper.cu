@@ -171,15 +171,17 @@ CK_INLINE void attend(const Arguments& a, const typename H::Storage& shared, int
   H::for_each(a, [&](const typename H::Work& work) {
     const Sequence& sequence = work.tile.sequence;
     const auto row_at = [&](int below) {
-      const int query = work.tile.top + 16 * warp + threadIdx.x % 32 / 4 + below;
-      return Row{min(max(query, 0), sequence.queries - 1), work.head,
-                 u32(query) < sequence.queries};
+      const u32 row = 16 * warp + threadIdx.x % 32 / 4 + below, down = row / H::pack(a.sizes);
+      const int query = work.tile.top + (H::kPacks ? min(int(down), a.sizes.span - 1) : down);
+      return Row{min(max(query, 0), sequence.queries - 1),
+                 int(work.head + row - down * H::pack(a.sizes)),
+                 u32(query) < sequence.queries && (!H::kPacks || down < a.sizes.span)};
     };
     const Row rows[2] = {row_at(0), row_at(8)};
     Softmax<typename H::P, typename H::T, H::kKeys> softmax(a, sequence, rows, work.kv_head);
     float acc[H::kDim / 2] = {};
     if (work.steps) attender.pass(softmax, acc, work.first_key, work.steps);
-    store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, acc);
+    store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, acc, work.part);
   });
   attender.close();
 }
@@ -204,18 +206,25 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
     shared.transposed_ring.init(3, 4 * H::kGroups);
     publish_barriers();
   }
+  if (H::pack(p.sizes) * H::span(p.sizes) < H::kRows) {  // TMA leaves the last rows as they are
+    const u32 zeros[4] = {};
+    CK_LOOP
+    for (int at = 16 * threadIdx.x; at < sizeof(shared.q); at += 16 * H::kThreads)
+      store_shared(shared_address(shared.q) + at, zeros);
+    publish_shared();
+  }
   __syncthreads();
   await_earlier_kernels();
 
   if (warp < 4) {
-    lower_registers<H::kGroups == 3 ? 32 : 24>();
+    lower_registers<H::kGroups == 3 ? 32 : H::P::kPaged ? 56 : 24>();
     if (warp == 0) {
       load_operands<H>(p, shared);
     } else if constexpr (H::kEightBits) {
       transpose_values<H>(arguments_of(p), shared, warp - 1);
     }
   } else {
-    raise_registers<H::kGroups == 3 ? 160 : 240>();
+    raise_registers<H::kGroups == 3 ? 160 : H::P::kPaged ? 224 : 240>();
     attend<H>(arguments_of(p), shared, warp - 4);
   }
 }

@@ -2,44 +2,119 @@
 #pragma once
 
 #include "attention/hopper_tile.cuh"
+#include "attention/loader.cuh"
 
 namespace ck::attention {
 
-// Keys go one step ahead of values, as they are used.
+// Where a step's keys are in the tensor maps. Those past the sequence's end must load as zeros.
+template <class H>
+class EvenKeys {
+ public:
+  CK_INLINE EvenKeys(const Arguments& a, const typename H::Work& work, int step) {
+    // Packed keys are named by their sequence's end and their distance back from that, so that the
+    // next sequence's lie outside the map. planner.py makes the maps to suit.
+    constexpr bool kPacked = kPresent<typename H::P::QueryStart>;
+    const Sequence& sequence = work.tile.sequence;
+    const int first = work.first_key + kPacked * (a.sizes.keys - sequence.keys);
+    at_ = {first + step * H::kKeys, work.kv_head,
+           kPacked ? sequence.first_key + sequence.keys : sequence.index};
+  }
+
+  CK_INLINE void load(const Arguments&, u32 to, const TensorMap& map, Barrier full, bool) const {
+    if (!elected()) return;
+    full.arrive_expecting(H::kPanels * H::kKeys * 128);
+    CK_UNROLL
+    for (int i = 0; i < H::kPanels; ++i)
+      load_box(to + i * H::kKeys * 128, map, int4{i * H::kPanelColumns, at_.x, at_.y, at_.z}, full);
+  }
+
+ private:
+  int3 at_;
+};
+
+// The same in a paged cache, where each lane looks up a box of keys within one page. A page's slots
+// are named like packed keys, so that unused ones, which may hold NaN, lie outside the map.
+template <class H>
+class PagedKeys {
+ public:
+  CK_INLINE PagedKeys(const Arguments& a, const typename H::Work& work, int step)
+      : first_(threadIdx.x % 32 * a.sizes.box),
+        key_(work.first_key + step * H::kKeys + first_),
+        slot_(a, work.tile.sequence, key_,
+              first_ < H::kKeys && step < work.steps ? work.tile.sequence.keys : 0),
+        used_(min(work.tile.sequence.keys - key_ + slot_.offset, int(a.sizes.page_size.value))),
+        kv_head_(work.kv_head) {}
+
+  CK_INLINE void load(const Arguments& a, u32 to, const TensorMap& map, Barrier full,
+                      bool of_keys) const {
+    const bool valid = slot_.exists && static_cast<u64>(i64{slot_.page}) < a.sizes.pages;
+    const bool broken = of_keys && slot_.exists && !valid;  // such keys are NaN
+    const int spoiled = __popc(__ballot_sync(kAllLanes, broken)), box = a.sizes.box;
+    to += first_ * 128;
+    if (spoiled) {
+      const u32 ones[4] = {~0u, ~0u, ~0u, ~0u};
+      CK_LOOP
+      for (int i = 0; i < broken * H::kPanels * box * 8; ++i)
+        store_shared(to + i % H::kPanels * H::kKeys * 128 + i / H::kPanels * 16, ones);
+      publish_shared();
+      __syncwarp();
+    }
+    if (threadIdx.x % 32 == 0) full.arrive_expecting(H::kPanels * (H::kKeys - spoiled * box) * 128);
+    if (first_ < H::kKeys && !broken) {
+      const int slot = slot_.offset + int(a.sizes.page_size.value) - used_;
+      const int4 at = valid ? int4{slot, used_, kv_head_, int(slot_.page)} : int4{0, 0, 0, -1};
+      CK_UNROLL
+      for (int i = 0; i < H::kPanels; ++i)
+        load_box(to + i * H::kKeys * 128, map, i * H::kPanelColumns, at, full);
+    }
+    __syncwarp();
+  }
+
+ private:
+  int first_, key_;  // within the step, and within the sequence
+  Slot<typename H::P> slot_;
+  int used_, kv_head_;
+};
+
+// Keys go one step ahead of values, as they are used, and pages are looked up one more ahead.
 template <class H>
 CK_INLINE void load_operands(const typename H::P::Params& p, typename H::Storage& shared) {
+  using Keys = Either<H::P::kPaged, PagedKeys<H>, EvenKeys<H>>;
   const Arguments a = arguments_of(p);
   Cursor<1> q_at;
   Cursor<H::kStages> k_at, v_at;
-  const auto load = [&](auto& panels, const TensorMap& map, const auto& ring, auto& at, int3 from) {
-    ring.await_empty(at);
-    if (elected()) {
-      ring.full(at.stage).arrive_expecting(sizeof(panels));
-      CK_UNROLL
-      for (int i = 0; i < H::kPanels; ++i) {
-        load_box(shared_address(panels[i]), map, int4{i * H::kPanelColumns, from.x, from.y, from.z},
-                 ring.full(at.stage));
-      }
-    }
-    at.advance();
+  const auto load_keys = [&](const Keys& keys) {
+    shared.k_ring.await_empty(k_at);
+    keys.load(a, shared_address(shared.k[k_at.stage]), p.k_map, shared.k_ring.full(k_at.stage),
+              true);
+    k_at.advance();
   };
   H::for_each(a, [&](const typename H::Work& work) {
     if (!work.steps) return;
-    const Sequence& sequence = work.tile.sequence;
-    // Packed keys are named by their sequence's end and their distance back from that, so that the
-    // next sequence's lie outside the map and load as zeros. plan.py makes the maps to suit.
-    constexpr bool kPacked = kPresent<typename H::P::QueryStart>;
-    const int first = work.first_key + kPacked * (a.sizes.keys - sequence.keys);
-    const int outer = kPacked ? sequence.first_key + sequence.keys : sequence.index;
-    const auto keys = [&](int step) { return int3{first + step * H::kKeys, work.kv_head, outer}; };
-    load(shared.k[k_at.stage], p.k_map, shared.k_ring, k_at, keys(0));
-    load(shared.q, p.q_map, shared.q_ring, q_at,
-         int3{sequence.first_query + work.tile.top, work.head, kPacked ? 0 : sequence.index});
+    Keys now(a, work, 0), next(a, work, 1);
+    load_keys(now);
+    shared.q_ring.await_empty(q_at);
+    if (elected()) {
+      const Sequence& sequence = work.tile.sequence;
+      const int outer = kPresent<typename H::P::QueryStart> ? 0 : sequence.index;
+      const Barrier full = shared.q_ring.full(0);
+      full.arrive_expecting(H::kPanels * H::pack(a.sizes) * H::span(a.sizes) * 128);
+      CK_UNROLL
+      for (int i = 0; i < H::kPanels; ++i) {
+        load_box(shared_address(shared.q[i]), p.q_map,
+                 int4{i * H::kPanelColumns, work.head, sequence.first_query + work.tile.top, outer},
+                 full);
+      }
+    }
+    q_at.advance();
     CK_LOOP
-    for (int step = 0; step < work.steps; ++step) {
-      if (step + 1 < work.steps)
-        load(shared.k[k_at.stage], p.k_map, shared.k_ring, k_at, keys(step + 1));
-      load(shared.v[v_at.stage], p.v_map, shared.v_ring, v_at, keys(step));
+    for (int step = 0; step < work.steps; ++step, v_at.advance()) {
+      const Keys later(a, work, step + 2);
+      if (step + 1 < work.steps) load_keys(next);
+      shared.v_ring.await_empty(v_at);
+      now.load(a, shared_address(shared.v[v_at.stage]), p.v_map, shared.v_ring.full(v_at.stage),
+               false);
+      now = next, next = later;
     }
   });
 }

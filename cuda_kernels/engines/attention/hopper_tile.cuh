@@ -1,6 +1,7 @@
 // The shape of the Hopper kernel, its shared memory, and which tiles a block takes.
 //
-// One warp loads, three transpose 8-bit values, and each further warpgroup has 64 queries.
+// One warp loads, three transpose 8-bit values, and each further warpgroup has 64 rows. A row is a
+// query with one of the heads that share a key head.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -11,13 +12,13 @@
 
 namespace ck::attention {
 
-template <class Problem, int Dim, int Groups, int Keys, int Stages>
+template <class Problem, int Dim, int Groups, int Keys, int Stages, bool Packs = false>
 struct HopperTile {
   using P = Problem;
   using T = typename P::Q::Element;
   static constexpr int kDim = Dim, kGroups = Groups, kKeys = Keys, kStages = Stages;
   static constexpr int kRows = 64 * Groups, kThreads = 128 * (Groups + 1);
-  static constexpr bool kEightBits = sizeof(T) == 1;
+  static constexpr bool kEightBits = sizeof(T) == 1, kPacks = Packs;
   static constexpr int kPanelColumns = 128 / sizeof(T), kPanels = panels(Dim, sizeof(T));
   static_assert(!kEightBits || (Keys == 128 && kPanels == 1));
 
@@ -30,9 +31,14 @@ struct HopperTile {
     Ring<Stages> k_ring, v_ring, transposed_ring;
   };
 
+  // The heads and the queries of a tile.
+  static CK_INLINE int pack(const Heads& sizes) { return Packs ? sizes.group : 1; }
+  static CK_INLINE int span(const Heads& sizes) { return Packs ? sizes.span : kRows; }
+
   struct Work {
     Tile tile;
-    int head, kv_head, first_key, steps;
+    int head, kv_head;  // the first of the tile's heads
+    int first_key, steps, part;
   };
 
   // Call `visit(work)` for this block's tiles. The whole warp must call this.
@@ -40,24 +46,32 @@ struct HopperTile {
   static CK_INLINE void for_each(const Arguments& a, Visit visit) {
     const Heads& sizes = a.sizes;
     const u32 tiles = sizes.tiles, items = (tiles + sizes.paired) >> sizes.paired;
-    const u32 count = items * sizes.heads * (kPresent<typename P::QueryStart> ? 1 : sizes.batch);
+    const u32 splits = P::kSplits ? sizes.splits : 1;
+    const u32 heads = Packs ? sizes.kv_heads : sizes.heads;
+    const u32 count = items * heads * splits * (kPresent<typename P::QueryStart> ? 1 : sizes.batch);
     CK_LOOP
     for (u32 turn = 0;; ++turn) {
-      const u32 item = blockIdx.x + (turn >> sizes.paired) * gridDim.x;
+      u32 item = blockIdx.x + (turn >> sizes.paired) * gridDim.x, part = 0;
       if (item >= count) return;
-      const u32 head_index = item / items, early = item - head_index * items,
-                late = tiles - 1 - early;
+      part = item % splits, item /= splits;
+      u32 head_index = item / items, early = item - head_index * items;
+      // The hardware shares packed tiles out in order, so all heads' late and long ones go first.
+      if (kPresent<typename P::QueryStart>) early = item / heads, head_index = item - early * heads;
+      const u32 late = tiles - 1 - early;
       if (turn & sizes.paired && early == late) continue;
-      const u32 sequence = head_index / sizes.heads, head = head_index - sequence * sizes.heads;
-      Tile tile = find_tile<P, kRows>(a, sequence, turn & sizes.paired ? early : late, 1);
+      const u32 sequence = head_index / heads, head = head_index - sequence * heads;
+      Tile tile = find_tile<P>(a, sequence, turn & sizes.paired ? early : late, span(sizes), 1);
       if (tile.top >= tile.sequence.queries) continue;
       // Under a causal mask the tile that is not full should be the first, which has the fewest
       // keys.
-      if (kRows % Keys && sizes.causal) tile.top -= kRows - 1 - (tile.sequence.queries - 1) % kRows;
-      const KeyRange range(sizes, tile.sequence, max(tile.top, 0),
-                           min(tile.top + kRows, tile.sequence.queries) - 1);
-      visit(Work{tile, int(head), int(head / sizes.group), range.first,
-                 (range.end - range.first + Keys - 1) / Keys});
+      if (kRows % Keys && sizes.causal && !Packs)
+        tile.top -= kRows - 1 - (tile.sequence.queries - 1) % kRows;
+      KeyRange<P> range(sizes, tile.sequence, max(tile.top, 0),
+                        min(tile.top + span(sizes), tile.sequence.queries) - 1);
+      if (P::kPaged) range.first &= -sizes.box;
+      range.template keep_part<Keys>(sizes, part);
+      visit(Work{tile, int(head * pack(sizes)), int(Packs ? head : head / sizes.group), range.first,
+                 (range.end - range.first + Keys - 1) / Keys, int(part)});
     }
   }
 };

@@ -1,5 +1,6 @@
 """Choose a regime for an op of attention, and describe its launch."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import astuple
 
@@ -10,46 +11,51 @@ from ...core.plan import Launch, Plan, Target, TensorMap, Workspace
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..rows.regimes import ceil_div
 from ..simple import spell
-from . import tiles
+from . import splitting, tiles
 from .heads import Heads
 
 MOST_BLOCKS = (1 << 31) - 1
 MOST_PARTS = 48  # of one sequence, which a single block merges
 
 
-def _tensor_map(call: Heads, role: str, rows: int) -> TensorMap:
+def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
     layout = call.layout(role)
     # An axis of size 1 may have any stride, so it gets one that TMA takes.
     *outer, tokens, heads = (
         (n, s or 16) for n, s in zip(layout.shape[:-1], layout.strides, strict=False)
     )
     last, offset = outer[0] if outer else (1, 16), 0
-    if call.packed and role != "q":  # `load_operands` explains
-        last, offset = (tokens[0] + 1, tokens[1]), -tokens[0] * tokens[1]
-    box = (128 // layout.itemsize, rows, 1, 1)
-    return tensor_map(f"{role}_map", role, layout, [tokens, heads, last], box, offset)
+    axes = [heads, tokens, last] if role == "q" else [tokens, heads, last]
+    if call.packed and role != "q":  # `EvenKeys` explains
+        ends, offset = (tokens[0] + 1, tokens[1]), -tokens[0] * tokens[1]
+        axes = [tokens, ends, heads, last] if call.paged else [tokens, heads, ends]
+    box = (128 // layout.itemsize, *box, *[1] * (len(axes) - len(box)))
+    name = role if role in call.call.arrays else f"{role}_cache"
+    return tensor_map(f"{role}_map", name, layout, axes, box, offset)
 
 
 def _hopper(call: Heads, target: Target) -> Steps:
     tile, multiprocessors = tiles.hopper(call, target), target.card.multiprocessors
-    count = call.tiles(tile.rows, 1)
-    heads = call.sizes["heads"] * (1 if call.packed else call.batch)
-    paired = call.causal and not call.packed and count * heads > multiprocessors
-    items = heads * ceil_div(count, 1 + paired)
+    pack, span, dim = tiles.packing(call), tile.span(call), tiles.hopper_dim(call)
+    count, heads = call.tiles(span, 1), call.sizes["heads"] // pack
+    busy = max(heads * call.batch * ceil_div(call.queries, span), 1)
+    step = tile.rows * tile.keys * (dim + 64) / 3e6
+    splits = splitting.choose(call, busy, multiprocessors, tile.keys, step, target)
+    paired = call.causal and not call.packed and splits == 1 and busy > multiprocessors
+    items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
+    box = math.gcd(call.sizes["page_size"], tile.keys, 128) if call.paged else tile.keys
     shared = tile.shared_memory(call)
-    shape = spell(call.problem(mixes_heads=False), call.dim, *astuple(tile))
+    shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), pack > 1)
     launch = Launch(
         f"ck::kernels::attention_hopper<ck::attention::HopperTile<{shape}>, {shared}>",
         # Packed tiles differ in cost, so the hardware shares them out.
         (items if call.packed or items > MOST_BLOCKS else min(items, multiprocessors), 1, 1),
         128 * (tile.groups + 1),
         shared_memory=shared,
-        params=call.params(tiles=count, paired=paired),
-        maps=tuple(
-            _tensor_map(call, role, tile.rows if role == "q" else tile.keys) for role in "qkv"
-        ),
+        params=call.params(splits, tiles=count, paired=paired, span=span, box=box),
+        maps=tuple(_tensor_map(call, n, (pack, span) if n == "q" else (box,)) for n in "qkv"),
     )
-    return [launch]
+    return [launch, *splitting.merging(call, splits)]
 
 
 def _half(call: Heads) -> str:
@@ -57,21 +63,28 @@ def _half(call: Heads) -> str:
     return DEVICE_TYPES["bfloat16" if call.layout("q").dtype == "bfloat16" else "float16"]
 
 
-def _tiled(call: Heads, regime: str, tile: tiles.Tile) -> Steps:
-    count = call.tiles(tile.rows, call.group)
+def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
+    count, gpu = call.tiles(tile.rows, call.group), target.card
     element, itemsize = (_half(call), 2) if regime == "mma" else ("float", 4)
-    shape = spell(call.problem(mixes_heads=True), element, call.dim, *astuple(tile))
+    shared, heads = tile.shared_memory(call, itemsize), call.sizes["kv_heads"]
+    busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1)
+    slots = gpu.multiprocessors * min(gpu.shared_memory // shared, 2)
+    step = tile.rows * tile.keys * (call.dim + 64) / (7e5 if regime == "mma" else 2e4)
+    splits = splitting.choose(call, busy, slots, tile.keys, step, target)
+    shape = spell(call.problem(True, splits), element, call.dim, *astuple(tile))
     launch = Launch(
         f"ck::kernels::attention_tiled<{shape}>",
-        (count * call.sizes["kv_heads"] * (1 if call.packed else call.batch), 1, 1),
+        (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
         32 * tile.warps,
-        shared_memory=tile.shared_memory(call, itemsize),
-        params=call.params(tiles=count),
+        shared_memory=shared,
+        params=call.params(splits, tiles=count),
     )
-    return [launch]
+    return [launch, *splitting.merging(call, splits)]
 
 
 def _decode(call: Heads, target: Target) -> Steps:
+    if "splits" in target.tuning:
+        raise ValueError("the regime decode shares its keys out on the device; it takes no splits")
     tile = tiles.decode(call, target)
     shared, count = tile.shared_memory(call), ceil_div(call.group, 16)
     lanes = call.sizes["kv_heads"] * count
@@ -107,7 +120,12 @@ def _decode_needs(call: Heads, gpu: Card) -> Iterator[Need]:
 def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield from _mma_needs(call, gpu)
     yield gpu.capability == 90, "sm_90"
-    yield not call.paged and call.keys > 0, "keys, and no paged cache"
+    yield call.keys > 0, "keys"
+    if call.paged:
+        yield call.packed, "query_start, for a paged cache"
+        yield call.layout("k").itemsize == 2, "a paged cache of 16 bits"
+        yield call.sizes["page_size"] % 8 == 0, "pages of a multiple of 8 tokens"
+        yield 0 < call.sizes["pages"] < 1 << 31, "from 1 to 2^31 pages"
     yield call.layout("q").itemsize == 2 or call.dim <= 128, "8-bit heads of 128 at most"
     for role in "qkv":
         strides = all(0 < stride < 1 << 40 for _, stride in call.layout(role).axes)
@@ -120,18 +138,21 @@ REGIMES: dict[str, Regime[Heads]] = {
     "hopper": Regime("attention/hopper.cu", _hopper, _hopper_needs),
     "mma": Regime(
         "attention/tiled.cu",
-        lambda call, target: _tiled(call, "mma", tiles.mma(call, target)),
+        lambda call, target: _tiled(call, target, "mma", tiles.mma(call, target)),
         _mma_needs,
     ),
     "general": Regime(
-        "attention/tiled.cu", lambda call, _: _tiled(call, "general", tiles.GENERAL[call.dim])
+        "attention/tiled.cu",
+        lambda call, target: _tiled(call, target, "general", tiles.GENERAL[call.dim]),
     ),
 }
 
 
 def plan_attention(call: Call, target: Target) -> Plan:
     op = call.contract.name
-    target.check_tuning(op, stages=(2, 3, 4))
+    target.check_tuning(
+        op, stages=(2, 3, 4), groups=(2,), splits=range(1, splitting.MOST_SPLITS + 1)
+    )
     plan = plan_regime(call, target, Heads(call), REGIMES)
     if plan.grid[0] > MOST_BLOCKS:
         raise ValueError(f"{op}: this call has 2^31 tiles of queries or more; split its batch")

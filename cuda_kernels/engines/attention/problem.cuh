@@ -11,7 +11,7 @@ namespace ck::attention {
 // `KeyPlaces` is `key_start` or `seq_lens`. A mask over `KeysAlone` is the same for a warp's rows.
 template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
           class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
-          bool KeysAlone>
+          bool KeysAlone, bool TwoSided = false, bool Splits = false>
 struct Problem {
   using Params = Params_;
   using Q = Q_;
@@ -27,6 +27,7 @@ struct Problem {
   using Y = Y_;
   using Lse = Lse_;
   static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
+  static constexpr bool kTwoSided = TwoSided, kSplits = Splits;
 };
 
 // An array that an op does not have stands as `q`, and its type says that it is absent.
@@ -35,20 +36,21 @@ struct Arguments {
   const Array &q, &k, &v, &mask, &q_scale, &k_scale, &v_scale;
   const Array &query_start, &key_places, &table, &y, &lse;
   float scale, softcap;  // NaN for None
+  char* parts;
 };
 
 // clang-format off
 CK_INLINE Arguments arguments_of(const Attention& p) {
   return {p.sizes, p.q, p.k, p.v, p.mask, p.q_scale, p.k_scale, p.v_scale,
-          p.q, p.q, p.q, p.y, p.lse, p.scale, p.softcap};
+          p.q, p.q, p.q, p.y, p.lse, p.scale, p.softcap, p.parts};
 }
 CK_INLINE Arguments arguments_of(const VarlenAttention& p) {
   return {p.sizes, p.q, p.k, p.v, p.q, p.q_scale, p.k_scale, p.v_scale,
-          p.query_start, p.key_start, p.q, p.y, p.lse, p.scale, p.softcap};
+          p.query_start, p.key_start, p.q, p.y, p.lse, p.scale, p.softcap, p.parts};
 }
 CK_INLINE Arguments arguments_of(const PagedAttention& p) {
   return {p.sizes, p.q, p.k_cache, p.v_cache, p.q, p.q, p.k_scale, p.v_scale,
-          p.query_start, p.seq_lens, p.block_table, p.y, p.lse, p.scale, p.softcap};
+          p.query_start, p.seq_lens, p.block_table, p.y, p.lse, p.scale, p.softcap, p.parts};
 }
 // clang-format on
 
@@ -67,9 +69,10 @@ struct Sequence {
   int first_key, keys;
   bool broken;  // its keys are out of range, so it has none and its results are NaN
 
-  // A query sees the keys before this one, as far back as the window goes.
+  // A query sees the keys before this one, as far back as the window goes. It may be past the last.
+  template <class P>
   CK_INLINE int causal_limit(const Heads& sizes, int query) const {
-    return sizes.causal ? keys - queries + query + 1 : keys;
+    return sizes.causal ? keys - queries + query + 1 + P::kTwoSided * sizes.ahead : keys;
   }
 };
 
@@ -80,12 +83,25 @@ struct Row {
 };
 
 // The keys that a tile of queries needs.
+template <class P>
 struct KeyRange {
   int first, end;
 
   CK_INLINE KeyRange(const Heads& sizes, const Sequence& sequence, int first_query, int last_query)
-      : first(max(max(sequence.causal_limit(sizes, first_query), 0) - sizes.window, 0)),
-        end(max(sequence.causal_limit(sizes, last_query), 0)) {}
+      : first(max(max(sequence.causal_limit<P>(sizes, first_query), 0) - sizes.window, 0)),
+        end(max(sequence.causal_limit<P>(sizes, last_query), 0)) {
+    if (P::kTwoSided) end = min(end, sequence.keys);
+  }
+
+  // Under split-KV, keep one part of the steps of `Keys` keys.
+  template <int Keys>
+  CK_INLINE void keep_part(const Heads& sizes, int part) {
+    if (!P::kSplits) return;
+    const u32 steps = (end - first + Keys - 1) / Keys,
+              each = (steps + sizes.splits - 1) / sizes.splits;
+    first += min(part * each, steps) * Keys;
+    end = max(min(end, first + int(each) * Keys), first);
+  }
 };
 
 // Fill in a sequence's keys.
@@ -106,11 +122,11 @@ struct Tile {
   int top;  // its first row, within the sequence. It may be past the last
 };
 
-// Find a tile of `Rows` rows, of which each query has `group`. The whole warp must call this.
-template <class P, int Rows>
-CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int group) {
+// Find a tile of `rows` rows, of which each query has `group`. The whole warp must call this.
+template <class P>
+CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int rows, int group) {
   if constexpr (!kPresent<typename P::QueryStart>) {
-    return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * Rows};
+    return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * rows};
   } else {
     // Queries are cut into parts: before the first sequence, each sequence, and after the last.
     // Numbering a part's tiles from this one on leaves room for them, with no sum over the parts.
@@ -119,7 +135,7 @@ CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int group) 
       const i64 offset = read_index<typename P::QueryStart>(a.query_start, part - 1);
       return min(max(offset, i64{0}), i64{a.sizes.queries});
     };
-    const auto first_tile = [&](int part) { return start(part) * group / Rows + part; };
+    const auto first_tile = [&](int part) { return int(u32(start(part) * group) / rows) + part; };
     int part = 0;
     CK_LOOP
     for (int count = a.sizes.batch + 2; count > 1;) {
@@ -130,8 +146,8 @@ CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int group) 
     }
     const Sequence found{part - 1, start(part), max(start(part + 1) - start(part), 0)};
     const bool real = part > 0 && part <= a.sizes.batch;
-    const int number = min(tile - first_tile(part), found.queries * group / Rows + 1);
-    return {real ? with_keys<P>(a, found) : found, number * Rows};
+    const int number = min(tile - first_tile(part), int(u32(found.queries * group) / rows) + 1);
+    return {real ? with_keys<P>(a, found) : found, number * rows};
   }
 }
 

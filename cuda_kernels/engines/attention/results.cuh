@@ -1,6 +1,7 @@
 // Normalising and storing a warp's 16 rows of weighted values.
 #pragma once
 
+#include "attention/sizes.h"
 #include "attention/softmax.cuh"
 
 namespace ck::attention {
@@ -26,13 +27,44 @@ CK_INLINE char* row_start(const Array& array, const Sequence& sequence, Row row)
   return array.data + offset_of(array, sequence.first_query + row.query, row.head, sequence.index);
 }
 
+// Under split-KV each part leaves, for each row, its unnormalised values and then its row max and
+// sum. merge.cu joins them.
+CK_INLINE float* part_row(const Arguments& a, int part, i64 row) {
+  return reinterpret_cast<float*>(a.parts) +
+         (i64{part} * a.sizes.rows + row) * part_floats(a.sizes.dim);
+}
+
+template <class S, int Count>
+CK_INLINE void store_part(const Arguments& a, const Sequence& sequence, const Row* rows, int part,
+                          const S& softmax, const float (&values)[Count], float scale) {
+  const int t = threadIdx.x % 4, padded = part_floats(a.sizes.dim) - 4;
+  constexpr float kLowered = S::kRaised ? 1.0f / 256 : 1.0f;
+  static_assert(S::kRaised == 0 || S::kRaised == 8);
+  CK_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    if (!rows[r].exists) continue;
+    const int token =
+        sequence.index * a.sizes.sequence_tokens + sequence.first_query + rows[r].query;
+    float* const to = part_row(a, part, token * a.sizes.heads + rows[r].head);
+    if (t == 0)
+      *reinterpret_cast<float2*>(to + padded) = {softmax.row_maxes[r], softmax.sums[r] * kLowered};
+    CK_UNROLL
+    for (int j = 0; j < Count / 4; ++j) {
+      const float* pair = values + 4 * j + 2 * r;
+      const float2 scaled{pair[0] * (scale * kLowered), pair[1] * (scale * kLowered)};
+      if (8 * j < padded) *reinterpret_cast<float2*>(to + 8 * j + 2 * t) = scaled;
+    }
+  }
+}
+
 template <class P, class S, int Count>
 CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows,
-                          int kv_head, S& softmax, float (&values)[Count]) {
+                          int kv_head, S& softmax, float (&values)[Count], int part) {
   using Y = typename P::Y;
   const int t = threadIdx.x % 4;
   const float scale = value_scale<P>(a, sequence, kv_head);
   softmax.close();
+  if (P::kSplits) return store_part(a, sequence, rows, part, softmax, values, scale);
   multiply_rows(values,
                 {scale * quick_inverse(softmax.sums[0]), scale * quick_inverse(softmax.sums[1])});
   if (__any_sync(kAllLanes, softmax.sums[0] == 0.0f || softmax.sums[1] == 0.0f)) {
@@ -54,7 +86,8 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
         CK_UNROLL
         for (int j = 0; j < 4; ++j) {
           const float* pair = values + column / 2 + 4 * j + 2 * r;
-          words[j] = narrow_pair<typename Y::Element>(pair[0], pair[1]);
+          words[j] =
+              column / 2 + 4 * j < Count ? narrow_pair<typename Y::Element>(pair[0], pair[1]) : 0;
         }
         transpose_in_fours(words);
         if (column + 8 * t < dim) store_chunk<16>(start + 16 * t + 2 * column, words);

@@ -28,6 +28,9 @@ constexpr int decode_ring_bytes(int keys, int stages, int dim, int k_upcasts, in
          (k_upcasts + v_upcasts + 1) / 2 * keys * row_pitch(dim, 2);
 }
 
+// Split-KV keeps this many floats for each row of each part, in global memory.
+constexpr int part_floats(int dim) { return (dim + 7) / 8 * 8 + 4; }
+
 // With TMA, rows are cut into panels of 128 bytes.
 constexpr int panels(int dim, int size) { return (dim * size + 127) / 128; }
 

@@ -29,7 +29,7 @@ class Softmax {
       const i64 own =
           offset_of(a.q_scale, sequence.first_query + rows[r].query, rows[r].head, sequence.index);
       scales_[r] = scale * read_value<typename P::QScale>(a.q_scale, own, 1.0f);
-      causal_limits_[r] = max(sequence.causal_limit(a.sizes, rows[r].query), 0);
+      causal_limits_[r] = max(sequence.causal_limit<P>(a.sizes, rows[r].query), 0);
       masks_[r] = a.mask.data + offset_of(a.mask, rows[r].query, rows[r].head, sequence.index);
       row_maxes[r] = -infinity();
       sums[r] = sequence.broken ? not_a_number() : 0.0f;
@@ -37,6 +37,7 @@ class Softmax {
     // Causal limits never fall from one row to the next.
     all_see_ = {__shfl_sync(kAllLanes, causal_limits_[1], 31) - a.sizes.window,
                 __shfl_sync(kAllLanes, causal_limits_[0], 0)};
+    if (P::kTwoSided) all_see_.y = min(all_see_.y, sequence.keys);
     const bool positive = scales_[0] > 0.0f && scales_[1] > 0.0f;
     plain_ = __all_sync(kAllLanes, positive) && a.softcap != a.softcap &&
              (P::kKeysAlone || !kPresent<Mask>);
@@ -47,6 +48,7 @@ class Softmax {
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
       key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
+    if constexpr (kTiled) load_mask_tile(first_key);
     const bool not_negative = __all_sync(kAllLanes, fminf(row_maxes[0], row_maxes[1]) >= 0.0f);
     usual_ = plain_ & !at_edge(first_key) & not_negative;
   }
@@ -75,7 +77,8 @@ class Softmax {
         CK_UNROLL
         for (int i = 0; i < kCount; ++i) {
           const u32 behind = causal_limits_[row(i)] - 1 - own_key - key(i);
-          if (behind >= a_.sizes.window) scores[i] = -infinity();
+          const bool beyond = P::kTwoSided && own_key + key(i) > last_key_;
+          if (behind >= a_.sizes.window || beyond) scores[i] = -infinity();
         }
       }
       fold_rows(scores, best, [](float a, float b, float c) { return fmaxf(fmaxf(a, b), c); });
@@ -126,6 +129,10 @@ class Softmax {
  private:
   static constexpr int kMaskWords = (Keys + 31) / 32;
   using MaskElement = typename Mask::Element;
+  // A mask with contiguous keys comes a tile at a time, into registers. kPacked means aligned
+  // pairs.
+  static constexpr bool kTiled = Mask::kContiguous && !P::kKeysAlone;
+  static constexpr int kTiledCount = kTiled ? kCount : 4;
 
   static constexpr int row(int i) { return i / 2 % 2; }
   static constexpr int key(int i) { return i / 4 * 8 + i % 2; }  // from the lane's first
@@ -149,6 +156,23 @@ class Softmax {
 
   CK_INLINE MaskElement read_mask(int r, int key) const {
     return Mask::read(masks_[r] + min(key, last_key_) * a_.mask.step);
+  }
+
+  CK_INLINE void load_mask_tile(int first_key) {
+    using Pair = Either<sizeof(MaskElement) == 1, u16, u32>;
+    const int own_key = first_key + threadIdx.x % 4 * 2, left = last_key_ - own_key;
+    mask_tile_ = {};
+    CK_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const auto* from = reinterpret_cast<const MaskElement*>(masks_[row(i)]) + own_key + key(i);
+      if constexpr (Mask::kAccess == Access::kPacked && sizeof(MaskElement) <= 2) {
+        const u32 pair = key(i) <= left ? *reinterpret_cast<const Pair*>(from) : 0;
+        mask_tile_.words[i * sizeof(MaskElement) / 4] |= pair << i * sizeof(MaskElement) % 4 * 8;
+      } else {
+        if (key(i) <= left) mask_tile_.insert(i, from[0]);
+        if (key(i) < left) mask_tile_.insert(i + 1, from[1]);
+      }
+    }
   }
 
   static CK_INLINE float addend(MaskElement element) {
@@ -175,7 +199,8 @@ class Softmax {
       const int lane = key(i) % 32 + threadIdx.x % 4 * 2;
       const float added = P::kKeysAlone
                               ? __shfl_sync(kAllLanes, addend(key_mask_[key(i) / 32]), lane)
-                              : addend(read_mask(row(i), own_key + key(i)));
+                          : kTiled ? addend(mask_tile_.element(i % kTiledCount))
+                                   : addend(read_mask(row(i), own_key + key(i)));
       CK_UNROLL
       for (int j = i; j <= i + 2 * P::kKeysAlone; j += 2)
         scores[j] = added == -infinity() ? added : scores[j] + added;
@@ -194,6 +219,7 @@ class Softmax {
   bool usual_;    // and this step's are all seen, by rows whose row maxima are not negative
   const char* masks_[2];
   MaskElement key_mask_[kMaskWords];
+  Pack<MaskElement, kTiledCount> mask_tile_;
 };
 
 template <int Count>

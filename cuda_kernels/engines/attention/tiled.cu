@@ -29,12 +29,14 @@ __global__ __launch_bounds__(32 * Warps,
 
   const Arguments a = arguments_of(p);
   const Heads& sizes = a.sizes;
-  const u32 tiles = sizes.tiles, head_index = blockIdx.x / tiles;
+  const u32 splits = P::kSplits ? sizes.splits : 1;
+  const u32 tiles = sizes.tiles, item = blockIdx.x / splits, head_index = item / tiles;
+  const int part = blockIdx.x - item * splits;
   const int kv_head = head_index % sizes.kv_heads, group = sizes.group;
   await_earlier_kernels();
   // Late tiles see the most keys, so they start first.
   const Tile tile =
-      find_tile<P, kRows>(a, head_index / sizes.kv_heads, tiles - 1 - blockIdx.x % tiles, group);
+      find_tile<P>(a, head_index / sizes.kv_heads, tiles - 1 - item % tiles, kRows, group);
   const Sequence& sequence = tile.sequence;
   const int count = sequence.queries * group - tile.top;  // of rows from the tile's first on
   if (count <= 0) return;
@@ -42,7 +44,8 @@ __global__ __launch_bounds__(32 * Warps,
     const u32 index = tile.top + min(row, count - 1), query = index / group;
     return Row{int(query), kv_head * group + int(index - query * group), row < count};
   };
-  const KeyRange range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
+  KeyRange<P> range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
+  range.template keep_part<Keys>(sizes, part);
   const auto start = [&](auto loader, char* landing, const Array& array, bool is_key, int first) {
     if (first >= range.end) return;
     if constexpr (P::kPaged) {
@@ -68,8 +71,8 @@ __global__ __launch_bounds__(32 * Warps,
   };
   OwnSoftmax softmax[2] = {make_softmax(0), make_softmax(1)};
   static_assert(Slabs <= 2);
-  // Paged sequences often have few queries. A warp with none only helps to load.
-  const bool works = !P::kPaged || down < count;
+  // Small tiles often have few queries. A warp with none only helps to load.
+  const bool works = Slabs > 1 || down < count;
   float acc[Slabs][Dim / 2] = {};
   await_rows<0>();
   __syncthreads();
@@ -100,7 +103,7 @@ __global__ __launch_bounds__(32 * Warps,
   CK_UNROLL
   for (int slab = 0; slab < Slabs; ++slab) {
     const Row rows[2] = {row_at(own + 16 * slab), row_at(own + 16 * slab + 8)};
-    store_rows<P>(a, sequence, rows, kv_head, softmax[slab], acc[slab]);
+    store_rows<P>(a, sequence, rows, kv_head, softmax[slab], acc[slab], part);
   }
 }
 

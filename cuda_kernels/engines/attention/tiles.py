@@ -1,6 +1,6 @@
 """The tiles of each regime of attention, by the size of a head.
 
-They were chosen by timing on an H100; other GPUs use them unmeasured. None depends on a length.
+They were chosen by timing on an H100; other GPUs use them unmeasured.
 """
 
 from dataclasses import dataclass, replace
@@ -22,9 +22,14 @@ class HopperTile:
     def rows(self) -> int:
         return 64 * self.groups
 
+    def span(self, call: Heads) -> int:
+        return self.rows // packing(call)
+
     def shared_memory(self, call: Heads) -> int:
         size = call.layout("q").itemsize
-        return sizes.hopper_attention_bytes(self.rows, self.keys, self.stages, call.dim, size)
+        return sizes.hopper_attention_bytes(
+            self.rows, self.keys, self.stages, hopper_dim(call), size
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,10 @@ class DecodeTile:
 HOPPER = {
     32: HopperTile(3, 128, 2),
     64: HopperTile(3, 128, 2),
+    80: HopperTile(2, 128, 2),
+    96: HopperTile(2, 128, 2),
     128: HopperTile(2, 128, 2),
+    192: HopperTile(2, 96, 2),
     256: HopperTile(2, 64, 2),
 }
 HOPPER_8_BITS = HopperTile(3, 128, 3)
@@ -74,8 +82,27 @@ DECODE = {
 }
 
 
+def hopper_dim(call: Heads) -> int:
+    """The size of head that the Hopper kernel is made for."""
+    if call.layout("q").itemsize == 1:
+        return call.dim
+    return next(size for size in HOPPER if call.sizes["dim"] <= size)
+
+
+def packing(call: Heads) -> int:
+    """The heads in a Hopper tile: all that share a key head, unless few rows would be used."""
+    wasteful = call.group > 64 or (call.group > 16 and 64 % call.group and call.queries > 8)
+    return 1 if wasteful else call.group
+
+
 def hopper(call: Heads, target: Target) -> HopperTile:
-    tile = HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[call.dim]
+    tile = HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[hopper_dim(call)]
+    # Three warpgroups leave no registers for a tile of the mask, or for looking pages up.
+    mask = call.mask_kind(packing(call) > 1)
+    if mask == "tiles" and call.layout("mask").itemsize == 4 and call.dim > 64:
+        tile = tile if call.layout("q").itemsize == 1 else replace(tile, keys=64)
+    if call.paged or mask in ("tiles", "elements") or target.tuning.get("groups") == 2:
+        tile = replace(tile, groups=2)
     tile = replace(tile, stages=target.tuning.get("stages", tile.stages))
     if tile.shared_memory(call) > target.card.shared_memory:
         raise ValueError(f"{tile.stages} stages of attention do not fit in shared memory")
@@ -85,7 +112,7 @@ def hopper(call: Heads, target: Target) -> HopperTile:
 def mma(call: Heads, target: Target) -> Tile:
     tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
     # Paged sequences often have few queries, and masks and gathered rows need the registers.
-    if not whole or call.paged or call.call.arrays.get("mask"):
+    if not whole or call.paged or call.call.arrays.get("mask") or call.queries * call.group <= 64:
         return Tile(tile.warps, 1, min(tile.keys, 64))
     # The compilers of later GPUs need more registers for the same code.
     return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)

@@ -42,6 +42,15 @@ CK_INLINE void load_box(u32 to, const TensorMap& map, int4 at, Barrier landed) {
       : "memory");
 }
 
+// And of five.
+CK_INLINE void load_box(u32 to, const TensorMap& map, int column, int4 at, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(landed.address)
+      : "memory");
+}
+
 // Only for a box that no other block reads: any policy slows those that several do.
 CK_INLINE void load_box(u32 to, const TensorMap& map, int column, int row, Barrier landed,
                         ReadOnce policy) {

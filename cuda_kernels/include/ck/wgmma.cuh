@@ -121,13 +121,17 @@ CK_INLINE void raise_registers() {
 #define CK_ANY_HELD_WIDTH(...)                                           \
   if constexpr (Count == 16) CK_WGMMA_HELD(__VA_ARGS__, 32, 16, 16, 17, 18, 19, 20, 21); \
   else if constexpr (Count == 32) CK_WGMMA_HELD(__VA_ARGS__, 64, 32, 32, 33, 34, 35, 36, 37); \
+  else if constexpr (Count == 40) CK_WGMMA_HELD(__VA_ARGS__, 80, 40, 40, 41, 42, 43, 44, 45); \
+  else if constexpr (Count == 48) CK_WGMMA_HELD(__VA_ARGS__, 96, 48, 48, 49, 50, 51, 52, 53); \
   else if constexpr (Count == 64) CK_WGMMA_HELD(__VA_ARGS__, 128, 64, 64, 65, 66, 67, 68, 69); \
+  else if constexpr (Count == 96) CK_WGMMA_HELD(__VA_ARGS__, 192, 96, 96, 97, 98, 99, 100, 101); \
   else if constexpr (Count == 128) CK_WGMMA_HELD(__VA_ARGS__, 256, 128, 128, 129, 130, 131, 132, 133); \
   else static_assert(Count < 0, "list this width here")
 
 #define CK_ANY_WIDTH(...)                                                \
   if constexpr (Count == 16) CK_WGMMA(__VA_ARGS__, 32, 16, 16, 17, 18); \
   else if constexpr (Count == 32) CK_WGMMA(__VA_ARGS__, 64, 32, 32, 33, 34); \
+  else if constexpr (Count == 40) CK_WGMMA(__VA_ARGS__, 80, 40, 40, 41, 42); \
   else if constexpr (Count == 48) CK_WGMMA(__VA_ARGS__, 96, 48, 48, 49, 50); \
   else if constexpr (Count == 56) CK_WGMMA(__VA_ARGS__, 112, 56, 56, 57, 58); \
   else if constexpr (Count == 64) CK_WGMMA(__VA_ARGS__, 128, 64, 64, 65, 66); \

@@ -40,6 +40,11 @@ def check_attention(binding: Binding) -> None:
         )
     if sizes.get("keys", 0) > LONGEST:
         raise binding.wrong_shape(keys, "it must have under 2^30 keys")
+    if binding.options.get("radius") and (binding.options["causal"] or binding.options["window"]):
+        raise ValueError(
+            f"{binding.contract.name}: radius looks both ways, and causal and window only back; "
+            "pass one kind"
+        )
     dtype = binding.dtype_of("q")
     binding.options["out_dtype"] = binding.options["out_dtype"] or (
         "bfloat16" if "8" in dtype else dtype

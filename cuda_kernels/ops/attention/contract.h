@@ -17,6 +17,11 @@ struct Heads {
   int ranges, unit;    // decoding: the keys are shared out in this many ranges of whole units
   long long pages;
   Divisor page_size;
+  int ahead;                  // under `radius`, the keys by which a causal window is moved on
+  int span;                   // Hopper: the queries of a tile that has a whole group of heads
+  int box;                    // Hopper: the keys of a page that TMA loads at once
+  int splits;                 // split-KV: the blocks that share a tile's keys
+  int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
 };
 
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
@@ -26,6 +31,7 @@ struct Heads {
 struct CK_OP(name="attention") Attention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
+  char* parts;  // the workspace of split-KV
   /// The queries.
   In q CK(shape="batch queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.
@@ -52,6 +58,9 @@ struct CK_OP(name="attention") Attention {
   In v_scale CK(shape="batch 1 kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
   /// By default that of `q`, or bfloat16 if `q` has 8 bits.
   DType out_dtype CK(choices="floats", default=None);
+  /// A two-sided window: a query sees the keys up to this far before and after its own. It excludes
+  /// `causal` and `window`.
+  Size radius CK(default=None);
   /// The weighted values. A query that sees no key gets zeros.
   Out y CK(shape="batch queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
@@ -65,6 +74,7 @@ struct CK_OP(name="attention") Attention {
 struct CK_OP(name="varlen_attention") VarlenAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
+  char* parts;  // the workspace of split-KV
   /// The queries.
   In q CK(shape="queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.
@@ -93,6 +103,9 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   In v_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
   /// By default that of `q`, or bfloat16 if `q` has 8 bits.
   DType out_dtype CK(choices="floats", default=None);
+  /// A two-sided window: a query sees the keys up to this far before and after its own. It excludes
+  /// `causal` and `window`.
+  Size radius CK(default=None);
   /// The weighted values. A query that sees no key gets zeros.
   Out y CK(shape="queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
@@ -104,8 +117,9 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
 /// Lengths and tables are read on the device, so one captured graph serves as sequences grow. A
 /// page or a length out of range gives NaN in the rows that it feeds.
 struct CK_OP(name="paged_attention") PagedAttention {
+  TensorMap q_map, k_map, v_map;
   Heads sizes;
-  char *counters, *parts;  // the workspaces of split-KV decoding
+  char *counters, *parts;  // the workspaces of split-KV
   /// The new tokens' queries: one for each sequence, unless `query_start` is given.
   In q CK(shape="queries heads dim", dtype="floats");
   /// The keys, with any outer strides.

@@ -23,6 +23,7 @@ def attend(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    radius: int | None = None,
     **_: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     """One sequence, in float64. `mask` is `[heads, queries, keys]`."""
@@ -38,9 +39,12 @@ def attend(
             part = mask[head, own]
             added = exact(part) if is_float(part) else np.where(part, 0, -np.inf)
             scores = np.where(added == -np.inf, -np.inf, scores + added)
-        if causal or window:
+        if causal or window or radius:
             behind = np.arange(keys - queries, keys)[own, None] - np.arange(keys)
-            scores[(behind < 0) | (behind >= (window or np.inf))] = -np.inf
+            hidden = (
+                abs(behind) > radius if radius else (behind < 0) | (behind >= (window or np.inf))
+            )
+            scores[hidden] = -np.inf
         row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         sums = weights.sum(axis=-1, keepdims=True)

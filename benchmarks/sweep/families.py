@@ -1,0 +1,66 @@
+"""The families of the sweep, and the timing of one shape."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import cuda_kernels as ck
+
+from . import attention, gemm, rows
+from .harness import Arrays, Recording, race, rotation
+
+Shape = gemm.Gemm | attention.Attention | rows.Rows
+
+
+@dataclass(frozen=True)
+class Family:
+    draws: Callable[[random.Random], Iterator[Shape]]
+    count: int
+    goals: tuple[float, float, float]  # the geometric mean, the 95th percentile and the worst
+
+    def shapes(self, seed: str) -> list[Shape]:
+        return list(islice(self.draws(random.Random(seed)), self.count))
+
+
+FAMILIES = {
+    "GEMM, bf16 and fp8": Family(partial(gemm.draws, kinds=gemm.PLAIN), 120, (0.93, 1.1, 1.3)),
+    "GEMM, other layouts": Family(partial(gemm.draws, kinds=gemm.OTHERS), 120, (1.0, 1.1, 1.3)),
+    "dense attention": Family(
+        partial(attention.draws, kinds=attention.DENSE), 60, (0.95, 1.1, 1.3)
+    ),
+    "paged prefill": Family(partial(attention.draws, kinds=("prefill",)), 30, (1.08, 1.15, 1.3)),
+    "paged decode": Family(partial(attention.draws, kinds=("decode",)), 30, (1.08, 1.2, 1.3)),
+    "row ops": Family(rows.draws, 40, (1.04, 1.15, 1.3)),
+}
+
+
+def compile_ahead(shapes: list[Shape]) -> None:
+    """Call each once, on all cores. Their results overlap, and are not looked at."""
+    calls = [partial(each.contenders()[0], **each.arguments(Arrays())) for each in shapes]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda call: call(), calls))
+
+
+def measure(shape: Shape) -> dict[str, Any]:
+    """Time it beside the quickest of the peers that take it."""
+    sets, (ours, peers) = rotation(shape.arguments), shape.contenders()
+
+    def record(function: Callable[..., Any]) -> Recording:
+        return Recording([partial(function, **each) for each in sets])
+
+    recordings = {"with PDL": record(ours)}
+    with ck.force(overlap=0):
+        recordings["ours"] = record(ours)
+        for name, peer in peers.items():
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it refuses
+                recordings[name] = record(peer)
+    times = race(recordings)
+    best = min(peers.keys() & times.keys(), key=times.__getitem__, default=None)
+    own = {name: times[name] for name in ("ours", "with PDL")}
+    return {"name": shape.name, "peer": best, "theirs": best and times[best], **own}

@@ -1,0 +1,53 @@
+"""Split-KV: share a tile's keys among blocks when the tiles alone cannot fill the GPU."""
+
+from ...core.plan import Launch, Target, Workspace
+from ...runtime import sizes
+from ..regimes import Steps
+from ..rows.regimes import ceil_div
+from ..simple import spell, unit_of
+from .heads import Heads
+
+MOST_SPLITS = 128  # that merge.cu takes
+LARGEST_PARTS = 64 << 20  # bytes
+# Costs in microseconds, fitted on an H100.
+TILE = 2.0  # to start and to end one
+MERGE, MERGED_BYTE, MERGED_PART = 2.5, 1e-6, 0.06
+
+
+def _part_bytes(call: Heads) -> int:
+    return 4 * call.rows * sizes.part_floats(call.sizes["dim"])
+
+
+def choose(call: Heads, tiles: int, slots: int, keys: int, step: float, target: Target) -> int:
+    """The number of parts, for `slots` blocks at once that take `keys` keys in `step` us."""
+    most = max(min(MOST_SPLITS, LARGEST_PARTS // _part_bytes(call)), 1)
+    if forced := target.tuning.get("splits"):
+        if forced > most:
+            raise ValueError(f"attention cannot be forced to splits={forced}; {most} is the most")
+        return forced
+    seen = call.keys // call.batch if call.packed and not call.paged and call.batch else call.keys
+    steps = ceil_div(min(seen, call.window + call.queries), keys)
+
+    def microseconds(splits: int) -> float:
+        merging = MERGE + splits * (MERGED_PART + MERGED_BYTE * _part_bytes(call))
+        each = ceil_div(steps, splits) * step + TILE
+        return ceil_div(tiles * splits, slots) * each + merging * (splits > 1)
+
+    # Only the most parts that make a given number of waves are worth a look.
+    filling = (min(waves * slots // tiles, steps, most) for waves in (1, 2, 3, 4))
+    return min(
+        {1, *filter(None, filling), *(n for n in (2, 4, 8, 16, 32) if n <= min(steps, most))},
+        key=microseconds,
+    )
+
+
+def merging(call: Heads, splits: int) -> Steps:
+    if splits == 1:
+        return []
+    types = spell(call.call.contract.struct.name, call.operand(("y",)), call.operand(("lse",)))
+    kernel = f"ck::kernels::attention_merge<{types}, {ceil_div(call.dim, 128)}>"
+    unit = unit_of(call.call, "attention/merge.cu", kernel)
+    launch = Launch(
+        kernel, (ceil_div(call.rows, 4), 1, 1), 128, unit=unit, params=call.params(splits)
+    )
+    return [launch, Workspace("parts", splits * _part_bytes(call))]
