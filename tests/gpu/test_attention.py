@@ -40,6 +40,23 @@ def test_other_head_sizes(dim, dtype):
     check(*dense(1, 70, 150, 2, 1, dim, dtype), causal=True)
 
 
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [*((d, "bfloat16") for d in (32, 64, 72, 96)), (128, E4)]
+)
+def test_two_and_three_warpgroups(groups, dim, dtype):
+    for (queries, keys, heads), options in [
+        ((193, 400, 1), {"causal": True}),
+        ((385, 129, 1), {}),
+        ((100, 300, 5), {"window": 150}),
+        ((400, 400, 1), {"radius": 70, "mask": normal(400) > -1}),
+    ]:
+        arguments = dense(2, queries, keys, 2 * heads, 2, dim, dtype)
+        with ck.force("hopper", groups=groups):
+            got = guarded.run(ck.attention, *arguments, return_lse=True, **options)
+        assert_attends(ck.attention, got, *arguments, **options)
+
+
 @every_regime
 @pytest.mark.parametrize(
     ("dim", "dtype"), [(64, "bfloat16"), (128, "float16"), (256, "bfloat16"), (128, E4)]

@@ -57,7 +57,7 @@ def test_split_k_repeats_its_bits_on_streams_that_run_together(regime, dtype):
 @pytest.mark.parametrize("tile", [t for t in products.tiles.HOPPER if t.columns % 64 == 0])
 @pytest.mark.parametrize("which", ["x", "weight", "x weight"])
 def test_hopper_reads_transposed_operands_in_place(tile, which):
-    for m, n, k in [(2, 8, 1), (2 * tile.rows + 1, 3 * tile.columns - 1, 200)]:
+    for m, n, k in [(2, 8, 3), (2 * tile.rows + 1, 3 * tile.columns - 1, 200)]:
         operands = {"x": whole((m, k), "float16"), "weight": whole((n, k), "float16", 1)}
         want = exact(operands["x"]) @ exact(operands["weight"]).T
         for name in operands:

@@ -93,6 +93,14 @@ def test_prefill_on_hopper_reads_no_unused_slot(page_size, dim):
     assert not np.isnan(y).any()
 
 
+def test_many_short_sequences_on_hopper():
+    """Blocks then take many tiles each."""
+    lengths = np.random.default_rng(0).integers(0, 300, 200)
+    new = np.minimum(lengths, np.arange(200) % 7)
+    q = normal((new.sum(), 4, 64), "bfloat16")
+    check(q, *cache(lengths.tolist(), 16, 2, 64), regime="hopper", query_start=offsets(new))
+
+
 @pytest.mark.sanitized
 @pytest.mark.parametrize("regime", ["hopper", "mma"])
 def test_a_few_queries_over_long_sequences_split_their_keys(regime):

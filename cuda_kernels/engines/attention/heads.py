@@ -81,6 +81,12 @@ class Heads:
         return -(-self.sizes["queries"] // max(spread, 1))
 
     @property
+    def seen(self) -> int:
+        """The keys that a sequence's queries see, as far as the host can tell."""
+        spread = max(self.batch, 1) if self.packed and not self.paged else 1
+        return min(self.keys // spread, self.window + self.queries)
+
+    @property
     def rows(self) -> int:
         return math.prod(self.layout("y").shape[:-1])
 

@@ -201,8 +201,9 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
   if (threadIdx.x == 0) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
     shared.q_ring.init(1, 4 * H::kGroups);
-    shared.k_ring.init(1, 4 * H::kGroups);
-    shared.v_ring.init(1, H::kEightBits ? 3 : 4 * H::kGroups);
+    constexpr int kLoaders = H::P::kPaged ? 4 : 1;
+    shared.k_ring.init(kLoaders, 4 * H::kGroups);
+    shared.v_ring.init(kLoaders, H::kEightBits ? 3 : 4 * H::kGroups);
     shared.transposed_ring.init(3, 4 * H::kGroups);
     publish_barriers();
   }
@@ -218,7 +219,7 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
 
   if (warp < 4) {
     lower_registers<H::kGroups == 3 ? 32 : H::P::kPaged ? 56 : 24>();
-    if (warp == 0) {
+    if (warp == 0 || H::P::kPaged) {
       load_operands<H>(p, shared);
     } else if constexpr (H::kEightBits) {
       transpose_values<H>(arguments_of(p), shared, warp - 1);

@@ -32,46 +32,60 @@ class EvenKeys {
   int3 at_;
 };
 
-// The same in a paged cache, where each lane looks up a box of keys within one page. A page's slots
-// are named like packed keys, so that unused ones, which may hold NaN, lie outside the map.
+// The same in a paged cache. A step's keys come in boxes that lie within a page, which the lanes of
+// all four loading warps share out. A page's slots are named like packed keys, so that unused ones,
+// which may hold NaN, lie outside the map.
 template <class H>
 class PagedKeys {
  public:
   CK_INLINE PagedKeys(const Arguments& a, const typename H::Work& work, int step)
-      : first_(threadIdx.x % 32 * a.sizes.box),
-        key_(work.first_key + step * H::kKeys + first_),
+      : key_(work.first_key + step * H::kKeys + first(a, threadIdx.x % 32)),
         slot_(a, work.tile.sequence, key_,
-              first_ < H::kKeys && step < work.steps ? work.tile.sequence.keys : 0),
+              first(a, threadIdx.x % 32) < H::kKeys && step < work.steps ? work.tile.sequence.keys
+                                                                         : 0),
         used_(min(work.tile.sequence.keys - key_ + slot_.offset, int(a.sizes.page_size.value))),
         kv_head_(work.kv_head) {}
 
   CK_INLINE void load(const Arguments& a, u32 to, const TensorMap& map, Barrier full,
                       bool of_keys) const {
+    const int lane = threadIdx.x % 32, box = a.sizes.box;
     const bool valid = slot_.exists && static_cast<u64>(i64{slot_.page}) < a.sizes.pages;
-    const bool broken = of_keys && slot_.exists && !valid;  // such keys are NaN
-    const int spoiled = __popc(__ballot_sync(kAllLanes, broken)), box = a.sizes.box;
-    to += first_ * 128;
-    if (spoiled) {
-      const u32 ones[4] = {~0u, ~0u, ~0u, ~0u};
+    // The map's origin lies before the cache, where TMA faults on a box that has no element inside.
+    // So the warp fills those itself: values with zeros, and the keys of a bad page with NaN.
+    const bool filled = !valid && (of_keys ? slot_.exists : first(a, lane) < H::kKeys);
+    if (u32 lanes = __ballot_sync(kAllLanes, filled)) {
+      const u32 word = of_keys ? ~0u : 0, words[4] = {word, word, word, word};
       CK_LOOP
-      for (int i = 0; i < broken * H::kPanels * box * 8; ++i)
-        store_shared(to + i % H::kPanels * H::kKeys * 128 + i / H::kPanels * 16, ones);
+      for (; lanes; lanes &= lanes - 1) {
+        const u32 start = to + first(a, __ffs(lanes) - 1) * 128;
+        CK_LOOP
+        for (int at = 16 * lane; at < box * 128; at += 512) {
+          CK_UNROLL
+          for (int i = 0; i < H::kPanels; ++i) store_shared(start + i * H::kKeys * 128 + at, words);
+        }
+      }
       publish_shared();
-      __syncwarp();
     }
-    if (threadIdx.x % 32 == 0) full.arrive_expecting(H::kPanels * (H::kKeys - spoiled * box) * 128);
-    if (first_ < H::kKeys && !broken) {
-      const int slot = slot_.offset + int(a.sizes.page_size.value) - used_;
-      const int4 at = valid ? int4{slot, used_, kv_head_, int(slot_.page)} : int4{0, 0, 0, -1};
+    const int loaded = __popc(__ballot_sync(kAllLanes, valid));
+    __syncwarp();
+    if (lane == 0) full.arrive_expecting(loaded * H::kPanels * box * 128);
+    if (valid) {
+      const int4 at{slot_.offset + int(a.sizes.page_size.value) - used_, used_, kv_head_,
+                    int(slot_.page)};
       CK_UNROLL
       for (int i = 0; i < H::kPanels; ++i)
-        load_box(to + i * H::kKeys * 128, map, i * H::kPanelColumns, at, full);
+        load_box(to + (i * H::kKeys + first(a, lane)) * 128, map, i * H::kPanelColumns, at, full);
     }
     __syncwarp();
   }
 
  private:
-  int first_, key_;  // within the step, and within the sequence
+  // Of a lane's box, within the step.
+  static CK_INLINE int first(const Arguments& a, int lane) {
+    return (4 * lane + threadIdx.x / 32) * a.sizes.box;
+  }
+
+  int key_;
   Slot<typename H::P> slot_;
   int used_, kv_head_;
 };
@@ -93,8 +107,9 @@ CK_INLINE void load_operands(const typename H::P::Params& p, typename H::Storage
     if (!work.steps) return;
     Keys now(a, work, 0), next(a, work, 1);
     load_keys(now);
-    shared.q_ring.await_empty(q_at);
-    if (elected()) {
+    const bool loads_queries = !H::P::kPaged || threadIdx.x < 32;
+    if (loads_queries) shared.q_ring.await_empty(q_at);
+    if (loads_queries && elected()) {
       const Sequence& sequence = work.tile.sequence;
       const int outer = kPresent<typename H::P::QueryStart> ? 0 : sequence.index;
       const Barrier full = shared.q_ring.full(0);

@@ -1,7 +1,7 @@
 // The shape of the Hopper kernel, its shared memory, and which tiles a block takes.
 //
-// One warp loads, three transpose 8-bit values, and each further warpgroup has 64 rows. A row is a
-// query with one of the heads that share a key head.
+// One warp loads, three more help with pages or transpose 8-bit values, and each further warpgroup
+// has 64 rows. A row is a query with one of the heads that share a key head.
 #pragma once
 
 #include "attention/problem.cuh"

@@ -38,18 +38,18 @@ def _hopper(call: Heads, target: Target) -> Steps:
     tile, multiprocessors = tiles.hopper(call, target), target.card.multiprocessors
     pack, span, dim = tiles.packing(call), tile.span(call), tiles.hopper_dim(call)
     count, heads = call.tiles(span, 1), call.sizes["heads"] // pack
-    busy = max(heads * call.batch * ceil_div(call.queries, span), 1)
-    step = tile.rows * tile.keys * (dim + 64) / 3e6
-    splits = splitting.choose(call, busy, multiprocessors, tile.keys, step, target)
+    busy = tile.busy(call)
+    splits = splitting.choose(call, busy, multiprocessors, tile.keys, tile.step(call), target)
     paired = call.causal and not call.packed and splits == 1 and busy > multiprocessors
     items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
     box = math.gcd(call.sizes["page_size"], tile.keys, 128) if call.paged else tile.keys
+    # Packed tiles differ in cost, so the hardware shares them out, unless they are many and short.
+    persistent = not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
     shared = tile.shared_memory(call)
     shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), pack > 1)
     launch = Launch(
         f"ck::kernels::attention_hopper<ck::attention::HopperTile<{shape}>, {shared}>",
-        # Packed tiles differ in cost, so the hardware shares them out.
-        (items if call.packed or items > MOST_BLOCKS else min(items, multiprocessors), 1, 1),
+        (min(items, multiprocessors) if persistent and items <= MOST_BLOCKS else items, 1, 1),
         128 * (tile.groups + 1),
         shared_memory=shared,
         params=call.params(splits, tiles=count, paired=paired, span=span, box=box),
@@ -132,10 +132,17 @@ def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
         yield call.is_packed(role) and strides, "aligned heads with positive strides"
 
 
+def _fills_a_hopper_tile(call: Heads, gpu: Card) -> bool:
+    """Short sequences are quicker in the mma regime, whose small blocks share an SM."""
+    if call.queries * call.group > 64:
+        return not call.paged or call.keys > 64 or call.dim > 128
+    return call.seen > (192 if call.paged else 64) or call.dim > 128
+
+
 # In order of preference.
 REGIMES: dict[str, Regime[Heads]] = {
     "decode": Regime("attention/decode.cu", _decode, _decode_needs),
-    "hopper": Regime("attention/hopper.cu", _hopper, _hopper_needs),
+    "hopper": Regime("attention/hopper.cu", _hopper, _hopper_needs, _fills_a_hopper_tile),
     "mma": Regime(
         "attention/tiled.cu",
         lambda call, target: _tiled(call, target, "mma", tiles.mma(call, target)),
@@ -151,7 +158,7 @@ REGIMES: dict[str, Regime[Heads]] = {
 def plan_attention(call: Call, target: Target) -> Plan:
     op = call.contract.name
     target.check_tuning(
-        op, stages=(2, 3, 4), groups=(2,), splits=range(1, splitting.MOST_SPLITS + 1)
+        op, stages=(2, 3, 4), groups=(2, 3), splits=range(1, splitting.MOST_SPLITS + 1)
     )
     plan = plan_regime(call, target, Heads(call), REGIMES)
     if plan.grid[0] > MOST_BLOCKS:

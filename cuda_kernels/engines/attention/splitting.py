@@ -25,8 +25,7 @@ def choose(call: Heads, tiles: int, slots: int, keys: int, step: float, target: 
         if forced > most:
             raise ValueError(f"attention cannot be forced to splits={forced}; {most} is the most")
         return forced
-    seen = call.keys // call.batch if call.packed and not call.paged and call.batch else call.keys
-    steps = ceil_div(min(seen, call.window + call.queries), keys)
+    steps = ceil_div(call.seen, keys)
 
     def microseconds(splits: int) -> float:
         merging = MERGE + splits * (MERGED_PART + MERGED_BYTE * _part_bytes(call))

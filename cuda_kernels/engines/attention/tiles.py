@@ -25,6 +25,15 @@ class HopperTile:
     def span(self, call: Heads) -> int:
         return self.rows // packing(call)
 
+    def busy(self, call: Heads) -> int:
+        """The tiles that have queries, if sequences are of one length."""
+        heads = call.batch * call.sizes["heads"] // packing(call)
+        return max(heads * -(-call.queries // self.span(call)), 1)
+
+    def step(self, call: Heads) -> float:
+        """Microseconds."""
+        return (0.3 + 0.4 * self.groups) * self.keys * (hopper_dim(call) + 96) / (128 * 160)
+
     def shared_memory(self, call: Heads) -> int:
         size = call.layout("q").itemsize
         return sizes.hopper_attention_bytes(
@@ -65,8 +74,8 @@ class DecodeTile:
 HOPPER = {
     32: HopperTile(3, 128, 2),
     64: HopperTile(3, 128, 2),
-    80: HopperTile(2, 128, 2),
-    96: HopperTile(2, 128, 2),
+    80: HopperTile(3, 96, 2),
+    96: HopperTile(3, 96, 2),
     128: HopperTile(2, 128, 2),
     192: HopperTile(2, 96, 2),
     256: HopperTile(2, 64, 2),
@@ -95,14 +104,27 @@ def packing(call: Heads) -> int:
     return 1 if wasteful else call.group
 
 
+def _microseconds(call: Heads, tile: HopperTile, multiprocessors: int) -> float:
+    """Fitted on an H100, with heads of 64."""
+    waves = -(-tile.busy(call) // multiprocessors)
+    steps = -(-call.seen // tile.keys) / (1 + (call.causal and call.queries > call.seen / 2))
+    return waves * (0.7 + 0.5 * tile.groups + max(steps, 1) * tile.step(call))
+
+
 def hopper(call: Heads, target: Target) -> HopperTile:
-    tile = HOPPER_8_BITS if call.layout("q").itemsize == 1 else HOPPER[hopper_dim(call)]
+    eight_bits, mask = call.layout("q").itemsize == 1, call.mask_kind(packing(call) > 1)
+    tile = HOPPER_8_BITS if eight_bits else HOPPER[hopper_dim(call)]
+    choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
     # Three warpgroups leave no registers for a tile of the mask, or for looking pages up.
-    mask = call.mask_kind(packing(call) > 1)
-    if mask == "tiles" and call.layout("mask").itemsize == 4 and call.dim > 64:
-        tile = tile if call.layout("q").itemsize == 1 else replace(tile, keys=64)
-    if call.paged or mask in ("tiles", "elements") or target.tuning.get("groups") == 2:
-        tile = replace(tile, groups=2)
+    if call.paged or mask in ("tiles", "elements"):
+        choices = choices[-1:]
+    if forced := target.tuning.get("groups"):
+        choices = [each for each in choices if each.groups == forced]
+        if not choices:
+            raise ValueError(f"attention cannot be forced to groups={forced} for this call")
+    tile = min(choices, key=lambda each: _microseconds(call, each, target.card.multiprocessors))
+    if mask == "tiles" and call.layout("mask").itemsize == 4 and call.dim > 64 and not eight_bits:
+        tile = replace(tile, keys=64)
     tile = replace(tile, stages=target.tuning.get("stages", tile.stages))
     if tile.shared_memory(call) > target.card.shared_memory:
         raise ValueError(f"{tile.stages} stages of attention do not fit in shared memory")

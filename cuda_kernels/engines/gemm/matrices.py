@@ -68,6 +68,10 @@ class Matrices:
         return self["weight"].itemsize < self["x"].itemsize
 
     @property
+    def count(self) -> int:
+        return math.prod(self.batches)
+
+    @property
     def terms(self) -> tuple[int, int]:
         return self.copies.get("x", 1), self.copies.get("weight", 1)
 

@@ -79,7 +79,7 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
     boxes |= {name: (width, 16) for name, width in widths.items() if width}
     shape = spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
-    splits = tile.splits and not call.normalizes
+    splits = tiles.can_split(call, tile)
     shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes, splits, *across)
     shared, band = tile.shared_memory(call), tiles.BAND_ROWS // (tile.rows * tile.down)
     clusters = min(schedule.items, target.card.multiprocessors // tile.cluster)
@@ -144,7 +144,7 @@ def _general(call: Matrices, target: Target) -> Steps:
 
 
 def _tiled(call: Matrices) -> Need:
-    count = math.prod(call.batches) * (call.m + 8) * (call.weight_rows + 16) // 128
+    count = call.count * (call.m + 8) * (call.weight_rows + 16) // 128
     sizes = (call.m, call.weight_rows, call.k, count)
     return call.k > 0 and max(sizes) <= LARGEST_TILED, "k above 0, and sizes within 2^30"
 
@@ -170,17 +170,29 @@ def _hopper_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
 
 
 def _has_few_rows(call: Matrices, gpu: Card) -> bool:
-    if REGIMES["hopper"].lacks(call, gpu) or not call.suits_tensor_cores:
+    if not call.suits_tensor_cores:
+        return call.m <= (16 if call.weight_rows >= 8192 else 8)
+    if REGIMES["hopper"].lacks(call, gpu):
         return call.m <= tiles.FEW_ROWS
     if call.upcasts:
         return call.m <= 32
     return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS
 
 
+def _repays_its_terms(call: Matrices, gpu: Card) -> bool:
+    """Splitting float32 into terms takes a pass over the operands, and a launch or two."""
+    size = call.count * call.m * call.weight_rows * call.k
+    if call.suits_tensor_cores:
+        return True
+    return (
+        size > 5e7 and call.m > 8 if call["x"].dtype == "bfloat16" else size > 2e8 and call.m > 64
+    )
+
+
 # In order of preference.
 REGIMES: dict[str, Regime[Matrices]] = {
     "few_rows": Regime("gemm/few_rows.cu", _few_rows, _few_rows_needs, _has_few_rows),
-    "hopper": Regime("gemm/hopper.cu", _hopper, _hopper_needs),
+    "hopper": Regime("gemm/hopper.cu", _hopper, _hopper_needs, _repays_its_terms),
     "mma": Regime("gemm/mma.cu", _mma, _mma_needs),
     "general": Regime("gemm/general.cu", _general),
 }

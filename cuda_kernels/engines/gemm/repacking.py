@@ -1,6 +1,5 @@
 """Copy an operand that a regime cannot read at full speed into a workspace that it can."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -67,9 +66,3 @@ def repack(call: Matrices, copies: Mapping[str, int]) -> tuple[Matrices, Steps]:
         broadcast = copy.broadcast_to((*shape[:-1], copy.shape[-1]))
         arrays[name] = RowArray(name, replace(broadcast, shape=shape))
     return replace(call, arrays=arrays, copies=copies), steps
-
-
-def moved(call: Matrices, copies: Mapping[str, int]) -> int:
-    """The bytes that repacking reads and writes."""
-    pairs = ((_distinct(call, name), _copy(call, name, terms)) for name, terms in copies.items())
-    return sum(math.prod(source.shape) * source.itemsize + copy.nbytes for source, copy in pairs)

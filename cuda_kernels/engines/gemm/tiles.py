@@ -7,11 +7,13 @@ Only these tiles are ever compiled, whatever the number of rows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from ...core.plan import Target
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
+from .costs import Cost
 from .matrices import Matrices
 from .schedules import Schedule
 
@@ -31,14 +33,14 @@ class Tile:
         return ceil_div(call.m, self.rows), ceil_div(call.weight_rows, self.columns)
 
     def count(self, call: Matrices) -> int:
-        return math.prod((*call.batches, *self.counts(call)))
+        return call.count * math.prod(self.counts(call))
 
 
 @dataclass(frozen=True)
 class HopperTile(Tile):
     """`HopperTile` in hopper_tile.cuh explains the fields."""
 
-    step: float  # microseconds for 128 bytes of k, with every multiprocessor busy
+    step: float  # the tensor cores' microseconds for 128 bytes of k; see costs.py
     down: int = 1
     across: int = 1
     buffers: int = 2
@@ -63,13 +65,16 @@ class HopperTile(Tile):
         able = self.rows > 64 and not call.upcasts and name in call.arrays
         return able and call[name].itemsize == 2 and call.pitch(name) is not None
 
-    def microseconds(self, call: Matrices, multiprocessors: int, splits: int = 1) -> float:
-        waves = self.count(call) / max(multiprocessors // self.cluster, 1)
-        # Power limits the clock, so a last wave that is not full runs a little faster.
-        waves = 0.7 * (math.ceil(waves) - 1 + 1 / splits) + 0.3 * max(waves, 1 / splits)
-        results = self.rows * self.columns / 32768
-        parts = (splits > 1) * (2 + splits * results)
-        return waves * (call.steps * self.step + 0.6 * results) + 2 * results + parts
+    def is_worth_a_kernel(self, call: Matrices) -> bool:
+        """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
+        return self.rows * self.down < 2 * max(call.m, 64) and (self.columns != 112 or call.m <= 64)
+
+    def cost(self, call: Matrices, multiprocessors: int) -> Cost:
+        shape = self.rows, self.columns, self.down, self.across
+        return Cost(call, *shape, self.step, self.count(call), multiprocessors)
+
+    def microseconds(self, call: Matrices, multiprocessors: int) -> float:
+        return self.cost(call, multiprocessors).microseconds(call.steps, 1)
 
 
 @dataclass(frozen=True)
@@ -93,21 +98,24 @@ class FewRowsTile(Tile):
         return self.warps * self.rows * sizes.partial_row_bytes(self.columns)
 
 
-_SMALL = (HopperTile(128, 128, 0.39), HopperTile(128, 64, 0.25), HopperTile(64, 64, 0.2, buffers=1))
-_NARROW = (HopperTile(64, 32, 0.17, buffers=1), HopperTile(64, 112, 0.29, buffers=1))
+_short = partial(HopperTile, 64, buffers=1)
 HOPPER = (
-    HopperTile(256, 192, 0.968, across=2, buffers=3, splits=False),
-    HopperTile(256, 176, 0.9, across=2, buffers=3, splits=False),
-    HopperTile(128, 256, 0.669, down=2, held=2),
-    *_SMALL,
-    *_NARROW,
+    HopperTile(256, 192, 0.935, across=2, buffers=3, splits=False),
+    HopperTile(256, 176, 0.87, across=2, buffers=3, splits=False),
+    HopperTile(128, 256, 0.6, down=2, held=2),
+    HopperTile(128, 192, 0.423),
+    HopperTile(128, 128, 0.294),
+    HopperTile(128, 64, 0.174),
+    *(_short(64, 0.108), _short(32, 0.113), _short(112, 0.136), _short(128, 0.145)),
+    _short(256, 0.299),
 )
 # These need room for a second set of accumulators, or for weights before they are upcast.
 HOPPER_TIGHT = (
-    HopperTile(256, 128, 0.753, across=2, splits=False),
-    HopperTile(128, 176, 0.525, down=2),
-    *_SMALL,
-    *_NARROW,
+    HopperTile(256, 128, 0.789, across=2, splits=False),
+    HopperTile(128, 176, 0.557, down=2),
+    HopperTile(128, 128, 0.42),
+    HopperTile(128, 64, 0.287),
+    *(_short(64, 0.214), _short(32, 0.171), _short(112, 0.305), _short(128, 0.308)),
 )
 MMA = (MmaTile(128, 256, 2, 4), MmaTile(128, 128, 2, 4), MmaTile(64, 64, 2, 2, stages=4))
 GENERAL = (Tile(128, 128), Tile(64, 64))
@@ -133,12 +141,6 @@ def _forced(tiles: Sequence[T], target: Target) -> T | None:
     return tile if wanted else None
 
 
-def _splits(most: int, target: Target) -> range:
-    """The numbers of parts to choose from."""
-    forced = target.tuning.get("splits")
-    return range(1, most + 1) if forced is None else range(forced, min(forced, most) + 1)
-
-
 def _unsplittable(target: Target) -> ValueError:
     return ValueError(
         f"linear cannot be forced to splits={target.tuning['splits']}; the tile must allow it, "
@@ -161,17 +163,18 @@ def hopper_tiles(call: Matrices) -> list[HopperTile]:
 def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     tiles, gpu = hopper_tiles(call), target.card
     forced = _forced(tiles, target)
-    fitting = [forced] if forced else [t for t in tiles if t.cluster <= target.largest_cluster]
+    fitting = [t for t in tiles if t.cluster <= target.largest_cluster]
+    fitting = [forced] if forced else [t for t in fitting if t.is_worth_a_kernel(call)]
 
-    def most(tile: HopperTile) -> int:
-        slots = gpu.multiprocessors // tile.cluster
-        able = tile.splits and not call.normalizes
-        return Schedule.most_splits(tile.count(call), slots, call.steps * able)
-
-    choices = [(tile, splits) for tile in fitting for splits in _splits(most(tile), target)]
+    steps, wanted, choices = call.steps, target.tuning.get("splits"), []
+    for each in fitting:
+        cost, length = each.cost(call, gpu.multiprocessors), steps * can_split(call, each)
+        counts = [wanted] if wanted else {1, cost.best_splits(length)}
+        most = Schedule.most_splits(cost.tiles, cost.slots, length)
+        choices += [(cost.microseconds(steps, n), each, n) for n in counts if n <= most]
     if not choices:
         raise _unsplittable(target)
-    tile, splits = min(choices, key=lambda c: c[0].microseconds(call, gpu.multiprocessors, c[1]))
+    _, tile, splits = min(choices, key=lambda choice: choice[0])
     if call["y"].itemsize != 2 or call.pitch("y") is None or call.n % 8:  # see store_box
         tile = replace(tile, buffers=0, held=0)
     if call.gated:
@@ -185,15 +188,16 @@ def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target)
     """For the regimes with a block for each item: split k while the GPU has room for the parts."""
     count = tile.count(call)
     able = can_split(call, tile) and count < slots
-    allowed = _splits(Schedule.most_splits(count, slots, steps * able), target)
-    if not allowed:
+    most, wanted = Schedule.most_splits(count, slots, steps * able), target.tuning.get("splits")
+    if wanted and wanted > most:
         raise _unsplittable(target)
     # A part costs the block that sums them about as much as a step.
-    return Schedule.of(count, slots, min(allowed, key=lambda n: steps / n + n + 4 * (n > 1)))
+    return Schedule.of(count, slots, wanted or (min(math.isqrt(steps), most) if steps >= 16 else 1))
 
 
 def can_split(call: Matrices, tile: Tile) -> bool:
-    return tile.rows * tile.columns <= 128 * 128 and not call.normalizes
+    roomy = tile.splits if isinstance(tile, HopperTile) else tile.rows * tile.columns <= 128 * 128
+    return roomy and not call.normalizes
 
 
 def _largest_that_fills(tiles: Sequence[T], call: Matrices, blocks: float) -> T:
@@ -214,10 +218,7 @@ def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
     choices = FEW_ROWS_TILES if on_cores else {8: FEW_ROWS_TILES[8]}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
-    fills = (
-        math.prod(call.batches) * call.weight_rows // large.columns
-        >= 3 * target.card.multiprocessors
-    )
+    fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
     every = [each for pair in choices.values() for each in pair]
     return _forced(every, target) or (large if fills else small)
 
