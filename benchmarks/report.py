@@ -1,4 +1,4 @@
-"""Turn the records into the tables and plots of docs/speed.md and models.md. It needs no GPU."""
+"""Turn the records into the tables and plots of the docs. It needs no GPU."""
 
 import json
 import statistics
@@ -184,5 +184,8 @@ def write_models(source: Path) -> None:
 
 
 if __name__ == "__main__":
+    from .sweep import report as sweep
+
+    sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")

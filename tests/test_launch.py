@@ -45,12 +45,19 @@ def test_new_row_counts_load_nothing(driver):
     assert len(driver.log("load")) == 1
 
 
-def test_the_plan_cache_is_bounded(driver):
-    call.MAX_PLANS = 4
-    x = ck.empty((16, 8))
-    for rows in (1, 2, 3, 4, 1, 5, 5, 1):
-        ck.rms_norm(x[:rows])
-    assert len(driver.log("plan")) == 6
+def test_the_plan_cache_is_bounded_and_has_no_cliff(driver):
+    call.MAX_PLANS = 32
+    x = ck.empty((64, 8))
+
+    def plans_made(counts, laps):
+        before = len(driver.log("plan"))
+        for rows in [*range(1, counts + 1)] * laps:
+            ck.rms_norm(x[:rows])
+        return len(driver.log("plan")) - before
+
+    assert plans_made(32, 2) == 32
+    assert 9 < plans_made(33, 10) < 40  # evicting the oldest would make 298
+    assert plans_made(64, 2) >= 2 * 32 - 1
 
 
 def test_empty_input_launches_nothing(driver):

@@ -14,6 +14,7 @@ from support.projects import command, run
 
 import cuda_kernels as ck
 from cuda_kernels import author
+from cuda_kernels.author import building
 
 STORED = Path(__file__).with_name("stored")
 WHEEL = STORED / "unit_rows-0.1.0-cp311-abi3-linux_x86_64.whl"
@@ -117,13 +118,21 @@ def test_a_project_of_format_1(installed):
 
 
 @pytest.mark.one_major
-def test_a_workload_of_built_in_ops_packs_todays_kernels(tmp_path):
-    from cuda_kernels.build import workload
+def test_a_project_of_format_2(tmp_path):
+    with zipfile.ZipFile(STORED / "2.project.zip") as archive:
+        archive.extractall(tmp_path)
+    op = ck.load(tmp_path / "unit_rows").unit_rows
+    assert np.allclose(op(np.float32([3, 4])), [0.6, 0.8])
+    with ck.force(like="sm_90a"):
+        assert ck.explain(op, np.ones((2, 4096), "float32")).regime == "block"
 
+
+@pytest.mark.one_major
+def test_a_workload_of_built_in_ops_packs_todays_kernels(tmp_path):
     x = np.ones((300, 576), "float16")
     with ck.force(like="sm_90a"):
         wanted = ck.explain(ck.rms_norm, x).unit
-    jobs = [job for job in workload.read(STORED / "1.ops.workload") if job[1] == "sm_90a"]
+    jobs = building.recorded([STORED / "1.ops.workload"], ["sm_90a"])
     assert jobs[0][0].key("sm_90a", "any") == wanted.key("sm_90a", "any")
     command(
         "build",

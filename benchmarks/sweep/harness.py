@@ -48,7 +48,7 @@ def rotation(make: Callable[[Arrays], Any]) -> list[Any]:
 
 
 def copy_of(moved: int, beside: Any) -> Any:
-    """Read and write this many bytes in all, from where an array starts, so that copies rotate too."""
+    """Move this many bytes in all, from where an array starts, so that copies rotate too."""
     own = slice(beside.storage_offset(), beside.storage_offset() + moved // 4)
     return torch.neg(_pool(beside.dtype, False)[own], out=_pool(beside.dtype, True)[own])
 
@@ -59,7 +59,7 @@ def _stream() -> Any:
 
 
 class Recording:
-    """Unlike `torch.cuda.graph`, this does not collect garbage and empty torch's cache each time."""
+    """Unlike `torch.cuda.graph`, this does not collect garbage and empty torch's cache."""
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.graph = torch.cuda.CUDAGraph()

@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..record import RESULTS, ROOT
+from ..record import ROOT
 from ..report import publish, table
 
 PAGE = ROOT / "docs/shapes.md"
@@ -82,7 +82,3 @@ def write(source: Path) -> None:
     plot(data["families"], PAGE.with_suffix(".png"))
     picture = "![The distribution for each family](shapes.png)\n"
     publish(PAGE, data, [summary(data["families"]), picture, worst(data["families"])])
-
-
-if __name__ == "__main__":
-    write(RESULTS / "sweep.json")

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from .. import __version__
+from .. import __version__, runtime
 from ..build import helper, pack, workload
 from ..build.helper import Job
 from ..core.errors import CompileError
@@ -49,9 +49,10 @@ def _variants(subject: Subject, archs: Sequence[str]) -> Iterator[Job]:
 
 
 def recorded(workloads: Iterable[Path], archs: Sequence[str]) -> list[Job]:
-    jobs = []
+    jobs, contracts = [], runtime.generated("contracts").CONTRACTS
+    structs = [each.struct for each in contracts.values()]
     for path in workloads:
-        found = [job for job in workload.read(path) if job[1] in archs]
+        found = [job for job in workload.read(path, structs) if job[1] in archs]
         if not found:
             raise ValueError(f"{path} has no kernel for {', '.join(archs)}")
         jobs += found

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.formats import Format, read_text
+from ..core.params import Struct
 from ..core.units import Unit, read_source
 
 
@@ -37,16 +38,18 @@ def note(path: Path, unit: Unit, archs: Sequence[str]) -> None:
     _noted.update((path, unit, arch) for arch in new)
 
 
-def _current(line: Line) -> str:
-    """A file of ours is taken as it now is, with the proof of its layout that followed it."""
+def _current(line: Line, structs: Sequence[Struct]) -> str:
+    """A file of ours is taken as it now is, and so is the proof of its layout that follows it."""
     if line.own or (source := read_source(line.name)) is None:
         return line.text
-    proof = re.search(r"(^static_assert\(.*\n)*\Z", line.text, re.MULTILINE)
-    return f"{source}\n{proof[0] if proof else ''}"
+    proof = re.findall(r"(?:^static_assert\(.*\n)*\Z", line.text, re.MULTILINE)[0]
+    known = (each for each in structs if proof.startswith(f"static_assert(sizeof({each.name})"))
+    return f"{source}\n{next((each.proof() for each in known), '')}"
 
 
-def read(path: Path) -> Iterator[tuple[Unit, str]]:
+def read(path: Path, structs: Sequence[Struct] = ()) -> Iterator[tuple[Unit, str]]:
+    """`structs` are the parameters of the built-in ops."""
     for text in filter(str.strip, read_text(path, FORMAT.limit).splitlines()):
         line = FORMAT.parse(path, text)
-        unit = Unit(line.name, _current(line), line.kernels, own=tuple(line.own.items()))
+        unit = Unit(line.name, _current(line, structs), line.kernels, own=tuple(line.own.items()))
         yield from ((unit, arch) for arch in line.archs)

@@ -66,7 +66,8 @@ def fillings(spec: Launch, call: Call, workspaces: Sequence[Workspace]) -> list[
     """The offset of each field that a call fills in, with the name of what goes there."""
     contract = call.contract
     offsets = {each.name: each.offset for each in (spec.struct or contract.struct).fields}
-    passed = (*contract.operands, *(each for each in contract.scalars if not each.is_option))
-    names = [each.name for each in (*(() if spec.struct else passed), *workspaces)]
+    passed = [each.name for each in contract.operands]
+    passed += [each.name for each in contract.scalars if not each.is_option]
+    names = [each.name for each in workspaces] + ([] if spec.struct else passed)
     sources = {name: name for name in names if name in offsets} | dict(spec.sources)
     return [(offsets[field], name) for field, name in sources.items()]

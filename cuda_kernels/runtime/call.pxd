@@ -28,9 +28,12 @@ cdef class Op:
     cdef unsigned changed, generators  # likewise, as in `Operation`
     cdef char kinds[MAX_SCALARS]  # r: real, i: integer, o: an option, which plans depend on
     cdef dict plans
+    cdef list keys  # of the plans
+    cdef unsigned long long evictions
     cdef PyObject *recent[RECENT_PLANS]  # borrowed from `plans`, by a hash of the key
 
     cdef int setup(self) except -1
     cdef list values(self, Scalar *scalars)
     cdef object find(self, Call *call, object asked)
+    cdef int keep(self, tuple key) except -1
     cdef object run(self, PyObject **inputs, Scalar *scalars, object out, object stream)

@@ -28,7 +28,8 @@ from .workspaces cimport queue_with_workspaces
 cdef enum:
     KEY_WORDS = MAX_OPERANDS * (1 + 2 * MAX_DIMS) + MAX_SCALARS + 1
 
-MAX_PLANS = 1024  # for each op
+cdef uint64_t MIXER = 0x9E3779B97F4A7C15ULL
+MAX_PLANS = 4096  # for each op
 finders = {}  # for each module of wrappers, what finds an op by its name; see dispatch/registry.py
 
 # What `explain`, `force` or `fuse` asks of the calls inside it. It is read only while one is on.
@@ -99,7 +100,7 @@ cdef class Op:
 
     def __init__(self, operation):
         self.operation = operation
-        self.plans = {}
+        self.plans, self.keys = {}, []
 
     cdef int setup(self) except -1:
         global results, DeviceArray
@@ -132,7 +133,7 @@ cdef class Op:
         cdef uint64_t mixed = 0
         cdef Py_ssize_t index, count = write_key(self, call, words)
         for index in range(count):
-            mixed = (mixed + words[index]) * 0x9E3779B97F4A7C15ULL
+            mixed = (mixed + words[index]) * MIXER
         cdef PyObject **recent = self.recent + (mixed >> 32) % RECENT_PLANS
         if asked is None and recent[0] != NULL and (<Prepared>recent[0]).key_size == 8 * count:
             if memcmp((<Prepared>recent[0]).key_data, words, 8 * count) == 0:
@@ -142,13 +143,23 @@ cdef class Op:
         plan = self.plans.get((key, asked))
         if plan is None:
             plan = Prepared(self.operation.prepare(*described(self, call), asked), key)
-            if len(self.plans) >= MAX_PLANS:
-                memset(self.recent, 0, sizeof(self.recent))
-                self.plans.pop(next(iter(self.plans)), None)
-            self.plans.setdefault((key, asked), plan)
+            if self.plans.setdefault((key, asked), plan) is plan:
+                self.keep((key, asked))
         elif asked is None:
             recent[0] = <PyObject *>plan
         return plan
+
+    cdef int keep(self, tuple key) except -1:
+        """Evict at random. By age, a cycle of one plan too many would lose each before its turn."""
+        if len(self.keys) < MAX_PLANS:
+            self.keys.append(key)
+            return 0
+        self.evictions += 1
+        cdef Py_ssize_t index = (self.evictions * MIXER >> 32) % len(self.keys)
+        key, self.keys[index] = self.keys[index], key
+        evicted = self.plans.pop(key, None)  # alive until no borrowed pointer to it is left
+        memset(self.recent, 0, sizeof(self.recent))
+        return evicted is not None
 
     cdef object run(self, PyObject **inputs, Scalar *scalars, object out, object stream):
         cdef PyObject *views[MAX_OPERANDS]

@@ -1,72 +1,73 @@
 """What a tile and a split of k cost on Hopper, from the waves that they make and the bytes moved.
 
-The constants are a least-squares fit to the times of some 20 choices on each of 274 shapes of the
-sweep, on an H100. Rates are for one SM, so that the model carries over to other numbers of them.
+The constants are a least-squares fit to the times of up to 18 choices on each of 274 shapes of the
+sweep, on an H100. All rates but the memory's are for one SM, so other numbers of SMs need no refit.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .matrices import Matrices
 from .schedules import Schedule
 
-# Microseconds. A line is 128 bytes, and `results` count in tiles of 128 x 256.
+# Microseconds. A line is 128 bytes, and results count in tiles of 128 x 256.
 LAUNCH = 2.86
-MEMORY_LINE = 4.36e-5  # for the whole GPU
+MEMORY_LINE = 4.36e-5
 L2_LINE = 1.31e-3  # with every SM loading
 SM_LINE = 6.2e-4
-TILE_END, LAST_END = 1.44, 1.53  # for each of the results
+TILE_END, LAST_END = 1.44, 1.53
 SPLIT, SPLIT_RESULTS, PART, PART_RESULTS = 0.92, 2.75, 0.23, 0.83
 POWER = 0.07  # the share of a step that an otherwise idle GPU saves, through its higher clock
-UNSHARED = 0.1  # what a long run loses without multicast, as a share of its steps
+UNSHARED = 0.1  # the share that a long run loses without multicast
 
 
-def _slowest(*times: float) -> float:
-    """Limits that are near each other are not hidden entirely."""
-    return float(sum(each**4 for each in times) ** 0.25)
-
-
-@dataclass(frozen=True)
-class Cost:
-    """For one tile on one call."""
-
-    call: Matrices
+class Shape(NamedTuple):
     rows: int
     columns: int
     down: int
     across: int
     step: float  # the tensor cores' time for a line of k
-    tiles: int
-    multiprocessors: int
 
-    @property
-    def slots(self) -> int:
-        return max(self.multiprocessors // (self.down * self.across), 1)
 
-    def _step(self, busy: float) -> float:
-        """With this share of the SMs at work."""
-        rows = min(self.rows, self.call.m)
-        from_l2 = busy * L2_LINE * (rows / self.across + self.columns / self.down)
-        return _slowest(
-            self.step * (1 - POWER * (1 - busy)), from_l2, SM_LINE * (rows + self.columns)
-        )
+class Costs:
+    """For one call. Limits of about one size do not hide entirely, so they add as a 4-norm."""
 
-    def _results(self) -> float:
-        return min(self.rows, self.call.m + -self.call.m % 16) * self.columns / 32768
+    def __init__(self, call: Matrices, multiprocessors: int) -> None:
+        self.m, self.steps, self.multiprocessors = call.m, call.steps, multiprocessors
+        lines = call.count * (call.m + call.weight_rows / (1 + call.upcasts)) * self.steps
+        self.memory = MEMORY_LINE * lines / (2 if call.terms[0] > 1 else 1)
+        # Where rows do not start at lines of the L2 cache, each load touches two.
+        pitches = (call.pitch(name) or call.column_pitch(name) or 0 for name in ("x", "weight"))
+        self.x_line, self.weight_line = (L2_LINE * (2 if each % 128 else 1) for each in pitches)
 
-    def best_splits(self, steps: int) -> int:
+    def slots(self, shape: Shape) -> int:
+        return max(self.multiprocessors // (shape.down * shape.across), 1)
+
+    def _results(self, shape: Shape) -> float:
+        return min(shape.rows, self.m + -self.m % 16) * shape.columns / 32768
+
+    def best_splits(self, shape: Shape, tiles: int) -> int:
         """Parts shorten the main loop, but one block must add them all."""
-        best = round((steps * self.step / (PART + PART_RESULTS * self._results())) ** 0.5)
-        return max(min(best, Schedule.most_splits(self.tiles, self.slots, steps)), 1)
+        best = round(
+            (self.steps * shape.step / (PART + PART_RESULTS * self._results(shape))) ** 0.5
+        )
+        return max(min(best, Schedule.most_splits(tiles, self.slots(shape), self.steps)), 1)
 
-    def microseconds(self, steps: int, splits: int) -> float:
-        call, (waves, rest) = self.call, divmod(self.tiles, self.slots)
-        alone = UNSHARED * (self.down * self.across == 1) * min(waves / 8, 1)
-        main = waves * steps * self._step(1) * (1 + alone)
-        main += bool(rest) * -(-steps // splits) * self._step(rest * splits / self.slots)
-        lines = call.count * (call.m + call.weight_rows / (1 + call.upcasts)) * steps
-        memory = MEMORY_LINE * lines / (2 if call.terms[0] > 1 else 1)
+    def microseconds(self, shape: Shape, tiles: int, splits: int) -> float:
+        rows, columns, down, across, step = shape
+        slots, loaded, results = self.slots(shape), min(rows, self.m), self._results(shape)
+        from_l2 = loaded * self.x_line / across + columns * self.weight_line / down
+        into_sm = SM_LINE * (loaded + columns)
+
+        def each_step(busy: float) -> float:
+            limits = (step * (1 - POWER * (1 - busy))) ** 4 + (busy * from_l2) ** 4 + into_sm**4
+            return float(limits**0.25)
+
+        waves, rest = divmod(tiles, slots)
+        alone = UNSHARED * (down * across == 1) * min(waves / 8, 1)
+        main = waves and waves * self.steps * each_step(1) * (1 + alone)
+        main += rest and -(-self.steps // splits) * each_step(rest * splits / slots)
         # Warpgroups that take turns hide each other's epilogues.
-        ends = (waves - (not rest)) * (self.rows > 64) * TILE_END * self.rows * self.columns / 32768
-        results = self._results()
+        ends = (waves - (not rest)) * (rows > 64) * TILE_END * rows * columns / 32768
         parts = SPLIT + SPLIT_RESULTS * results + (splits - 1) * (PART + PART_RESULTS * results)
-        return LAUNCH + _slowest(main, memory) + ends + LAST_END * results + (splits > 1) * parts
+        overheads = LAUNCH + ends + LAST_END * results + (splits > 1) * parts
+        return float((main**4 + self.memory**4) ** 0.25) + overheads

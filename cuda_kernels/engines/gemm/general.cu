@@ -50,7 +50,7 @@ class Fetcher {
 
 namespace ck::kernels {
 
-template <class P, int Size, bool Splits>
+template <class P, int Size, bool Splits = false>
 __global__ __launch_bounds__(linear::kGeneralThreads,
                              CK_SPILLED ? 1 : 2) void linear_general(const
                                                                      __grid_constant__ Linear p) {

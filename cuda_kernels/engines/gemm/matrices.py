@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -55,19 +56,19 @@ class Matrices:
     def __getitem__(self, name: str) -> Layout:
         return self.arrays[name].layout
 
-    @property
+    @cached_property
     def gated(self) -> bool:
         return self.activation in GATED
 
-    @property
+    @cached_property
     def weight_rows(self) -> int:
         return self.n << self.gated
 
-    @property
+    @cached_property
     def upcasts(self) -> bool:
         return self["weight"].itemsize < self["x"].itemsize
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.batches)
 
@@ -84,7 +85,7 @@ class Matrices:
     def suits_tensor_cores(self) -> bool:
         return self["weight"].dtype != "float32" or self.fast
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """Of a main loop that takes 128 bytes of each row of x at a time; see terms.cuh."""
         products = 6 if self.terms[0] > 1 else self.terms[1]
@@ -95,8 +96,8 @@ class Matrices:
         return bool(self.call.options["normalize"])
 
     def _row_axes(self, name: str) -> list[tuple[int, int]]:
-        layout, rows = self[name], slice(len(self.batches), -1)
-        return replace(layout, shape=layout.shape[rows], strides=layout.strides[rows]).axes
+        axes = [*zip(self[name].shape, self[name].strides, strict=True)]
+        return [axis for axis in axes[len(self.batches) : -1] if axis[0] != 1]
 
     def _in_boxes(self, name: str, length: int, pitch: int) -> int | None:
         """Return `pitch`, if TMA can take the array as lines of `length` bytes that far apart."""

@@ -76,7 +76,8 @@ class Filler {
 
 namespace ck::kernels {
 
-template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages, bool Splits>
+template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages,
+          bool Splits = false>
 __global__ __launch_bounds__(32 * WarpsDown *
                              WarpsAcross) void linear_mma(const __grid_constant__ Linear p) {
   using namespace linear;

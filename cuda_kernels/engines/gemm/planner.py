@@ -49,7 +49,7 @@ def _tensor_map(call: Matrices, role: str, box: tuple[int, int]) -> TensorMap:
         axes, box = [(call.k, layout.strides[-1])], (64, 64)
         layout = replace(layout, shape=(rows,))
     if count:  # always two such axes, of which a broadcast one has size 1
-        batches = [*zip(call.batches, call[name].strides, strict=False)][::-1] + [(1, 0)]
+        batches = [(1, 0), *zip(call.batches, call[name].strides, strict=False)][::-1]
         axes += [(size, stride) if stride else (1, 16) for size, stride in batches[:2]]
     return tensor_map(f"{role}_map", name, layout, axes, box + (1, 1) * bool(count))
 

@@ -58,6 +58,8 @@ def _launch(call: Matrices, name: str, terms: int, copy: Layout) -> Launch:
 
 def repack(call: Matrices, copies: Mapping[str, int]) -> tuple[Matrices, Steps]:
     """Return the call as it is on the copies, and the steps that make them."""
+    if not copies:
+        return call, []
     arrays, steps = dict(call.arrays), list[Launch | Workspace]()
     for name, terms in copies.items():
         copy = _copy(call, name, terms)

@@ -7,13 +7,13 @@ Only these tiles are ever compiled, whatever the number of rows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from ...core.plan import Target
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
-from .costs import Cost
+from .costs import Costs, Shape
 from .matrices import Matrices
 from .schedules import Schedule
 
@@ -69,12 +69,12 @@ class HopperTile(Tile):
         """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
         return self.rows * self.down < 2 * max(call.m, 64) and (self.columns != 112 or call.m <= 64)
 
-    def cost(self, call: Matrices, multiprocessors: int) -> Cost:
-        shape = self.rows, self.columns, self.down, self.across
-        return Cost(call, *shape, self.step, self.count(call), multiprocessors)
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape(self.rows, self.columns, self.down, self.across, self.step)
 
     def microseconds(self, call: Matrices, multiprocessors: int) -> float:
-        return self.cost(call, multiprocessors).microseconds(call.steps, 1)
+        return Costs(call, multiprocessors).microseconds(self.shape, self.count(call), 1)
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class FewRowsTile(Tile):
 
 _short = partial(HopperTile, 64, buffers=1)
 HOPPER = (
-    HopperTile(256, 192, 0.935, across=2, buffers=3, splits=False),
-    HopperTile(256, 176, 0.87, across=2, buffers=3, splits=False),
+    HopperTile(256, 192, 0.91, across=2, buffers=3, splits=False),
+    HopperTile(256, 176, 0.86, across=2, buffers=3, splits=False),
     HopperTile(128, 256, 0.6, down=2, held=2),
     HopperTile(128, 192, 0.423),
     HopperTile(128, 128, 0.294),
@@ -166,12 +166,14 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     fitting = [t for t in tiles if t.cluster <= target.largest_cluster]
     fitting = [forced] if forced else [t for t in fitting if t.is_worth_a_kernel(call)]
 
-    steps, wanted, choices = call.steps, target.tuning.get("splits"), []
+    costs, wanted, choices = Costs(call, gpu.multiprocessors), target.tuning.get("splits"), []
     for each in fitting:
-        cost, length = each.cost(call, gpu.multiprocessors), steps * can_split(call, each)
-        counts = [wanted] if wanted else {1, cost.best_splits(length)}
-        most = Schedule.most_splits(cost.tiles, cost.slots, length)
-        choices += [(cost.microseconds(steps, n), each, n) for n in counts if n <= most]
+        shape, count, able = each.shape, each.count(call), can_split(call, each)
+        counts = {1, costs.best_splits(shape, count) if able else 1}
+        if wanted:
+            most = Schedule.most_splits(count, costs.slots(shape), costs.steps * able)
+            counts = {wanted} if wanted <= most else set()
+        choices += [(costs.microseconds(shape, count, n), each, n) for n in counts]
     if not choices:
         raise _unsplittable(target)
     _, tile, splits = min(choices, key=lambda choice: choice[0])
