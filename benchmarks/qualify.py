@@ -16,7 +16,7 @@ from . import record
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", "-ra"]
 TESTS = ("tests/gpu", "tests/test_released.py")
-STEPS = ("tests", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
+STEPS = ("tests", "alone", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
 Command = list[str]
@@ -36,7 +36,9 @@ def run(command: Command, seconds: int) -> subprocess.CompletedProcess[str]:
 def commands(step: str, seconds: int) -> list[Command]:
     """A step's commands, which run side by side."""
     if step == "tests":
-        return [[*PYTEST, "-n", "auto", "--dist=worksteal", "-m", "gpu", *TESTS]]
+        return [[*PYTEST, "-n", "auto", "--dist=worksteal", "-m", "gpu and not alone", *TESTS]]
+    if step == "alone":
+        return [[*PYTEST, "-m", "alone", "tests/gpu"]]
     if step == "pipelines":
         workers = ["-n", "auto", "--maxprocesses", "12", "--maxschedchunk=1"]
         return [[*PYTEST, *workers, "-raP", "-m", "gpu", "tests/pipelines"]]

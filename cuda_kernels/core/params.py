@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 
@@ -20,8 +21,12 @@ class Struct:
     size: int
     fields: tuple[Field, ...]
 
+    @cached_property
+    def _by_name(self) -> dict[str, Field]:
+        return {field.name: field for field in self.fields}
+
     def field(self, name: str) -> Field:
-        return {field.name: field for field in self.fields}[name]
+        return self._by_name[name]
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """Lay out `values`: numbers, lists for arrays, mappings for structs. The rest is zero."""
@@ -45,6 +50,10 @@ class Struct:
 
     def proof(self) -> str:
         """Write assertions that fail to compile unless device code has this layout."""
+        return self._proof
+
+    @cached_property
+    def _proof(self) -> str:
         return "".join(dict.fromkeys(self._assertions()))
 
     def _assertions(self) -> Iterator[str]:

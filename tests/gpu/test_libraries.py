@@ -13,19 +13,6 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this torch is built without CUDA")
-    return module
-
-
-@pytest.fixture
 def numba():
     return pytest.importorskip("numba.cuda")
 

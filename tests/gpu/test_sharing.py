@@ -18,20 +18,6 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this torch is built without CUDA")
-    module.cuda.init()
-    return module
-
-
-@pytest.fixture
 def folder(tmp_path):
     pytest.importorskip("clang")
     return two_passes(tmp_path)
@@ -184,6 +170,7 @@ def test_numba_takes_our_stream():
     assert (y.copy_to_host() == 3).all() and type(stream) is ck.Stream
 
 
+@pytest.mark.alone
 def test_a_failed_allocation_keeps_nothing():
     from cuda.bindings import driver
 

@@ -9,7 +9,7 @@ from .heads import Heads
 
 MOST_SPLITS = 128  # that merge.cu takes
 LARGEST_PARTS = 64 << 20  # bytes
-# Costs in microseconds, fitted on an H100.
+# Rough costs in microseconds, on an H100.
 TILE = 2.0  # to start and to end one
 MERGE, MERGED_BYTE, MERGED_PART = 2.5, 1e-6, 0.06
 

@@ -105,7 +105,7 @@ def packing(call: Heads) -> int:
 
 
 def _microseconds(call: Heads, tile: HopperTile, multiprocessors: int) -> float:
-    """Fitted on an H100, with heads of 64."""
+    """A rough fit on an H100, with heads of 64."""
     waves = -(-tile.busy(call) // multiprocessors)
     steps = -(-call.seen // tile.keys) / (1 + (call.causal and call.queries > call.seen / 2))
     return waves * (0.7 + 0.5 * tile.groups + max(steps, 1) * tile.step(call))

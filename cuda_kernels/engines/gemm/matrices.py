@@ -107,11 +107,19 @@ class Matrices:
         aligned = all(each % 16 == 0 and 0 <= each < 1 << 40 for each in strides)
         return pitch if even and aligned and length <= pitch and len(self.batches) <= 2 else None
 
+    @cached_property
+    def _pitches(self) -> dict[str, int | None]:
+        found: dict[str, int | None] = dict.fromkeys(self.arrays)
+        for name in (name for name, array in self.arrays.items() if array.is_dense):
+            length, axes = self[name].shape[-1] * self[name].itemsize, self._row_axes(name)
+            found[name] = self._in_boxes(
+                name, length, axes[-1][1] if axes else length + -length % 16
+            )
+        return found
+
     def pitch(self, name: str) -> int | None:
         """The bytes between rows, if TMA can take the array as K-major matrices."""
-        length, axes = self[name].shape[-1] * self[name].itemsize, self._row_axes(name)
-        pitch = axes[-1][1] if axes else length + -length % 16
-        return self._in_boxes(name, length, pitch) if self.arrays[name].is_dense else None
+        return self._pitches[name]
 
     def column_pitch(self, name: str) -> int | None:
         """The bytes between columns, if TMA can take the array as M- or N-major matrices."""

@@ -181,12 +181,9 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
 
 def _repays_its_terms(call: Matrices, gpu: Card) -> bool:
     """Splitting float32 into terms takes a pass over the operands, and a launch or two."""
+    least, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
     size = call.count * call.m * call.weight_rows * call.k
-    if call.suits_tensor_cores:
-        return True
-    return (
-        size > 5e7 and call.m > 8 if call["x"].dtype == "bfloat16" else size > 2e8 and call.m > 64
-    )
+    return call.suits_tensor_cores or (size > least and call.m > rows)
 
 
 # In order of preference.

@@ -107,7 +107,6 @@ HOPPER = (
     HopperTile(128, 128, 0.294),
     HopperTile(128, 64, 0.174),
     *(_short(64, 0.108), _short(32, 0.113), _short(112, 0.136), _short(128, 0.145)),
-    _short(256, 0.299),
 )
 # These need room for a second set of accumulators, or for weights before they are upcast.
 HOPPER_TIGHT = (
