@@ -1,12 +1,14 @@
 """One contender of `benchmarks.models`, in a process that imports only what its user would.
 
-It prints a line when it is ready, waits for one, prints its milliseconds, and waits again.
+It prints a line when it is ready, waits for one, prints its milliseconds by default and like for
+like, and waits again.
 """
 
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,15 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 PROMPT = list(range(1000, 1040))
 BURST, BURSTS = 8, 16  # tokens are fetched in bursts, as the example does
 STEPS = 5  # of the video transformer, one after another
+REST = 0.5  # seconds before each way of timing, so that neither meets the other's heat
 Timed = Callable[[], float]
+Block = Callable[[], AbstractContextManager[None]]  # within which a contender is like for like
+
+
+def without_pdl() -> AbstractContextManager[None]:
+    from cuda_kernels import force
+
+    return force(overlap=0)
 
 
 def our_tokens(folder: str) -> Callable[[int], Iterator[Any]]:
@@ -60,7 +70,7 @@ def per_token(tokens: Callable[[int], Iterator[Any]], bursts: int) -> float:
     return (times[-1] - times[BURST]) / (BURST * (bursts - 1))
 
 
-def video_step(name: str) -> Timed:
+def video_step(name: str) -> tuple[Timed, Block]:
     from video_step import RandomWeights, scene
 
     source = RandomWeights("2b")
@@ -72,11 +82,13 @@ def video_step(name: str) -> Timed:
 
         model: Any = Transformer(source, True, name.removeprefix("ours, "))
         args, kwargs = [model.put(given.pop("latents")), model.inputs(**given)], {}
+        alike: Block = without_pdl
     else:
         from torch.cuda import synchronize  # type: ignore[no-redef]
 
         model = video.upstream(source, "cuda", "bfloat16")
         args, kwargs = [], video.arguments(given, "cuda", "bfloat16")
+        alike = video.precomputed(model, kwargs)
         if name == "torch.compile":
             model.compile_repeated_blocks(fullgraph=True)
             model.rope.compile(fullgraph=True)
@@ -88,12 +100,18 @@ def video_step(name: str) -> Timed:
         synchronize()
         return (time.perf_counter() - start) / STEPS
 
-    return timed
+    return timed, alike
+
+
+def milliseconds(timed: Timed) -> float:
+    time.sleep(REST)
+    return 1000 * statistics.median(timed() for _ in range(3))
 
 
 def main(work: str, name: str, folder: str) -> None:
+    alike: Block | None = without_pdl if name == "ours" else None
     if work == "video":
-        timed = video_step(name)
+        timed, alike = video_step(name)
     else:
         compiled = name == "torch.compile"
         tokens = our_tokens(folder) if name == "ours" else torch_tokens(folder, compiled)
@@ -105,9 +123,16 @@ def main(work: str, name: str, folder: str) -> None:
             return per_token(tokens, 3 if name == "torch eager" else BURSTS)
 
     timed(), timed()
+    if alike:
+        with alike():
+            timed()
     print("ready", flush=True)
     input()
-    print(1000 * statistics.median(timed() for _ in range(3)), flush=True)
+    usual = like_for_like = milliseconds(timed)
+    if alike:
+        with alike():
+            like_for_like = milliseconds(timed)
+    print(usual, like_for_like, flush=True)
     sys.stdin.read()
 
 

@@ -61,11 +61,13 @@ def race(folder: str) -> dict[str, list[dict[str, object]]]:
             answer(process)
         for (work, name), process in processes.items():
             print(file=process.stdin, flush=True)
-            milliseconds, before = float(answer(process)), memory_in_use()
+            times, before = answer(process).split(), memory_in_use()
             process.kill()
             process.wait()
+            usual, alike = (round(float(each), 3) for each in times)
             # Neither side's pool gives memory back, so what the exit frees is the peak.
-            figures = {"milliseconds": round(milliseconds, 3), "MiB": before - memory_in_use()}
+            peak = before - memory_in_use()
+            figures = {"milliseconds": usual, "like for like": alike, "MiB": peak}
             results[work].append({"name": name, **figures, "target": CONTENDERS[work][name]})
             print(work, results[work][-1], flush=True)
     return results

@@ -12,7 +12,9 @@ from .record import RESULTS, ROOT
 
 PAGE = ROOT / "docs/speed.md"
 MARK = "<!-- `python -m benchmarks.report` writes all below this line. -->\n"
-TIMES = ("copy", "ours", "ours, no PDL")
+ALIKE = "ours, no PDL"  # as the peers run
+OURS = (ALIKE, "ours")
+TIMES = ("copy", *OURS)
 WORKS = {"text": "SmolLM2-135M, one token", "video": "LTX-Video 2B, one step"}
 COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
 
@@ -27,35 +29,38 @@ def kernel_table(kernels: list[dict[str, Any]], title: str, columns: Iterable[st
         (
             each["name"],
             *(f"{each['times'][column]:.2f}" for column in columns),
-            f"**{each['times']['ours'] / each['times']['copy']:.3f}**",
+            f"**{each['times'][ALIKE] / each['times']['copy']:.3f}**",
+            f"{each['times']['ours'] / each['times']['copy']:.3f}",
             f"{each['target']:.2f}" if each["target"] else "",
         )
         for each in kernels
     )
-    return table((title, *columns, "ours / copy", "goal"), rows)
+    return table((title, *columns, "ours / copy, no PDL", "with PDL", "its goal"), rows)
 
 
 def peer_table(products: list[dict[str, Any]], title: str) -> str:
-    columns = ("peer", "ours", "ours, no PDL")
+    columns = ("peer", *OURS)
     rows = (
         (
             each["name"],
             each["peer"],
             *(f"{each['times'][column]:.1f}" for column in columns),
             f"{each['operations'] / each['times']['ours'] / 1e6:.0f}",
-            f"**{each['times']['peer'] / each['times']['ours']:.3f}**",
+            f"**{each['times']['peer'] / each['times'][ALIKE]:.3f}**",
+            f"{each['times']['peer'] / each['times']['ours']:.3f}",
             f"{each['target']:.2f}" if each["target"] else "",
         )
         for each in products
     )
-    header = (title, "against", *columns, "our TFLOP/s", "peer / ours", "goal")
-    return table(header, rows)
+    ratios = ("peer / ours, no PDL", "with PDL", "its goal")
+    return table((title, "against", *columns, "our TFLOP/s", *ratios), rows)
 
 
 def plot_kernels(kernels: list[dict[str, Any]], path: Path) -> None:
     figure = Figure((8, 1 + 0.42 * len(kernels)), layout="constrained")
     axes, limit = figure.subplots(), 4.0
-    for shift, (name, colour) in enumerate(COLOURS.items()):
+    for shift, (contender, colour) in enumerate(COLOURS.items()):
+        name = ALIKE if contender == "ours" else contender
         ratios = [each["times"][name] / each["times"]["copy"] for each in kernels]
         places = [index + 0.28 * (shift - 1) for index in range(len(kernels))]
         bars = axes.barh(places, [min(r, limit) for r in ratios], 0.27, color=colour, label=name)
@@ -142,27 +147,36 @@ def write(source: Path) -> None:
 
 
 def model_table(contenders: list[dict[str, Any]], title: str) -> str:
-    peer = next(each["milliseconds"] for each in contenders if each["name"] == "torch.compile")
+    peer = next(each for each in contenders if each["name"] == "torch.compile")
     rows = (
         (
             each["name"],
+            f"{each['like for like']:.3g}",
+            f"**{peer['like for like'] / each['like for like']:.2f}**",
             f"{each['milliseconds']:.3g}",
-            f"**{peer / each['milliseconds']:.2f}**",
+            f"{peer['milliseconds'] / each['milliseconds']:.2f}",
             f"{each['target']:.1f}" if each["target"] else "",
             str(each["MiB"]),
         )
         for each in contenders
     )
-    return table((title, "ms", "speed over torch.compile", "goal", "peak MiB"), rows)
+    header = (
+        "ms, like for like",
+        "speed over torch.compile",
+        "ms, by default",
+        "speed",
+        "its goal",
+    )
+    return table((title, *header, "peak MiB"), rows)
 
 
 def plot_models(data: dict[str, Any], path: Path) -> None:
     figure = Figure((8, 2.4), layout="constrained")
     for axes, (work, title) in zip(figure.subplots(1, 2), WORKS.items(), strict=True):
-        names, times = ([each[key] for each in data[work]] for key in ("name", "milliseconds"))
+        names, times = ([each[key] for each in data[work]] for key in ("name", "like for like"))
         bars = axes.barh(names, times, color=[COLOURS[name.split(",")[0]] for name in names])
         axes.bar_label(bars, [f"{each:.3g}" for each in times], padding=2, fontsize=8)
-        axes.set(xlabel="milliseconds", xlim=(0, 1.15 * max(times)))
+        axes.set(xlabel="milliseconds, like for like", xlim=(0, 1.15 * max(times)))
         axes.set_title(title, fontsize=10)
         axes.invert_yaxis()
     figure.savefig(path, dpi=110)

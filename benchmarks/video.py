@@ -1,6 +1,7 @@
 """diffusers' LTX-Video transformer with the example's weights and scenes, to check and to race."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,31 @@ def arguments(scene: Mapping[str, Any], device: str, dtype: str = "float32") -> 
         "video_coords": tensor(scene["places"], device).T.expand(2, -1, -1),
         "return_dict": False,
     }
+
+
+def precomputed(model: Any, given: Mapping[str, Any]) -> Callable[[], AbstractContextManager[None]]:
+    """Return a block within which the model has its RoPE tables and sinusoids, as ours does."""
+    import torch
+
+    def constant(value: Any) -> Any:
+        module = torch.nn.Module()
+        module.forward = lambda *_: value
+        return module
+
+    times = model.time_embed.emb
+    tables = model.rope.forward(given["hidden_states"], video_coords=given["video_coords"])
+    ready = constant(tables), constant(times.time_proj(given["timestep"].flatten()))
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        usual = model.rope, times.time_proj
+        model.rope, times.time_proj = ready
+        try:
+            yield
+        finally:
+            model.rope, times.time_proj = usual
+
+    return block
 
 
 def distance(got: Any, wanted: Any) -> float:

@@ -45,6 +45,16 @@ def test_2b(torch, on_gpu):
     compare(torch, on_gpu, "2b", list(BOUNDS)[1:], (7, 16, 24), 128)
 
 
+def test_the_peer_gives_the_same_from_precomputed_tables():
+    torch, source = pytest.importorskip("torch"), RandomWeights("small")
+    model = video.upstream(source, "cpu")
+    given = video.arguments(scene(source, (2, 3, 5), 9, False), "cpu")
+    moved = given | {"video_coords": 2 * given["video_coords"], "timestep": given["timestep"] / 2}
+    with video.precomputed(model, given)():
+        kept = model(**moved)[0]
+    assert torch.equal(kept, model(**given)[0]) and not torch.equal(kept, model(**moved)[0])
+
+
 def test_a_file_as_q8_kernels_converts_it(tmp_path):
     """Lightricks' names, the config in the header, and each block's matrices rotated into e4m3."""
     torch, source = pytest.importorskip("torch"), RandomWeights("small")
