@@ -2,14 +2,18 @@
 
 import gc
 import itertools
+import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
-from support.isolation import LEGACY
+from support.isolation import LEGACY, RELAXED
 
 import cuda_kernels as ck
 
@@ -258,6 +262,57 @@ def test_nothing_is_destroyed_in_a_way_that_would_end_a_capture(driver):
     del graph
     gc.collect()
     assert driver.log("destroy") and not driver.log("unsafe")
+
+
+def stand_in_for_cupy(driver):
+    """Return its `cuda` module. `frees` has the address and the capture mode of each cudaFree."""
+    addresses = itertools.count(0x1000, 0x1000)
+
+    class Memory:
+        def __init__(self, size):
+            self.ptr = next(addresses)
+
+        def __del__(self):
+            cuda.frees.append((self.ptr, driver.capture_mode()))
+
+    cuda = mock.MagicMock(Memory=Memory, frees=[], get_device_id=lambda: 0)
+    cuda.get_current_stream().ptr = 1
+    cuda.UnownedMemory = lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner)
+    cuda.MemoryPointer = lambda memory, offset: memory
+    cuda.using_allocator = lambda allocator: vars(cuda).update(alloc=allocator) or nullcontext()
+    cuda.Stream.from_external = lambda stream: nullcontext()
+    sys.modules["cupy"] = mock.Mock(cuda=cuda)
+    return cuda
+
+
+def test_cupys_blocks_are_reused_within_a_graph_on_their_own_stream(driver):
+    cuda = stand_in_for_cupy(driver)
+    with ck.Graph():
+        first = cuda.alloc(512).ptr
+        held = cuda.alloc(512)
+        assert held.ptr == first
+        dropped = cuda.alloc(512).ptr
+        assert dropped != first and cuda.alloc(1024).ptr not in (first, dropped)
+        cuda.get_current_stream().ptr = 2
+        assert cuda.alloc(512).ptr not in (first, dropped) and not cuda.frees
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_cupys_blocks_are_freed_without_ending_a_capture(driver, fails):
+    cuda, graph = stand_in_for_cupy(driver), ck.Graph()
+    with suppress(KeyError), graph:
+        kept, dropped = cuda.alloc(512), cuda.alloc(1024).ptr
+        del cuda.alloc
+        assert not cuda.frees
+        if fails:
+            raise KeyError
+    assert fails or not cuda.frees
+    del graph
+    ck.synchronize()
+    assert cuda.frees == [(dropped, RELAXED)]
+    address = kept.ptr
+    del kept
+    assert cuda.frees == [(dropped, RELAXED), (address, RELAXED)]
 
 
 def is_freed(watcher):

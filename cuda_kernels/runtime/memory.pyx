@@ -88,6 +88,24 @@ cdef class Memory(Uses):
             postponed.append(heir)
 
 
+@cython.no_gc_clear
+cdef class Foreign:
+    """The sole owner of another library's allocation, which it drops without ending a capture."""
+
+    cdef object allocation
+    cdef Device device
+    cdef readonly size_t ptr
+
+    def __cinit__(self, allocation, int ordinal):
+        self.device = devices.get(ordinal)
+        self.allocation, self.ptr = allocation, allocation.ptr
+
+    def __dealloc__(self):
+        if self.ptr and devices.usable():
+            with self.device.scope():
+                self.allocation = None
+
+
 cdef bint release(Memory memory) except -1:
     cdef Stream stream
     cdef cu.CUdeviceptr ptr = memory.ptr

@@ -102,7 +102,8 @@ def test_a_graph_records_their_work_and_keeps_their_temporaries(request, library
     x += 1
     ck.synchronize()
     graph.launch()
-    assert (y == 15).all() and all((each == 7).all() for each in sevens)
+    for array, value in [(y, 15), *((each, 7) for each in sevens)]:
+        assert (np.array(array.tolist()) == value).all()  # CuPy's own `all` needs its major's NVRTC
     stream = xp.cuda.current_stream().cuda_stream if where else xp.cuda.get_current_stream().ptr
     assert stream == 0
 
@@ -120,6 +121,39 @@ def test_a_graph_that_dies_during_torchs_capture(torch, cupy):
         y = y * 2
     theirs.replay()
     assert y.tolist() == [4] * 8
+
+
+def test_a_cupy_array_that_outlives_its_graph_dies_during_torchs_capture(torch, cupy):
+    with ck.Graph() as ours:
+        kept = cupy.ones(1 << 20, "float32") * 2
+    ours.launch()
+    del ours
+    ck.synchronize()
+    time.sleep(0.2)  # for the thread that frees its arrays
+    assert kept[-1].item() == 2
+    x, theirs = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(theirs):
+        y = x + 1
+        del kept
+        y = y * 2
+    theirs.replay()
+    assert y.tolist() == [4] * 8
+
+
+@pytest.mark.alone
+def test_a_deleted_graph_of_ours_gives_back_cupys_temporaries(cupy):
+    def free():
+        return cupy.cuda.runtime.memGetInfo()[0]
+
+    x = cupy.ones(1 << 26, "float32")
+    x * 2
+    before = free()
+    with ck.Graph() as graph:
+        for _ in range(8):
+            x * 2
+    assert x.nbytes // 2 < before - free() < 2 * x.nbytes
+    del graph
+    assert soon(lambda: before - free() < x.nbytes // 2)
 
 
 def test_a_deleted_graph_of_theirs_lets_go_of_its_intermediates(torch):

@@ -15,6 +15,7 @@ int rec_length, rec_status, rec_busy, rec_delay, rec_version = 13000, rec_pools 
 
 static __thread size_t contexts[16], depth;
 static __thread int capture_mode;
+int rec_capture_mode(void) { return capture_mode; }
 static int lost;  // after a launch with as many threads as $REC_FATAL_THREADS
 static pthread_mutex_t logging = PTHREAD_MUTEX_INITIALIZER;
 static size_t handles = 0x100, capture_of[1 << 16], captures;

@@ -14,6 +14,7 @@ import pytest
 import cuda_kernels as ck
 
 LEGACY = 1
+RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class Entry(NamedTuple):
@@ -50,6 +51,10 @@ class Driver:
 
     def last(self, kind):
         return self.log(kind)[-1]
+
+    def capture_mode(self):
+        """This thread's."""
+        return self.library.rec_capture_mode()
 
     def params(self):
         return (ctypes.c_char * 512).in_dll(self.library, "rec_params").raw
