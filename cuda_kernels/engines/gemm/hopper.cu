@@ -44,8 +44,10 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
     if constexpr (T::kAlternate) shared.turns.full(group).wait(turn.lap ^ !group);
     int previous = 0;
     typename T::Corner corner;
+    // Or the compiler derives it from k again at each step, while no wgmma is in flight.
+    const int count = kPromotes ? __shfl_sync(kAllLanes, work.steps, 0) : work.steps;
     CK_LOOP
-    for (int step = 0; step < work.steps; ++step, at.advance()) {
+    for (int step = 0; step < count; ++step, at.advance()) {
       shared.operands.await_full(at);
       if constexpr (P::kUpcasts) shared.upcast.await_full(at);
       if constexpr (kPromotes) {
