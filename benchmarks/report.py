@@ -16,6 +16,7 @@ ALIKE = "ours, no PDL"  # as the peers run
 OURS = (ALIKE, "ours")
 TIMES = ("copy", *OURS)
 WORKS = {"text": "SmolLM2-135M, one token", "video": "LTX-Video 2B, one step"}
+WAYS = {"like for like": "like for like", "milliseconds": "by default"}  # by the record's keys
 COLOURS = {"ours": "#0b7a4b", "torch.compile": "#e08a1e", "torch eager": "#8a8f98"}
 
 
@@ -146,37 +147,32 @@ def write(source: Path) -> None:
     publish(PAGE, data, parts)
 
 
+def ways_timed(contender: dict[str, Any]) -> list[str]:
+    return [key for key in WAYS if key in contender]
+
+
 def model_table(contenders: list[dict[str, Any]], title: str) -> str:
     peer = next(each for each in contenders if each["name"] == "torch.compile")
-    rows = (
-        (
-            each["name"],
-            f"{each['like for like']:.3g}",
-            f"**{peer['like for like'] / each['like for like']:.2f}**",
-            f"{each['milliseconds']:.3g}",
-            f"{peer['milliseconds'] / each['milliseconds']:.2f}",
-            f"{each['target']:.1f}" if each["target"] else "",
-            str(each["MiB"]),
-        )
-        for each in contenders
-    )
-    header = (
-        "ms, like for like",
-        "speed over torch.compile",
-        "ms, by default",
-        "speed",
-        "its goal",
-    )
-    return table((title, *header, "peak MiB"), rows)
+    ways = ways_timed(peer)
+
+    def row(each: dict[str, Any]) -> list[str]:
+        cells = [text for k in ways for text in (f"{each[k]:.3g}", f"{peer[k] / each[k]:.2f}")]
+        cells[1] = f"**{cells[1]}**"
+        goal = f"{each['target']:.1f}" if each["target"] else ""
+        return [each["name"], *cells, goal, str(each["MiB"])]
+
+    header = (text for key in ways for text in (f"ms, {WAYS[key]}", "speed over torch.compile"))
+    return table((title, *header, "its goal", "peak MiB"), map(row, contenders))
 
 
 def plot_models(data: dict[str, Any], path: Path) -> None:
     figure = Figure((8, 2.4), layout="constrained")
     for axes, (work, title) in zip(figure.subplots(1, 2), WORKS.items(), strict=True):
-        names, times = ([each[key] for each in data[work]] for key in ("name", "like for like"))
+        way = ways_timed(data[work][0])[0]
+        names, times = ([each[key] for each in data[work]] for key in ("name", way))
         bars = axes.barh(names, times, color=[COLOURS[name.split(",")[0]] for name in names])
         axes.bar_label(bars, [f"{each:.3g}" for each in times], padding=2, fontsize=8)
-        axes.set(xlabel="milliseconds, like for like", xlim=(0, 1.15 * max(times)))
+        axes.set(xlabel=f"milliseconds, {WAYS[way]}", xlim=(0, 1.15 * max(times)))
         axes.set_title(title, fontsize=10)
         axes.invert_yaxis()
     figure.savefig(path, dpi=110)
