@@ -24,7 +24,11 @@ def assert_no_spills(plans, arch):
     assert binary.local_bytes == dict.fromkeys(kernels, 0)
 
 
-@pytest.mark.parametrize("arch", cases.ARCHS)
+# Hopper is the one that both majors have, and the GPU tests run these kernels under each.
+ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a in cases.ARCHS]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
     plans = []
