@@ -4,9 +4,9 @@
 # seal input cuda.h fda3285d055a9f05e40cd76352f9f073d0ab45d42fb5bb0db4bb33b0df506d28
 # seal input cudaTypedefs.h 52969c2b6053aa1645dd0cc1e786de4bc20eee962dab32503a9e8f1013fb31e1
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
+# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
+# seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -20,8 +20,8 @@
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 # seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-# seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content d16707f46257afccfa02d1f68c599ac39b3e61ac96ba8b51d4d728a2f0590888
+# seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
+# seal content 45980f0f8c158ba5910236f54ad4c8776c030eb257bd1c70adcee2561217982a
 
 """The compiled half of `cuda_kernels` for CUDA 12. Import `cuda_kernels`, not this."""
 

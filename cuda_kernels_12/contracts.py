@@ -4,9 +4,9 @@
 # seal input cuda.h fda3285d055a9f05e40cd76352f9f073d0ab45d42fb5bb0db4bb33b0df506d28
 # seal input cudaTypedefs.h 52969c2b6053aa1645dd0cc1e786de4bc20eee962dab32503a9e8f1013fb31e1
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
+# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
+# seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -20,8 +20,8 @@
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 # seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-# seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content 0e1b4dae5482cbc084f9b468c9630f1dfd7bdba69dd7eca71e1a1600124da3a8
+# seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
+# seal content c3e8fd975444c5e230247fa74d857e2e2ac37df6df83da2c6d863886c562a0e2
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -37,7 +37,7 @@ STRUCTS["ck::Divisor"] = params.Struct("ck::Divisor", 24, (
     params.Field("multiplier", 8, 'Q', None),
     params.Field("shift", 16, 'i', None),
 ))
-STRUCTS["ck::Rows"] = params.Struct("ck::Rows", 216, (
+STRUCTS["ck::Rows"] = params.Struct("ck::Rows", 312, (
     params.Field("teams", 0, 'Q', None),
     params.Field("width", 8, 'q', None),
     params.Field("inverse_width", 16, 'f', None),
@@ -50,6 +50,15 @@ STRUCTS["ck::Rows"] = params.Struct("ck::Rows", 216, (
     params.Field("ahead", 44, 'i', None),
     params.Field("segments", 48, STRUCTS["ck::Divisor"], None),
     params.Field("sizes", 72, STRUCTS["ck::Divisor"], 6),
+    params.Field("count", 216, 'q', None),
+    params.Field("inner", 224, 'q', None),
+    params.Field("bands", 232, STRUCTS["ck::Divisor"], None),
+    params.Field("down_first", 256, 'i', None),
+    params.Field("helpers", 264, STRUCTS["ck::Divisor"], None),
+    params.Field("run", 288, 'i', None),
+    params.Field("runs", 292, 'i', None),
+    params.Field("counters", 296, 'Q', None),
+    params.Field("parts", 304, 'Q', None),
 ))
 STRUCTS["ck::Array"] = params.Struct("ck::Array", 104, (
     params.Field("data", 0, 'Q', None),
@@ -60,34 +69,34 @@ STRUCTS["ck::Array"] = params.Struct("ck::Array", 104, (
     params.Field("rows", 88, 'q', None),
     params.Field("columns", 96, 'q', None),
 ))
-STRUCTS["ck::SwiGlu"] = params.Struct("ck::SwiGlu", 528, (
+STRUCTS["ck::SwiGlu"] = params.Struct("ck::SwiGlu", 624, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("gate", 216, STRUCTS["ck::Array"], None),
-    params.Field("up", 320, STRUCTS["ck::Array"], None),
+    params.Field("gate", 312, STRUCTS["ck::Array"], None),
+    params.Field("up", 416, STRUCTS["ck::Array"], None),
+    params.Field("y", 520, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::GeGlu"] = params.Struct("ck::GeGlu", 632, (
+    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
+    params.Field("gate", 312, STRUCTS["ck::Array"], None),
+    params.Field("up", 416, STRUCTS["ck::Array"], None),
+    params.Field("approximate", 520, '?', None),
+    params.Field("y", 528, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::Silu"] = params.Struct("ck::Silu", 520, (
+    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("y", 416, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::Gelu"] = params.Struct("ck::Gelu", 528, (
+    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("approximate", 416, '?', None),
     params.Field("y", 424, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::GeGlu"] = params.Struct("ck::GeGlu", 536, (
-    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("gate", 216, STRUCTS["ck::Array"], None),
-    params.Field("up", 320, STRUCTS["ck::Array"], None),
-    params.Field("approximate", 424, '?', None),
-    params.Field("y", 432, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::Silu"] = params.Struct("ck::Silu", 424, (
-    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("y", 320, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::Gelu"] = params.Struct("ck::Gelu", 432, (
-    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("approximate", 320, '?', None),
-    params.Field("y", 328, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::TensorMap"] = params.Struct("ck::TensorMap", 128, (
     params.Field("opaque", 0, 'Q', 16),
 ))
-STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 112, (
+STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 120, (
     params.Field("batch", 0, 'i', None),
     params.Field("queries", 4, 'i', None),
     params.Field("keys", 8, 'i', None),
@@ -109,77 +118,81 @@ STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 112, (
     params.Field("splits", 100, 'i', None),
     params.Field("rows", 104, 'i', None),
     params.Field("sequence_tokens", 108, 'i', None),
+    params.Field("few", 112, 'i', None),
 ))
 STRUCTS["ck::Attention"] = params.Struct("ck::Attention", 1536, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("parts", 496, 'Q', None),
-    params.Field("q", 504, STRUCTS["ck::Array"], None),
-    params.Field("k", 608, STRUCTS["ck::Array"], None),
-    params.Field("v", 712, STRUCTS["ck::Array"], None),
-    params.Field("causal", 816, '?', None),
-    params.Field("scale", 820, 'f', None),
-    params.Field("mask", 824, STRUCTS["ck::Array"], None),
-    params.Field("window", 928, 'q', None),
-    params.Field("softcap", 936, 'f', None),
-    params.Field("return_lse", 940, '?', None),
-    params.Field("q_scale", 944, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1048, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1152, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1256, 'q', None),
-    params.Field("radius", 1264, 'q', None),
-    params.Field("y", 1272, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1376, STRUCTS["ck::Array"], None),
+    params.Field("parts", 504, 'Q', None),
+    params.Field("q", 512, STRUCTS["ck::Array"], None),
+    params.Field("k", 616, STRUCTS["ck::Array"], None),
+    params.Field("v", 720, STRUCTS["ck::Array"], None),
+    params.Field("causal", 824, '?', None),
+    params.Field("scale", 828, 'f', None),
+    params.Field("mask", 832, STRUCTS["ck::Array"], None),
+    params.Field("window", 936, 'q', None),
+    params.Field("softcap", 944, 'f', None),
+    params.Field("return_lse", 948, '?', None),
+    params.Field("q_scale", 952, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1056, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1160, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1264, 'q', None),
+    params.Field("radius", 1272, 'q', None),
+    params.Field("fast", 1280, '?', None),
+    params.Field("y", 1288, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1392, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::VarlenAttention"] = params.Struct("ck::VarlenAttention", 1600, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("parts", 496, 'Q', None),
-    params.Field("q", 504, STRUCTS["ck::Array"], None),
-    params.Field("k", 608, STRUCTS["ck::Array"], None),
-    params.Field("v", 712, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 816, STRUCTS["ck::Array"], None),
-    params.Field("key_start", 920, STRUCTS["ck::Array"], None),
-    params.Field("causal", 1024, '?', None),
-    params.Field("scale", 1028, 'f', None),
-    params.Field("window", 1032, 'q', None),
-    params.Field("softcap", 1040, 'f', None),
-    params.Field("return_lse", 1044, '?', None),
-    params.Field("q_scale", 1048, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1152, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1256, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1360, 'q', None),
-    params.Field("radius", 1368, 'q', None),
-    params.Field("y", 1376, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1480, STRUCTS["ck::Array"], None),
+    params.Field("parts", 504, 'Q', None),
+    params.Field("q", 512, STRUCTS["ck::Array"], None),
+    params.Field("k", 616, STRUCTS["ck::Array"], None),
+    params.Field("v", 720, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 824, STRUCTS["ck::Array"], None),
+    params.Field("key_start", 928, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1032, '?', None),
+    params.Field("scale", 1036, 'f', None),
+    params.Field("window", 1040, 'q', None),
+    params.Field("softcap", 1048, 'f', None),
+    params.Field("return_lse", 1052, '?', None),
+    params.Field("q_scale", 1056, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1160, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1264, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1368, 'q', None),
+    params.Field("radius", 1376, 'q', None),
+    params.Field("fast", 1384, '?', None),
+    params.Field("y", 1392, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1496, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1600, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("counters", 496, 'Q', None),
-    params.Field("parts", 504, 'Q', None),
-    params.Field("q", 512, STRUCTS["ck::Array"], None),
-    params.Field("k_cache", 616, STRUCTS["ck::Array"], None),
-    params.Field("v_cache", 720, STRUCTS["ck::Array"], None),
-    params.Field("block_table", 824, STRUCTS["ck::Array"], None),
-    params.Field("seq_lens", 928, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 1032, STRUCTS["ck::Array"], None),
-    params.Field("causal", 1136, '?', None),
-    params.Field("scale", 1140, 'f', None),
-    params.Field("window", 1144, 'q', None),
-    params.Field("softcap", 1152, 'f', None),
-    params.Field("return_lse", 1156, '?', None),
-    params.Field("k_scale", 1160, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1264, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1368, 'q', None),
-    params.Field("y", 1376, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1480, STRUCTS["ck::Array"], None),
+    params.Field("counters", 504, 'Q', None),
+    params.Field("parts", 512, 'Q', None),
+    params.Field("q", 520, STRUCTS["ck::Array"], None),
+    params.Field("k_cache", 624, STRUCTS["ck::Array"], None),
+    params.Field("v_cache", 728, STRUCTS["ck::Array"], None),
+    params.Field("block_table", 832, STRUCTS["ck::Array"], None),
+    params.Field("seq_lens", 936, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 1040, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1144, '?', None),
+    params.Field("scale", 1148, 'f', None),
+    params.Field("window", 1152, 'q', None),
+    params.Field("softcap", 1160, 'f', None),
+    params.Field("return_lse", 1164, '?', None),
+    params.Field("k_scale", 1168, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1272, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1376, 'q', None),
+    params.Field("fast", 1384, '?', None),
+    params.Field("y", 1392, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1496, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::CacheSizes"] = params.Struct("ck::CacheSizes", 40, (
     params.Field("tokens", 0, 'q', None),
@@ -212,24 +225,24 @@ STRUCTS["ck::RopeAppendKv"] = params.Struct("ck::RopeAppendKv", 1296, (
     params.Field("v_scale", 1088, STRUCTS["ck::Array"], None),
     params.Field("y", 1192, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Cast"] = params.Struct("ck::Cast", 432, (
+STRUCTS["ck::Cast"] = params.Struct("ck::Cast", 528, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("dtype", 320, 'q', None),
-    params.Field("y", 328, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::Embedding"] = params.Struct("ck::Embedding", 528, (
-    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("table", 216, STRUCTS["ck::Array"], None),
-    params.Field("ids", 320, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("dtype", 416, 'q', None),
     params.Field("y", 424, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Hadamard"] = params.Struct("ck::Hadamard", 440, (
+STRUCTS["ck::Embedding"] = params.Struct("ck::Embedding", 624, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("scale", 320, 'f', None),
-    params.Field("block", 328, 'q', None),
-    params.Field("y", 336, STRUCTS["ck::Array"], None),
+    params.Field("table", 312, STRUCTS["ck::Array"], None),
+    params.Field("ids", 416, STRUCTS["ck::Array"], None),
+    params.Field("y", 520, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::Hadamard"] = params.Struct("ck::Hadamard", 536, (
+    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("scale", 416, 'f', None),
+    params.Field("block", 424, 'q', None),
+    params.Field("y", 432, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::Leading"] = params.Struct("ck::Leading", 160, (
     params.Field("count", 0, 'q', None),
@@ -292,86 +305,86 @@ STRUCTS["ck::MergeAttention"] = params.Struct("ck::MergeAttention", 784, (
     params.Field("y", 576, STRUCTS["ck::Array"], None),
     params.Field("lse", 680, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::RmsNorm"] = params.Struct("ck::RmsNorm", 536, (
+STRUCTS["ck::RmsNorm"] = params.Struct("ck::RmsNorm", 632, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("weight", 320, STRUCTS["ck::Array"], None),
-    params.Field("eps", 424, 'f', None),
-    params.Field("weight_offset", 428, 'f', None),
-    params.Field("y", 432, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("weight", 416, STRUCTS["ck::Array"], None),
+    params.Field("eps", 520, 'f', None),
+    params.Field("weight_offset", 524, 'f', None),
+    params.Field("y", 528, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::AddRmsNorm"] = params.Struct("ck::AddRmsNorm", 744, (
+STRUCTS["ck::AddRmsNorm"] = params.Struct("ck::AddRmsNorm", 840, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("residual", 320, STRUCTS["ck::Array"], None),
-    params.Field("weight", 424, STRUCTS["ck::Array"], None),
-    params.Field("eps", 528, 'f', None),
-    params.Field("weight_offset", 532, 'f', None),
-    params.Field("y", 536, STRUCTS["ck::Array"], None),
-    params.Field("h", 640, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("residual", 416, STRUCTS["ck::Array"], None),
+    params.Field("weight", 520, STRUCTS["ck::Array"], None),
+    params.Field("eps", 624, 'f', None),
+    params.Field("weight_offset", 628, 'f', None),
+    params.Field("y", 632, STRUCTS["ck::Array"], None),
+    params.Field("h", 736, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::LayerNorm"] = params.Struct("ck::LayerNorm", 640, (
+STRUCTS["ck::LayerNorm"] = params.Struct("ck::LayerNorm", 736, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("weight", 320, STRUCTS["ck::Array"], None),
-    params.Field("bias", 424, STRUCTS["ck::Array"], None),
-    params.Field("eps", 528, 'f', None),
-    params.Field("y", 536, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("weight", 416, STRUCTS["ck::Array"], None),
+    params.Field("bias", 520, STRUCTS["ck::Array"], None),
+    params.Field("eps", 624, 'f', None),
+    params.Field("y", 632, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::AddLayerNorm"] = params.Struct("ck::AddLayerNorm", 848, (
+STRUCTS["ck::AddLayerNorm"] = params.Struct("ck::AddLayerNorm", 944, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("residual", 320, STRUCTS["ck::Array"], None),
-    params.Field("weight", 424, STRUCTS["ck::Array"], None),
-    params.Field("bias", 528, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("residual", 416, STRUCTS["ck::Array"], None),
+    params.Field("weight", 520, STRUCTS["ck::Array"], None),
+    params.Field("bias", 624, STRUCTS["ck::Array"], None),
+    params.Field("eps", 728, 'f', None),
+    params.Field("y", 736, STRUCTS["ck::Array"], None),
+    params.Field("h", 840, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::AdaLn"] = params.Struct("ck::AdaLn", 744, (
+    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("scale", 416, STRUCTS["ck::Array"], None),
+    params.Field("shift", 520, STRUCTS["ck::Array"], None),
+    params.Field("norm", 624, 'q', None),
     params.Field("eps", 632, 'f', None),
     params.Field("y", 640, STRUCTS["ck::Array"], None),
-    params.Field("h", 744, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::AdaLn"] = params.Struct("ck::AdaLn", 648, (
+STRUCTS["ck::Quantize"] = params.Struct("ck::Quantize", 744, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("scale", 320, STRUCTS["ck::Array"], None),
-    params.Field("shift", 424, STRUCTS["ck::Array"], None),
-    params.Field("norm", 528, 'q', None),
-    params.Field("eps", 536, 'f', None),
-    params.Field("y", 544, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("dtype", 416, 'q', None),
+    params.Field("scale", 424, STRUCTS["ck::Array"], None),
+    params.Field("group", 528, 'q', None),
+    params.Field("q", 536, STRUCTS["ck::Array"], None),
+    params.Field("scales", 640, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Quantize"] = params.Struct("ck::Quantize", 648, (
+STRUCTS["ck::Dequantize"] = params.Struct("ck::Dequantize", 632, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("dtype", 320, 'q', None),
-    params.Field("scale", 328, STRUCTS["ck::Array"], None),
-    params.Field("group", 432, 'q', None),
-    params.Field("q", 440, STRUCTS["ck::Array"], None),
-    params.Field("scales", 544, STRUCTS["ck::Array"], None),
+    params.Field("q", 312, STRUCTS["ck::Array"], None),
+    params.Field("scale", 416, STRUCTS["ck::Array"], None),
+    params.Field("dtype", 520, 'q', None),
+    params.Field("y", 528, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Dequantize"] = params.Struct("ck::Dequantize", 536, (
+STRUCTS["ck::Rope"] = params.Struct("ck::Rope", 840, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("q", 216, STRUCTS["ck::Array"], None),
-    params.Field("scale", 320, STRUCTS["ck::Array"], None),
-    params.Field("dtype", 424, 'q', None),
-    params.Field("y", 432, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("cos", 416, STRUCTS["ck::Array"], None),
+    params.Field("sin", 520, STRUCTS["ck::Array"], None),
+    params.Field("interleaved", 624, '?', None),
+    params.Field("positions", 632, STRUCTS["ck::Array"], None),
+    params.Field("y", 736, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Rope"] = params.Struct("ck::Rope", 744, (
+STRUCTS["ck::RmsNormRope"] = params.Struct("ck::RmsNormRope", 944, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("cos", 320, STRUCTS["ck::Array"], None),
-    params.Field("sin", 424, STRUCTS["ck::Array"], None),
-    params.Field("interleaved", 528, '?', None),
-    params.Field("positions", 536, STRUCTS["ck::Array"], None),
-    params.Field("y", 640, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::RmsNormRope"] = params.Struct("ck::RmsNormRope", 848, (
-    params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("weight", 320, STRUCTS["ck::Array"], None),
-    params.Field("cos", 424, STRUCTS["ck::Array"], None),
-    params.Field("sin", 528, STRUCTS["ck::Array"], None),
-    params.Field("eps", 632, 'f', None),
-    params.Field("interleaved", 636, '?', None),
-    params.Field("positions", 640, STRUCTS["ck::Array"], None),
-    params.Field("y", 744, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("weight", 416, STRUCTS["ck::Array"], None),
+    params.Field("cos", 520, STRUCTS["ck::Array"], None),
+    params.Field("sin", 624, STRUCTS["ck::Array"], None),
+    params.Field("eps", 728, 'f', None),
+    params.Field("interleaved", 732, '?', None),
+    params.Field("positions", 736, STRUCTS["ck::Array"], None),
+    params.Field("y", 840, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::Sample"] = params.Struct("ck::Sample", 888, (
     params.Field("leading", 0, STRUCTS["ck::Leading"], None),
@@ -383,24 +396,24 @@ STRUCTS["ck::Sample"] = params.Struct("ck::Sample", 888, (
     params.Field("rng", 680, STRUCTS["ck::Array"], None),
     params.Field("ids", 784, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::Softmax"] = params.Struct("ck::Softmax", 432, (
+STRUCTS["ck::Softmax"] = params.Struct("ck::Softmax", 528, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("scale", 320, 'f', None),
-    params.Field("y", 328, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("scale", 416, 'f', None),
+    params.Field("y", 424, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::LogSoftmax"] = params.Struct("ck::LogSoftmax", 432, (
+STRUCTS["ck::LogSoftmax"] = params.Struct("ck::LogSoftmax", 528, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("x", 216, STRUCTS["ck::Array"], None),
-    params.Field("scale", 320, 'f', None),
-    params.Field("y", 328, STRUCTS["ck::Array"], None),
+    params.Field("x", 312, STRUCTS["ck::Array"], None),
+    params.Field("scale", 416, 'f', None),
+    params.Field("y", 424, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::CrossEntropy"] = params.Struct("ck::CrossEntropy", 536, (
+STRUCTS["ck::CrossEntropy"] = params.Struct("ck::CrossEntropy", 632, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
-    params.Field("logits", 216, STRUCTS["ck::Array"], None),
-    params.Field("targets", 320, STRUCTS["ck::Array"], None),
-    params.Field("ignore_index", 424, 'q', None),
-    params.Field("loss", 432, STRUCTS["ck::Array"], None),
+    params.Field("logits", 312, STRUCTS["ck::Array"], None),
+    params.Field("targets", 416, STRUCTS["ck::Array"], None),
+    params.Field("ignore_index", 520, 'q', None),
+    params.Field("loss", 528, STRUCTS["ck::Array"], None),
 ))
 
 CONTRACTS = {}
@@ -492,6 +505,7 @@ CONTRACTS["attention"] = contract.Contract(
         contract.Scalar("return_lse", "flag", (), None, False),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', None), None, True),
         contract.Scalar("radius", "size", (), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
     ),
     error=None,
     error_of="",
@@ -522,6 +536,7 @@ CONTRACTS["varlen_attention"] = contract.Contract(
         contract.Scalar("return_lse", "flag", (), None, False),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', None), None, True),
         contract.Scalar("radius", "size", (), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
     ),
     error=None,
     error_of="",
@@ -551,6 +566,7 @@ CONTRACTS["paged_attention"] = contract.Contract(
         contract.Scalar("softcap", "real", (), 1e-06, True),
         contract.Scalar("return_lse", "flag", (), None, False),
         contract.Scalar("out_dtype", "dtype", ('float32', 'float16', 'bfloat16', None), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
     ),
     error=None,
     error_of="",

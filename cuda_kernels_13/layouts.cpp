@@ -4,9 +4,9 @@
 // seal input cuda.h 64025f81a9d6d2b10e9e11654f3523e5b046d01b883f0b9ca474e463274b80d4
 // seal input cudaTypedefs.h da2352ecb06115c252394c9ba72472d1dc525569d30f9c83e2da300fce788f2f
 // seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-// seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
+// seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
+// seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -20,8 +20,8 @@
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 // seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 // seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-// seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-// seal content 37ba503b2d1cbc649e97b9dc662134b998b18723ac0c62e909ba4476d3b71f75
+// seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
+// seal content 76ff3c948130b865fc1b3dce1444585e02610ea51ae25f8235fab4a932a89a35
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -47,7 +47,7 @@ static_assert(offsetof(ck::Divisor, value) == 0);
 static_assert(offsetof(ck::Divisor, multiplier) == 8);
 static_assert(offsetof(ck::Divisor, shift) == 16);
 
-static_assert(sizeof(ck::Rows) == 216);
+static_assert(sizeof(ck::Rows) == 312);
 static_assert(offsetof(ck::Rows, teams) == 0);
 static_assert(offsetof(ck::Rows, width) == 8);
 static_assert(offsetof(ck::Rows, inverse_width) == 16);
@@ -60,6 +60,15 @@ static_assert(offsetof(ck::Rows, rest) == 40);
 static_assert(offsetof(ck::Rows, ahead) == 44);
 static_assert(offsetof(ck::Rows, segments) == 48);
 static_assert(offsetof(ck::Rows, sizes) == 72);
+static_assert(offsetof(ck::Rows, count) == 216);
+static_assert(offsetof(ck::Rows, inner) == 224);
+static_assert(offsetof(ck::Rows, bands) == 232);
+static_assert(offsetof(ck::Rows, down_first) == 256);
+static_assert(offsetof(ck::Rows, helpers) == 264);
+static_assert(offsetof(ck::Rows, run) == 288);
+static_assert(offsetof(ck::Rows, runs) == 292);
+static_assert(offsetof(ck::Rows, counters) == 296);
+static_assert(offsetof(ck::Rows, parts) == 304);
 
 static_assert(sizeof(ck::Array) == 104);
 static_assert(offsetof(ck::Array, data) == 0);
@@ -70,34 +79,34 @@ static_assert(offsetof(ck::Array, end) == 80);
 static_assert(offsetof(ck::Array, rows) == 88);
 static_assert(offsetof(ck::Array, columns) == 96);
 
-static_assert(sizeof(ck::SwiGlu) == 528);
+static_assert(sizeof(ck::SwiGlu) == 624);
 static_assert(offsetof(ck::SwiGlu, rows) == 0);
-static_assert(offsetof(ck::SwiGlu, gate) == 216);
-static_assert(offsetof(ck::SwiGlu, up) == 320);
-static_assert(offsetof(ck::SwiGlu, y) == 424);
+static_assert(offsetof(ck::SwiGlu, gate) == 312);
+static_assert(offsetof(ck::SwiGlu, up) == 416);
+static_assert(offsetof(ck::SwiGlu, y) == 520);
 
-static_assert(sizeof(ck::GeGlu) == 536);
+static_assert(sizeof(ck::GeGlu) == 632);
 static_assert(offsetof(ck::GeGlu, rows) == 0);
-static_assert(offsetof(ck::GeGlu, gate) == 216);
-static_assert(offsetof(ck::GeGlu, up) == 320);
-static_assert(offsetof(ck::GeGlu, approximate) == 424);
-static_assert(offsetof(ck::GeGlu, y) == 432);
+static_assert(offsetof(ck::GeGlu, gate) == 312);
+static_assert(offsetof(ck::GeGlu, up) == 416);
+static_assert(offsetof(ck::GeGlu, approximate) == 520);
+static_assert(offsetof(ck::GeGlu, y) == 528);
 
-static_assert(sizeof(ck::Silu) == 424);
+static_assert(sizeof(ck::Silu) == 520);
 static_assert(offsetof(ck::Silu, rows) == 0);
-static_assert(offsetof(ck::Silu, x) == 216);
-static_assert(offsetof(ck::Silu, y) == 320);
+static_assert(offsetof(ck::Silu, x) == 312);
+static_assert(offsetof(ck::Silu, y) == 416);
 
-static_assert(sizeof(ck::Gelu) == 432);
+static_assert(sizeof(ck::Gelu) == 528);
 static_assert(offsetof(ck::Gelu, rows) == 0);
-static_assert(offsetof(ck::Gelu, x) == 216);
-static_assert(offsetof(ck::Gelu, approximate) == 320);
-static_assert(offsetof(ck::Gelu, y) == 328);
+static_assert(offsetof(ck::Gelu, x) == 312);
+static_assert(offsetof(ck::Gelu, approximate) == 416);
+static_assert(offsetof(ck::Gelu, y) == 424);
 
 static_assert(sizeof(ck::TensorMap) == 128);
 static_assert(offsetof(ck::TensorMap, opaque) == 0);
 
-static_assert(sizeof(ck::Heads) == 112);
+static_assert(sizeof(ck::Heads) == 120);
 static_assert(offsetof(ck::Heads, batch) == 0);
 static_assert(offsetof(ck::Heads, queries) == 4);
 static_assert(offsetof(ck::Heads, keys) == 8);
@@ -119,77 +128,81 @@ static_assert(offsetof(ck::Heads, box) == 96);
 static_assert(offsetof(ck::Heads, splits) == 100);
 static_assert(offsetof(ck::Heads, rows) == 104);
 static_assert(offsetof(ck::Heads, sequence_tokens) == 108);
+static_assert(offsetof(ck::Heads, few) == 112);
 
 static_assert(sizeof(ck::Attention) == 1536);
 static_assert(offsetof(ck::Attention, q_map) == 0);
 static_assert(offsetof(ck::Attention, k_map) == 128);
 static_assert(offsetof(ck::Attention, v_map) == 256);
 static_assert(offsetof(ck::Attention, sizes) == 384);
-static_assert(offsetof(ck::Attention, parts) == 496);
-static_assert(offsetof(ck::Attention, q) == 504);
-static_assert(offsetof(ck::Attention, k) == 608);
-static_assert(offsetof(ck::Attention, v) == 712);
-static_assert(offsetof(ck::Attention, causal) == 816);
-static_assert(offsetof(ck::Attention, scale) == 820);
-static_assert(offsetof(ck::Attention, mask) == 824);
-static_assert(offsetof(ck::Attention, window) == 928);
-static_assert(offsetof(ck::Attention, softcap) == 936);
-static_assert(offsetof(ck::Attention, return_lse) == 940);
-static_assert(offsetof(ck::Attention, q_scale) == 944);
-static_assert(offsetof(ck::Attention, k_scale) == 1048);
-static_assert(offsetof(ck::Attention, v_scale) == 1152);
-static_assert(offsetof(ck::Attention, out_dtype) == 1256);
-static_assert(offsetof(ck::Attention, radius) == 1264);
-static_assert(offsetof(ck::Attention, y) == 1272);
-static_assert(offsetof(ck::Attention, lse) == 1376);
+static_assert(offsetof(ck::Attention, parts) == 504);
+static_assert(offsetof(ck::Attention, q) == 512);
+static_assert(offsetof(ck::Attention, k) == 616);
+static_assert(offsetof(ck::Attention, v) == 720);
+static_assert(offsetof(ck::Attention, causal) == 824);
+static_assert(offsetof(ck::Attention, scale) == 828);
+static_assert(offsetof(ck::Attention, mask) == 832);
+static_assert(offsetof(ck::Attention, window) == 936);
+static_assert(offsetof(ck::Attention, softcap) == 944);
+static_assert(offsetof(ck::Attention, return_lse) == 948);
+static_assert(offsetof(ck::Attention, q_scale) == 952);
+static_assert(offsetof(ck::Attention, k_scale) == 1056);
+static_assert(offsetof(ck::Attention, v_scale) == 1160);
+static_assert(offsetof(ck::Attention, out_dtype) == 1264);
+static_assert(offsetof(ck::Attention, radius) == 1272);
+static_assert(offsetof(ck::Attention, fast) == 1280);
+static_assert(offsetof(ck::Attention, y) == 1288);
+static_assert(offsetof(ck::Attention, lse) == 1392);
 
 static_assert(sizeof(ck::VarlenAttention) == 1600);
 static_assert(offsetof(ck::VarlenAttention, q_map) == 0);
 static_assert(offsetof(ck::VarlenAttention, k_map) == 128);
 static_assert(offsetof(ck::VarlenAttention, v_map) == 256);
 static_assert(offsetof(ck::VarlenAttention, sizes) == 384);
-static_assert(offsetof(ck::VarlenAttention, parts) == 496);
-static_assert(offsetof(ck::VarlenAttention, q) == 504);
-static_assert(offsetof(ck::VarlenAttention, k) == 608);
-static_assert(offsetof(ck::VarlenAttention, v) == 712);
-static_assert(offsetof(ck::VarlenAttention, query_start) == 816);
-static_assert(offsetof(ck::VarlenAttention, key_start) == 920);
-static_assert(offsetof(ck::VarlenAttention, causal) == 1024);
-static_assert(offsetof(ck::VarlenAttention, scale) == 1028);
-static_assert(offsetof(ck::VarlenAttention, window) == 1032);
-static_assert(offsetof(ck::VarlenAttention, softcap) == 1040);
-static_assert(offsetof(ck::VarlenAttention, return_lse) == 1044);
-static_assert(offsetof(ck::VarlenAttention, q_scale) == 1048);
-static_assert(offsetof(ck::VarlenAttention, k_scale) == 1152);
-static_assert(offsetof(ck::VarlenAttention, v_scale) == 1256);
-static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1360);
-static_assert(offsetof(ck::VarlenAttention, radius) == 1368);
-static_assert(offsetof(ck::VarlenAttention, y) == 1376);
-static_assert(offsetof(ck::VarlenAttention, lse) == 1480);
+static_assert(offsetof(ck::VarlenAttention, parts) == 504);
+static_assert(offsetof(ck::VarlenAttention, q) == 512);
+static_assert(offsetof(ck::VarlenAttention, k) == 616);
+static_assert(offsetof(ck::VarlenAttention, v) == 720);
+static_assert(offsetof(ck::VarlenAttention, query_start) == 824);
+static_assert(offsetof(ck::VarlenAttention, key_start) == 928);
+static_assert(offsetof(ck::VarlenAttention, causal) == 1032);
+static_assert(offsetof(ck::VarlenAttention, scale) == 1036);
+static_assert(offsetof(ck::VarlenAttention, window) == 1040);
+static_assert(offsetof(ck::VarlenAttention, softcap) == 1048);
+static_assert(offsetof(ck::VarlenAttention, return_lse) == 1052);
+static_assert(offsetof(ck::VarlenAttention, q_scale) == 1056);
+static_assert(offsetof(ck::VarlenAttention, k_scale) == 1160);
+static_assert(offsetof(ck::VarlenAttention, v_scale) == 1264);
+static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1368);
+static_assert(offsetof(ck::VarlenAttention, radius) == 1376);
+static_assert(offsetof(ck::VarlenAttention, fast) == 1384);
+static_assert(offsetof(ck::VarlenAttention, y) == 1392);
+static_assert(offsetof(ck::VarlenAttention, lse) == 1496);
 
 static_assert(sizeof(ck::PagedAttention) == 1600);
 static_assert(offsetof(ck::PagedAttention, q_map) == 0);
 static_assert(offsetof(ck::PagedAttention, k_map) == 128);
 static_assert(offsetof(ck::PagedAttention, v_map) == 256);
 static_assert(offsetof(ck::PagedAttention, sizes) == 384);
-static_assert(offsetof(ck::PagedAttention, counters) == 496);
-static_assert(offsetof(ck::PagedAttention, parts) == 504);
-static_assert(offsetof(ck::PagedAttention, q) == 512);
-static_assert(offsetof(ck::PagedAttention, k_cache) == 616);
-static_assert(offsetof(ck::PagedAttention, v_cache) == 720);
-static_assert(offsetof(ck::PagedAttention, block_table) == 824);
-static_assert(offsetof(ck::PagedAttention, seq_lens) == 928);
-static_assert(offsetof(ck::PagedAttention, query_start) == 1032);
-static_assert(offsetof(ck::PagedAttention, causal) == 1136);
-static_assert(offsetof(ck::PagedAttention, scale) == 1140);
-static_assert(offsetof(ck::PagedAttention, window) == 1144);
-static_assert(offsetof(ck::PagedAttention, softcap) == 1152);
-static_assert(offsetof(ck::PagedAttention, return_lse) == 1156);
-static_assert(offsetof(ck::PagedAttention, k_scale) == 1160);
-static_assert(offsetof(ck::PagedAttention, v_scale) == 1264);
-static_assert(offsetof(ck::PagedAttention, out_dtype) == 1368);
-static_assert(offsetof(ck::PagedAttention, y) == 1376);
-static_assert(offsetof(ck::PagedAttention, lse) == 1480);
+static_assert(offsetof(ck::PagedAttention, counters) == 504);
+static_assert(offsetof(ck::PagedAttention, parts) == 512);
+static_assert(offsetof(ck::PagedAttention, q) == 520);
+static_assert(offsetof(ck::PagedAttention, k_cache) == 624);
+static_assert(offsetof(ck::PagedAttention, v_cache) == 728);
+static_assert(offsetof(ck::PagedAttention, block_table) == 832);
+static_assert(offsetof(ck::PagedAttention, seq_lens) == 936);
+static_assert(offsetof(ck::PagedAttention, query_start) == 1040);
+static_assert(offsetof(ck::PagedAttention, causal) == 1144);
+static_assert(offsetof(ck::PagedAttention, scale) == 1148);
+static_assert(offsetof(ck::PagedAttention, window) == 1152);
+static_assert(offsetof(ck::PagedAttention, softcap) == 1160);
+static_assert(offsetof(ck::PagedAttention, return_lse) == 1164);
+static_assert(offsetof(ck::PagedAttention, k_scale) == 1168);
+static_assert(offsetof(ck::PagedAttention, v_scale) == 1272);
+static_assert(offsetof(ck::PagedAttention, out_dtype) == 1376);
+static_assert(offsetof(ck::PagedAttention, fast) == 1384);
+static_assert(offsetof(ck::PagedAttention, y) == 1392);
+static_assert(offsetof(ck::PagedAttention, lse) == 1496);
 
 static_assert(sizeof(ck::CacheSizes) == 40);
 static_assert(offsetof(ck::CacheSizes, tokens) == 0);
@@ -222,24 +235,24 @@ static_assert(offsetof(ck::RopeAppendKv, k_scale) == 984);
 static_assert(offsetof(ck::RopeAppendKv, v_scale) == 1088);
 static_assert(offsetof(ck::RopeAppendKv, y) == 1192);
 
-static_assert(sizeof(ck::Cast) == 432);
+static_assert(sizeof(ck::Cast) == 528);
 static_assert(offsetof(ck::Cast, rows) == 0);
-static_assert(offsetof(ck::Cast, x) == 216);
-static_assert(offsetof(ck::Cast, dtype) == 320);
-static_assert(offsetof(ck::Cast, y) == 328);
+static_assert(offsetof(ck::Cast, x) == 312);
+static_assert(offsetof(ck::Cast, dtype) == 416);
+static_assert(offsetof(ck::Cast, y) == 424);
 
-static_assert(sizeof(ck::Embedding) == 528);
+static_assert(sizeof(ck::Embedding) == 624);
 static_assert(offsetof(ck::Embedding, rows) == 0);
-static_assert(offsetof(ck::Embedding, table) == 216);
-static_assert(offsetof(ck::Embedding, ids) == 320);
-static_assert(offsetof(ck::Embedding, y) == 424);
+static_assert(offsetof(ck::Embedding, table) == 312);
+static_assert(offsetof(ck::Embedding, ids) == 416);
+static_assert(offsetof(ck::Embedding, y) == 520);
 
-static_assert(sizeof(ck::Hadamard) == 440);
+static_assert(sizeof(ck::Hadamard) == 536);
 static_assert(offsetof(ck::Hadamard, rows) == 0);
-static_assert(offsetof(ck::Hadamard, x) == 216);
-static_assert(offsetof(ck::Hadamard, scale) == 320);
-static_assert(offsetof(ck::Hadamard, block) == 328);
-static_assert(offsetof(ck::Hadamard, y) == 336);
+static_assert(offsetof(ck::Hadamard, x) == 312);
+static_assert(offsetof(ck::Hadamard, scale) == 416);
+static_assert(offsetof(ck::Hadamard, block) == 424);
+static_assert(offsetof(ck::Hadamard, y) == 432);
 
 static_assert(sizeof(ck::Leading) == 160);
 static_assert(offsetof(ck::Leading, count) == 0);
@@ -302,86 +315,86 @@ static_assert(offsetof(ck::MergeAttention, lse_b) == 472);
 static_assert(offsetof(ck::MergeAttention, y) == 576);
 static_assert(offsetof(ck::MergeAttention, lse) == 680);
 
-static_assert(sizeof(ck::RmsNorm) == 536);
+static_assert(sizeof(ck::RmsNorm) == 632);
 static_assert(offsetof(ck::RmsNorm, rows) == 0);
-static_assert(offsetof(ck::RmsNorm, x) == 216);
-static_assert(offsetof(ck::RmsNorm, weight) == 320);
-static_assert(offsetof(ck::RmsNorm, eps) == 424);
-static_assert(offsetof(ck::RmsNorm, weight_offset) == 428);
-static_assert(offsetof(ck::RmsNorm, y) == 432);
+static_assert(offsetof(ck::RmsNorm, x) == 312);
+static_assert(offsetof(ck::RmsNorm, weight) == 416);
+static_assert(offsetof(ck::RmsNorm, eps) == 520);
+static_assert(offsetof(ck::RmsNorm, weight_offset) == 524);
+static_assert(offsetof(ck::RmsNorm, y) == 528);
 
-static_assert(sizeof(ck::AddRmsNorm) == 744);
+static_assert(sizeof(ck::AddRmsNorm) == 840);
 static_assert(offsetof(ck::AddRmsNorm, rows) == 0);
-static_assert(offsetof(ck::AddRmsNorm, x) == 216);
-static_assert(offsetof(ck::AddRmsNorm, residual) == 320);
-static_assert(offsetof(ck::AddRmsNorm, weight) == 424);
-static_assert(offsetof(ck::AddRmsNorm, eps) == 528);
-static_assert(offsetof(ck::AddRmsNorm, weight_offset) == 532);
-static_assert(offsetof(ck::AddRmsNorm, y) == 536);
-static_assert(offsetof(ck::AddRmsNorm, h) == 640);
+static_assert(offsetof(ck::AddRmsNorm, x) == 312);
+static_assert(offsetof(ck::AddRmsNorm, residual) == 416);
+static_assert(offsetof(ck::AddRmsNorm, weight) == 520);
+static_assert(offsetof(ck::AddRmsNorm, eps) == 624);
+static_assert(offsetof(ck::AddRmsNorm, weight_offset) == 628);
+static_assert(offsetof(ck::AddRmsNorm, y) == 632);
+static_assert(offsetof(ck::AddRmsNorm, h) == 736);
 
-static_assert(sizeof(ck::LayerNorm) == 640);
+static_assert(sizeof(ck::LayerNorm) == 736);
 static_assert(offsetof(ck::LayerNorm, rows) == 0);
-static_assert(offsetof(ck::LayerNorm, x) == 216);
-static_assert(offsetof(ck::LayerNorm, weight) == 320);
-static_assert(offsetof(ck::LayerNorm, bias) == 424);
-static_assert(offsetof(ck::LayerNorm, eps) == 528);
-static_assert(offsetof(ck::LayerNorm, y) == 536);
+static_assert(offsetof(ck::LayerNorm, x) == 312);
+static_assert(offsetof(ck::LayerNorm, weight) == 416);
+static_assert(offsetof(ck::LayerNorm, bias) == 520);
+static_assert(offsetof(ck::LayerNorm, eps) == 624);
+static_assert(offsetof(ck::LayerNorm, y) == 632);
 
-static_assert(sizeof(ck::AddLayerNorm) == 848);
+static_assert(sizeof(ck::AddLayerNorm) == 944);
 static_assert(offsetof(ck::AddLayerNorm, rows) == 0);
-static_assert(offsetof(ck::AddLayerNorm, x) == 216);
-static_assert(offsetof(ck::AddLayerNorm, residual) == 320);
-static_assert(offsetof(ck::AddLayerNorm, weight) == 424);
-static_assert(offsetof(ck::AddLayerNorm, bias) == 528);
-static_assert(offsetof(ck::AddLayerNorm, eps) == 632);
-static_assert(offsetof(ck::AddLayerNorm, y) == 640);
-static_assert(offsetof(ck::AddLayerNorm, h) == 744);
+static_assert(offsetof(ck::AddLayerNorm, x) == 312);
+static_assert(offsetof(ck::AddLayerNorm, residual) == 416);
+static_assert(offsetof(ck::AddLayerNorm, weight) == 520);
+static_assert(offsetof(ck::AddLayerNorm, bias) == 624);
+static_assert(offsetof(ck::AddLayerNorm, eps) == 728);
+static_assert(offsetof(ck::AddLayerNorm, y) == 736);
+static_assert(offsetof(ck::AddLayerNorm, h) == 840);
 
-static_assert(sizeof(ck::AdaLn) == 648);
+static_assert(sizeof(ck::AdaLn) == 744);
 static_assert(offsetof(ck::AdaLn, rows) == 0);
-static_assert(offsetof(ck::AdaLn, x) == 216);
-static_assert(offsetof(ck::AdaLn, scale) == 320);
-static_assert(offsetof(ck::AdaLn, shift) == 424);
-static_assert(offsetof(ck::AdaLn, norm) == 528);
-static_assert(offsetof(ck::AdaLn, eps) == 536);
-static_assert(offsetof(ck::AdaLn, y) == 544);
+static_assert(offsetof(ck::AdaLn, x) == 312);
+static_assert(offsetof(ck::AdaLn, scale) == 416);
+static_assert(offsetof(ck::AdaLn, shift) == 520);
+static_assert(offsetof(ck::AdaLn, norm) == 624);
+static_assert(offsetof(ck::AdaLn, eps) == 632);
+static_assert(offsetof(ck::AdaLn, y) == 640);
 
-static_assert(sizeof(ck::Quantize) == 648);
+static_assert(sizeof(ck::Quantize) == 744);
 static_assert(offsetof(ck::Quantize, rows) == 0);
-static_assert(offsetof(ck::Quantize, x) == 216);
-static_assert(offsetof(ck::Quantize, dtype) == 320);
-static_assert(offsetof(ck::Quantize, scale) == 328);
-static_assert(offsetof(ck::Quantize, group) == 432);
-static_assert(offsetof(ck::Quantize, q) == 440);
-static_assert(offsetof(ck::Quantize, scales) == 544);
+static_assert(offsetof(ck::Quantize, x) == 312);
+static_assert(offsetof(ck::Quantize, dtype) == 416);
+static_assert(offsetof(ck::Quantize, scale) == 424);
+static_assert(offsetof(ck::Quantize, group) == 528);
+static_assert(offsetof(ck::Quantize, q) == 536);
+static_assert(offsetof(ck::Quantize, scales) == 640);
 
-static_assert(sizeof(ck::Dequantize) == 536);
+static_assert(sizeof(ck::Dequantize) == 632);
 static_assert(offsetof(ck::Dequantize, rows) == 0);
-static_assert(offsetof(ck::Dequantize, q) == 216);
-static_assert(offsetof(ck::Dequantize, scale) == 320);
-static_assert(offsetof(ck::Dequantize, dtype) == 424);
-static_assert(offsetof(ck::Dequantize, y) == 432);
+static_assert(offsetof(ck::Dequantize, q) == 312);
+static_assert(offsetof(ck::Dequantize, scale) == 416);
+static_assert(offsetof(ck::Dequantize, dtype) == 520);
+static_assert(offsetof(ck::Dequantize, y) == 528);
 
-static_assert(sizeof(ck::Rope) == 744);
+static_assert(sizeof(ck::Rope) == 840);
 static_assert(offsetof(ck::Rope, rows) == 0);
-static_assert(offsetof(ck::Rope, x) == 216);
-static_assert(offsetof(ck::Rope, cos) == 320);
-static_assert(offsetof(ck::Rope, sin) == 424);
-static_assert(offsetof(ck::Rope, interleaved) == 528);
-static_assert(offsetof(ck::Rope, positions) == 536);
-static_assert(offsetof(ck::Rope, y) == 640);
+static_assert(offsetof(ck::Rope, x) == 312);
+static_assert(offsetof(ck::Rope, cos) == 416);
+static_assert(offsetof(ck::Rope, sin) == 520);
+static_assert(offsetof(ck::Rope, interleaved) == 624);
+static_assert(offsetof(ck::Rope, positions) == 632);
+static_assert(offsetof(ck::Rope, y) == 736);
 
-static_assert(sizeof(ck::RmsNormRope) == 848);
+static_assert(sizeof(ck::RmsNormRope) == 944);
 static_assert(offsetof(ck::RmsNormRope, rows) == 0);
-static_assert(offsetof(ck::RmsNormRope, x) == 216);
-static_assert(offsetof(ck::RmsNormRope, weight) == 320);
-static_assert(offsetof(ck::RmsNormRope, cos) == 424);
-static_assert(offsetof(ck::RmsNormRope, sin) == 528);
-static_assert(offsetof(ck::RmsNormRope, eps) == 632);
-static_assert(offsetof(ck::RmsNormRope, interleaved) == 636);
-static_assert(offsetof(ck::RmsNormRope, positions) == 640);
-static_assert(offsetof(ck::RmsNormRope, y) == 744);
+static_assert(offsetof(ck::RmsNormRope, x) == 312);
+static_assert(offsetof(ck::RmsNormRope, weight) == 416);
+static_assert(offsetof(ck::RmsNormRope, cos) == 520);
+static_assert(offsetof(ck::RmsNormRope, sin) == 624);
+static_assert(offsetof(ck::RmsNormRope, eps) == 728);
+static_assert(offsetof(ck::RmsNormRope, interleaved) == 732);
+static_assert(offsetof(ck::RmsNormRope, positions) == 736);
+static_assert(offsetof(ck::RmsNormRope, y) == 840);
 
 static_assert(sizeof(ck::Sample) == 888);
 static_assert(offsetof(ck::Sample, leading) == 0);
@@ -393,21 +406,21 @@ static_assert(offsetof(ck::Sample, min_p) == 576);
 static_assert(offsetof(ck::Sample, rng) == 680);
 static_assert(offsetof(ck::Sample, ids) == 784);
 
-static_assert(sizeof(ck::Softmax) == 432);
+static_assert(sizeof(ck::Softmax) == 528);
 static_assert(offsetof(ck::Softmax, rows) == 0);
-static_assert(offsetof(ck::Softmax, x) == 216);
-static_assert(offsetof(ck::Softmax, scale) == 320);
-static_assert(offsetof(ck::Softmax, y) == 328);
+static_assert(offsetof(ck::Softmax, x) == 312);
+static_assert(offsetof(ck::Softmax, scale) == 416);
+static_assert(offsetof(ck::Softmax, y) == 424);
 
-static_assert(sizeof(ck::LogSoftmax) == 432);
+static_assert(sizeof(ck::LogSoftmax) == 528);
 static_assert(offsetof(ck::LogSoftmax, rows) == 0);
-static_assert(offsetof(ck::LogSoftmax, x) == 216);
-static_assert(offsetof(ck::LogSoftmax, scale) == 320);
-static_assert(offsetof(ck::LogSoftmax, y) == 328);
+static_assert(offsetof(ck::LogSoftmax, x) == 312);
+static_assert(offsetof(ck::LogSoftmax, scale) == 416);
+static_assert(offsetof(ck::LogSoftmax, y) == 424);
 
-static_assert(sizeof(ck::CrossEntropy) == 536);
+static_assert(sizeof(ck::CrossEntropy) == 632);
 static_assert(offsetof(ck::CrossEntropy, rows) == 0);
-static_assert(offsetof(ck::CrossEntropy, logits) == 216);
-static_assert(offsetof(ck::CrossEntropy, targets) == 320);
-static_assert(offsetof(ck::CrossEntropy, ignore_index) == 424);
-static_assert(offsetof(ck::CrossEntropy, loss) == 432);
+static_assert(offsetof(ck::CrossEntropy, logits) == 312);
+static_assert(offsetof(ck::CrossEntropy, targets) == 416);
+static_assert(offsetof(ck::CrossEntropy, ignore_index) == 520);
+static_assert(offsetof(ck::CrossEntropy, loss) == 528);

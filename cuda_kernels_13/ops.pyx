@@ -4,9 +4,9 @@
 # seal input cuda.h 64025f81a9d6d2b10e9e11654f3523e5b046d01b883f0b9ca474e463274b80d4
 # seal input cudaTypedefs.h da2352ecb06115c252394c9ba72472d1dc525569d30f9c83e2da300fce788f2f
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
+# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
+# seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -20,8 +20,8 @@
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 # seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-# seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content 67fadb8baf581631ef232a013eb2e54d31970fd17eea6d8591dc68be4811d3b0
+# seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
+# seal content 8b80886c6a7daccbb38680248a483acfe4befaaec043898b75bcc53f5443ada5
 
 """The public ops. Each checks its scalars and hands its arrays to the runtime.
 
@@ -229,8 +229,8 @@ cdef object _op_attention = _entry.declare("attention", __name__)
 
 
 @cython.embedsignature(False)
-def attention(q, k, v, *, causal=False, scale=None, mask=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, out=None, stream=None):
-    """attention(q, k, v, *, causal=False, scale=None, mask=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, out=None, stream=None)
+def attention(q, k, v, *, causal=False, scale=None, mask=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, fast=False, out=None, stream=None):
+    """attention(q, k, v, *, causal=False, scale=None, mask=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, fast=False, out=None, stream=None)
 --
 
 Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
@@ -270,6 +270,8 @@ out_dtype : float32, float16, bfloat16 or None
 radius : int or None
     A two-sided window: a query sees the keys up to this far before and after its own. It
     excludes `causal` and `window`.
+fast : bool
+    For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
 out : tuple of arrays, optional
     Where to write. By default results are allocated.
 stream : stream, optional
@@ -282,7 +284,7 @@ y : array (batch, queries, heads, dim) of `out_dtype`
 lse : array (batch, queries, heads) of float32, if `return_lse`
     The natural logarithm of each query's sum of `exp(score)`."""
     cdef _Object *_arrays[7]
-    cdef _check.Scalar _scalars[7]
+    cdef _check.Scalar _scalars[8]
     _arrays[0] = <_Object *>q
     _arrays[1] = <_Object *>k
     _arrays[2] = <_Object *>v
@@ -297,6 +299,7 @@ lse : array (batch, queries, heads) of float32, if `return_lse`
     _scalars[4].integer = _check.flag("attention", "return_lse", return_lse)
     _scalars[5].integer = _check.dtype("attention", "out_dtype", out_dtype, ('float32', 'float16', 'bfloat16', None))
     _scalars[6].integer = _check.size("attention", "radius", radius, True)
+    _scalars[7].integer = _check.flag("attention", "fast", fast)
     return _entry.run(_op_attention, _arrays, _scalars, out, stream)
 
 
@@ -304,8 +307,8 @@ cdef object _op_varlen_attention = _entry.declare("varlen_attention", __name__)
 
 
 @cython.embedsignature(False)
-def varlen_attention(q, k, v, query_start, key_start, *, causal=False, scale=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, out=None, stream=None):
-    """varlen_attention(q, k, v, query_start, key_start, *, causal=False, scale=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, out=None, stream=None)
+def varlen_attention(q, k, v, query_start, key_start, *, causal=False, scale=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, fast=False, out=None, stream=None):
+    """varlen_attention(q, k, v, query_start, key_start, *, causal=False, scale=None, window=None, softcap=None, return_lse=False, q_scale=None, k_scale=None, v_scale=None, out_dtype=None, radius=None, fast=False, out=None, stream=None)
 --
 
 `attention` for sequences of different lengths, packed end to end.
@@ -346,6 +349,8 @@ out_dtype : float32, float16, bfloat16 or None
 radius : int or None
     A two-sided window: a query sees the keys up to this far before and after its own. It
     excludes `causal` and `window`.
+fast : bool
+    For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
 out : tuple of arrays, optional
     Where to write. By default results are allocated.
 stream : stream, optional
@@ -358,7 +363,7 @@ y : array (queries, heads, dim) of `out_dtype`
 lse : array (queries, heads) of float32, if `return_lse`
     The natural logarithm of each query's sum of `exp(score)`."""
     cdef _Object *_arrays[8]
-    cdef _check.Scalar _scalars[7]
+    cdef _check.Scalar _scalars[8]
     _arrays[0] = <_Object *>q
     _arrays[1] = <_Object *>k
     _arrays[2] = <_Object *>v
@@ -374,6 +379,7 @@ lse : array (queries, heads) of float32, if `return_lse`
     _scalars[4].integer = _check.flag("varlen_attention", "return_lse", return_lse)
     _scalars[5].integer = _check.dtype("varlen_attention", "out_dtype", out_dtype, ('float32', 'float16', 'bfloat16', None))
     _scalars[6].integer = _check.size("varlen_attention", "radius", radius, True)
+    _scalars[7].integer = _check.flag("varlen_attention", "fast", fast)
     return _entry.run(_op_varlen_attention, _arrays, _scalars, out, stream)
 
 
@@ -381,8 +387,8 @@ cdef object _op_paged_attention = _entry.declare("paged_attention", __name__)
 
 
 @cython.embedsignature(False)
-def paged_attention(q, k_cache, v_cache, block_table, seq_lens, *, query_start=None, causal=True, scale=None, window=None, softcap=None, return_lse=False, k_scale=None, v_scale=None, out_dtype=None, out=None, stream=None):
-    """paged_attention(q, k_cache, v_cache, block_table, seq_lens, *, query_start=None, causal=True, scale=None, window=None, softcap=None, return_lse=False, k_scale=None, v_scale=None, out_dtype=None, out=None, stream=None)
+def paged_attention(q, k_cache, v_cache, block_table, seq_lens, *, query_start=None, causal=True, scale=None, window=None, softcap=None, return_lse=False, k_scale=None, v_scale=None, out_dtype=None, fast=False, out=None, stream=None):
+    """paged_attention(q, k_cache, v_cache, block_table, seq_lens, *, query_start=None, causal=True, scale=None, window=None, softcap=None, return_lse=False, k_scale=None, v_scale=None, out_dtype=None, fast=False, out=None, stream=None)
 --
 
 `attention` to a paged cache, for decoding, prefill or a mix of both.
@@ -420,6 +426,8 @@ v_scale : array broadcast to (kv_heads, 1) of float32, or a number, optional
     The stored values are multiplied by this.
 out_dtype : float32, float16, bfloat16 or None
     By default that of `q`, or bfloat16 if `q` has 8 bits.
+fast : bool
+    For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
 out : tuple of arrays, optional
     Where to write. By default results are allocated.
 stream : stream, optional
@@ -432,7 +440,7 @@ y : array (queries, heads, dim) of `out_dtype`
 lse : array (queries, heads) of float32, if `return_lse`
     The natural logarithm of each query's sum of `exp(score)`."""
     cdef _Object *_arrays[8]
-    cdef _check.Scalar _scalars[6]
+    cdef _check.Scalar _scalars[7]
     _arrays[0] = <_Object *>q
     _arrays[1] = <_Object *>k_cache
     _arrays[2] = <_Object *>v_cache
@@ -447,6 +455,7 @@ lse : array (queries, heads) of float32, if `return_lse`
     _scalars[3].real = _check.real("paged_attention", "softcap", softcap, 1e-06, True)
     _scalars[4].integer = _check.flag("paged_attention", "return_lse", return_lse)
     _scalars[5].integer = _check.dtype("paged_attention", "out_dtype", out_dtype, ('float32', 'float16', 'bfloat16', None))
+    _scalars[6].integer = _check.flag("paged_attention", "fast", fast)
     return _entry.run(_op_paged_attention, _arrays, _scalars, out, stream)
 
 

@@ -4,9 +4,9 @@
 # seal input cuda.h 64025f81a9d6d2b10e9e11654f3523e5b046d01b883f0b9ca474e463274b80d4
 # seal input cudaTypedefs.h da2352ecb06115c252394c9ba72472d1dc525569d30f9c83e2da300fce788f2f
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h ca45d38a1359e246fa0b1de08e009c50693277b6622eb9283f0b7c8db6b53b9c
+# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 937f9f7fc27b8dc9f01eb0dd129e73fe0ff92847cc90b8471aa38dc58bea746f
+# seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -20,8 +20,8 @@
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 # seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 # seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-# seal input cuda_kernels/engines/rows/sizes.h 889211de5f8c4a2ecd3e158dc7b7de904c8655d75d1848c459d9695fb3a57552
-# seal content a701d80ce174839505d79f9b8b3ddafe3f2e82632f88db1c38a074c056df5fe3
+# seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
+# seal content 9a3178c23d96436929c899127a30d567002a29e2853f97df8c22b403482d74d7
 
 """Sizes in shared memory, from the engines' `sizes.h`, which explain them."""
 
@@ -96,3 +96,11 @@ def lane_floats(floats):
 
 def padded_place(unit):
     return unit + unit // 32
+
+
+def column_pitch(height, size):
+    return ((height * size + 16) // 32 * 2 + 1) * 16
+
+
+def band_bytes(height, size, vectors, vector):
+    return (vectors + 1) * vector * column_pitch(height, size)

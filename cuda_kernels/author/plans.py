@@ -9,7 +9,7 @@ from ..core.contract import Call
 from ..core.plan import Plan, Target, TensorMap, Workspace, check_grid
 from ..dispatch.exported import Kernel
 from ..engines.rows.arrays import MAX_AXES, RowArray
-from ..engines.rows.job import Job
+from ..engines.rows.job import MOST_REDUCTIONS, Job
 from ..engines.rows.planner import plan_rows
 from ..engines.simple import LeadingAxes, plan_template
 from .projects import Project
@@ -121,8 +121,11 @@ def plan_kernel(
 def _distinct(op: str, workspaces: Iterable[Workspace]) -> tuple[Workspace, ...]:
     found: dict[str, Workspace] = {}
     for each in workspaces:
-        if found.setdefault(each.name, each) != each:
-            raise ValueError(f"{op}: one field cannot hold both {found[each.name]} and {each}")
+        first = found.setdefault(each.name, each)
+        if each.name.startswith("rows."):  # the row engine's, which each launch uses afresh
+            found[each.name] = max(first, each, key=lambda one: one.size)
+        elif first != each:
+            raise ValueError(f"{op}: one field cannot hold both {first} and {each}")
     return tuple(found.values())
 
 
@@ -150,7 +153,8 @@ def plan_row_kernel(
     Every array has the shape `... n`. `reduces` says whether the body reduces over a row, and
     `weights` which arrays it reads with `load_weight`.
     """
-    return plan_rows(call, target, Job.of(call, weights=weights, reduces=reduces))
+    job = Job.of(call, weights=weights, reduces=reduces, reductions=MOST_REDUCTIONS, stages=False)
+    return plan_rows(call, target, job)
 
 
 @cache

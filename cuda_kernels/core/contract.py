@@ -10,7 +10,7 @@ import numpy as np
 from .dtypes import unsupported
 from .errors import warn
 from .families import Family
-from .layout import Layout, Shape
+from .layout import Layout, Shape, broadcast_shapes
 from .params import Struct
 
 MAX_BYTES = 1 << 56
@@ -237,29 +237,30 @@ class Binding:
             advice = unsupported(label, layout.dtype, self.dtypes(operand))
             raise TypeError(f"{advice}; {self._swap(operand) or 'convert it with astype()'}")
 
-        spelled = ", ".join(str(self.sizes.get(axis, axis)) for axis in operand.shape)
-        verb = "broadcast to" if operand.broadcast else "be"
-        mismatch = self.wrong_shape(operand.name, f"it must {verb} ({spelled})")
+        def mismatch(sizes: Mapping[str, int] = dict(self.sizes)) -> ValueError:  # noqa: B006
+            spelled = ", ".join(str(sizes.get(axis, axis)) for axis in operand.shape)
+            verb = "broadcast to" if operand.broadcast else "be"
+            return self.wrong_shape(operand.name, f"it must {verb} ({spelled})")
+
         missing = len(operand.axes) - len(layout.shape)
         if (missing > 0 and not operand.broadcast) or (missing < 0 and not operand.has_leading):
-            raise mismatch
+            raise mismatch()
         shape = (1,) * missing + layout.shape
         split = len(shape) - len(operand.axes)
         for axis, size in zip(operand.axes, shape[split:], strict=True):
             if self.size(axis) is None:
                 self.sizes[axis] = size
             elif size != self.size(axis) and not (operand.broadcast and size == 1):
-                raise mismatch
+                raise mismatch()
 
-        count = max(split, len(self.leading))
-        pairs = list(zip(*(((1,) * count + s)[len(s) :] for s in (self.leading, shape[:split]))))  # noqa: B905
-        if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in pairs):
+        leading = broadcast_shapes(self.leading, shape[:split])
+        if leading is None:
             accepted = f"its leading axes must broadcast against {self.leading}"
             raise self.wrong_shape(operand.name, accepted)
-        self.leading = tuple(theirs if ours == 1 else ours for ours, theirs in pairs)
+        before, self.leading = (1,) * (len(leading) - len(self.leading)) + self.leading, leading
         main = next((each for each in self.taken if each.has_leading), operand)
         is_side = main is not operand and (operand.broadcast or operand.shape != main.shape)
-        if is_side and any(ours == 1 and theirs > 1 for ours, theirs in pairs):
+        if is_side and any(was == 1 and now > 1 for was, now in zip(before, leading, strict=True)):
             self.warnings.append(
                 f"{label} has shape {layout.shape}, which enlarges the leading axes of {main.name} "
                 f"to {self.leading}; reshape it, or if that is meant, broadcast {main.name} first"

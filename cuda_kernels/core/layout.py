@@ -38,6 +38,15 @@ class Exposed:
         }
 
 
+def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
+    """As NumPy's, for symbols too. None if they do not broadcast."""
+    count = max(len(a), len(b))
+    pairs = list(zip(*(((1,) * count + each)[len(each) :] for each in (a, b)), strict=True))
+    if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in pairs):
+        return None
+    return tuple(theirs if ours == 1 else ours for ours, theirs in pairs)
+
+
 @dataclass(frozen=True)
 class Layout:
     dtype: str

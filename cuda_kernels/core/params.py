@@ -28,25 +28,38 @@ class Struct:
     def field(self, name: str) -> Field:
         return self._by_name[name]
 
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """Of each field, and as "outer.inner" of those within a struct."""
+        found = {field.name: field.offset for field in self.fields}
+        for field in self.fields:
+            inner = field.kind.offsets if isinstance(field.kind, Struct) else {}
+            found |= {f"{field.name}.{name}": field.offset + at for name, at in inner.items()}
+        return found
+
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """Lay out `values`: numbers, lists for arrays, mappings for structs. The rest is zero."""
         buffer = bytearray(self.size)
-        self._pack_into(buffer, 0, values)
+        for offset, code, number in self.places(values):
+            struct.pack_into(f"={code}", buffer, offset, number)
         return bytes(buffer)
 
-    def _pack_into(self, buffer: bytearray, start: int, values: Mapping[str, Any]) -> None:
+    def places(self, values: Mapping[str, Any], start: int = 0) -> list[tuple[int, str, Any]]:
+        """The offset, the code and the value of each number."""
+        found = []
         for field in self.fields:
             if field.name not in values:
                 continue
             items = [values[field.name]] if field.count is None else values[field.name]
             if len(items) > (field.count or 1):
                 raise ValueError(f"{self.name}::{field.name} holds {field.count} items")
-            at = start + field.offset
-            if isinstance(field.kind, Struct):
-                for index, item in enumerate(items):
-                    field.kind._pack_into(buffer, at + index * field.kind.size, item)
-            else:
-                struct.pack_into(f"={len(items)}{field.kind}", buffer, at, *items)
+            at, kind = start + field.offset, field.kind
+            for index, item in enumerate(items):
+                if isinstance(kind, Struct):
+                    found += kind.places(item, at + index * kind.size)
+                else:
+                    found.append((at + index * struct.calcsize(f"={kind}"), kind, item))
+        return found
 
     def proof(self) -> str:
         """Write assertions that fail to compile unless device code has this layout."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from .gpus import Card
 from .params import Struct
+from .symbols import Symbol
 from .units import Binary, Unit
 
 _LARGEST_GRID = ((1 << 31) - 1, 65535, 65535)
@@ -94,7 +95,8 @@ class Workspace:
     def __post_init__(self) -> None:
         if self.kind not in ("scratch", "cleared", "counters"):
             raise ValueError(f"kind is {self.kind!r}; it must be scratch, cleared or counters")
-        if not 0 <= operator.index(self.size) < 1 << 56:
+        size = self.size if isinstance(self.size, Symbol) else operator.index(self.size)
+        if not 0 <= size < 1 << 56:
             raise ValueError(f"the workspace {self.name} cannot have {self.size} bytes")
 
 

@@ -65,7 +65,7 @@ def make_launch(device: devices.Device, spec: Launch, call: Call, capability: in
 def fillings(spec: Launch, call: Call, workspaces: Sequence[Workspace]) -> list[tuple[int, str]]:
     """The offset of each field that a call fills in, with the name of what goes there."""
     contract = call.contract
-    offsets = {each.name: each.offset for each in (spec.struct or contract.struct).fields}
+    offsets = (spec.struct or contract.struct).offsets
     passed = [each.name for each in contract.operands]
     passed += [each.name for each in contract.scalars if not each.is_option]
     names = [each.name for each in workspaces] + ([] if spec.struct else passed)

@@ -10,6 +10,7 @@ from typing import Any
 from ..build import workload
 from ..core.contract import Binding, Call, Contract, Scalar, labels
 from ..core.definition import Definition
+from ..core.families import Family
 from ..core.gpus import TYPICAL, Card, typical
 from ..core.layout import Layout
 from ..core.plan import Plan, Target
@@ -17,7 +18,7 @@ from ..core.units import Unit
 from ..runtime import devices
 from ..runtime.programs import Program
 from ..runtime.views import View
-from . import tuning
+from . import templates, tuning
 from .launching import fillings, make_launch
 from .prepared import Prepared
 from .requests import Request
@@ -66,7 +67,9 @@ class Operation:
 
     def _check(self, views: Sequence[View | None], many: bool, values: Sequence[Any]) -> Call:
         """`views` are the inputs and then `out`, or its items if there are `many`."""
-        layouts = [Layout.of(view) if view else None for view in views]
+        return self._bind_all(_layouts(views), many, values)
+
+    def _bind_all(self, layouts: Sequence[Layout | None], many: bool, values: Sequence[Any]) -> Call:
         inputs, outs = layouts[: len(self.input_names)], layouts[len(self.input_names) :]
         return self.bind(inputs, tuple(outs) if many else outs[0], self.options(values))
 
@@ -108,6 +111,23 @@ class Operation:
     ) -> Prepared:
         return self.load(self._check(views, many, values), ordinal, request)
 
+    def checked(self, views: Sequence[Any], many: bool, values: Sequence[Any]) -> Prepared:
+        return Prepared(self, self._check(views, many, values), None)
+
+    def trace(
+        self, plain: Prepared, views: Sequence[Any], many: bool, values: Sequence[Any]
+    ) -> templates.Traced | None:
+        """Plan what `prepare` just did on symbols. A project's plan may not take those."""
+        if plain.target is None or type(plain.call.contract.family) is not Family:
+            return None
+        tape, layouts = templates.symbolic(_layouts(views))
+        try:
+            call = self._bind_all(layouts, many, values)
+            plan = self.plan_for(call, plain.target)
+            return templates.finish(tape, plan, Prepared(self, call, None), plain)
+        except Exception:  # a fused function does with a size what only an int allows
+            return None
+
     def load(self, call: Call, ordinal: int, request: Request | None) -> Prepared:
         """Plan a checked call for a GPU, and load its kernels there."""
         if path := os.environ.get("CUDA_KERNELS_RECORD"):
@@ -115,7 +135,7 @@ class Operation:
         if ordinal < 0:
             return Prepared(self, call, None)
         device = devices.get(ordinal)
-        target = target_of(device.card, request)
+        target = asked = target_of(device.card, request)
         while (plan := self.plan_for(call, target)).launches:
             loaded = [make_launch(device, e, call, target.card.capability) for e in plan.launches]
             pairs = zip(plan.launches, loaded, strict=True)
@@ -124,7 +144,9 @@ class Operation:
             ]
             if not unplaced:
                 fields = [fillings(each, call, plan.workspaces) for each in plan.launches]
-                return Prepared(self, call, Program(loaded, fields, call.contract, plan.workspaces))
+                program = Program(loaded, fields, call.contract, plan.workspaces)
+                general = target is asked and not path  # a workload must see every call
+                return Prepared(self, call, program, plan, target if general else None)
             target = replace(target, largest_cluster=min(unplaced) // 2)
         return Prepared(self, call, None)
 
@@ -141,6 +163,10 @@ class Operation:
                         archs[unit].append(gpu.arch)
         for unit, names in archs.items():
             workload.note(path, unit, names)
+
+
+def _layouts(views: Sequence[View | None]) -> list[Layout | None]:
+    return [Layout.of(view) if view else None for view in views]
 
 
 def spread_out(op: str, results: Sequence[str], many: bool, out: Any) -> Sequence[Layout | None]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core.contract import Call
 from ..core.dtypes import NAMES
+from ..core.plan import Plan, Target
 from ..runtime.programs import Program
 
 _REMEMBERED_DISTANCES = 256
@@ -12,7 +13,15 @@ _REMEMBERED_DISTANCES = 256
 class Prepared:
     """In the terms that `runtime/call.pyx` reads. With nothing to launch there is no program."""
 
-    def __init__(self, operation: Any, call: Call, program: Program | None) -> None:
+    def __init__(
+        self,
+        operation: Any,
+        call: Call,
+        program: Program | None,
+        plan: Plan | None = None,
+        target: Target | None = None,  # if other sizes may be planned for it too
+    ) -> None:
+        self.plan, self.target = plan, target
         contract = call.contract
         self.operation, self.call, self.program = operation, call, program
         names = [each.name for each in contract.operands]

@@ -8,13 +8,12 @@ from typing import Any
 from ..core.dtypes import FLOAT8
 from ..core.layout import Layout, Shape
 from ..engines.rows.arrays import RowArray
-from ..engines.rows.job import LANE_COLUMNS, Job
-from ..engines.rows.planner import find_anchor
+from ..engines.rows.job import LANE_COLUMNS, MOST_REDUCTIONS, Job
+from ..engines.rows.packing import find_anchor
 from ..engines.simple import spell
 from .trace import ancestors
 from .values import FLOATS, Value, refuse
 
-MOST_REDUCTIONS = 64  # kMostReductions in engine.cuh
 EXACT_IN_FLOAT32 = (*FLOATS, *FLOAT8, "int8", "uint8", "int16", "uint16", "bool")
 
 
@@ -265,6 +264,7 @@ class Lowering:
         reductions = sum(each.stage.reductions for each in self.stages)
         if reductions > MOST_REDUCTIONS:
             refuse(f"a chain of {reductions} reductions", f"the limit is {MOST_REDUCTIONS}")
+        job.reductions = reductions
         job.reduces |= any(each.stage.reductions and not each.stage.span for each in self.stages)
         if job.half is not None:
             groups = [extent for extent in self.extents if 1 < extent < self.width]

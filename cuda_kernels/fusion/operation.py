@@ -15,6 +15,7 @@ from ..core.families import Family
 from ..core.layout import NUMBER, Layout
 from ..core.params import Field, Struct
 from ..core.plan import Plan, Target
+from ..core.symbols import Symbol
 from ..core.units import Unit
 from ..dispatch.operation import Operation, spread_out
 from ..engines.rows.planner import plan_kernel
@@ -44,11 +45,13 @@ class FusedOperation(Operation):
             each and (NUMBER if each.is_number else Layout.contiguous(each.dtype, each.shape))
             for each in layouts
         )
+        arguments = dict(zip(self.input_names, signature, strict=True))
+        if any(isinstance(size, Symbol) for each in signature if each for size in each.shape):
+            return trace(self.name, self.function, arguments)
         found = self._traces.get(signature)
         if found is None:
             if len(self._traces) >= runtime.call.MAX_PLANS:
                 self._traces.clear()
-            arguments = dict(zip(self.input_names, signature, strict=True))
             found = self._traces[signature] = trace(self.name, self.function, arguments)
         return found
 

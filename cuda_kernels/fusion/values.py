@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from ..core import dtypes
-from ..core.layout import NUMBER, Layout, Shape
+from ..core.layout import NUMBER, Layout, Shape, broadcast_shapes
 from ..core.typing import DTypeLike
 from ..runtime import call, ops
 
@@ -167,11 +167,9 @@ def traced(value: Any, user: str) -> Value:
 
 def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> Value:
     a, b = traced(left, symbol), traced(right, symbol)
-    try:
-        shape = np.broadcast_shapes(a.shape, b.shape)
-    except ValueError:
+    if (shape := broadcast_shapes(a.shape, b.shape)) is None:
         message = f"the operands of {symbol} have shapes {a.shape} and {b.shape}"
-        raise ValueError(f"{message}, which do not broadcast") from None
+        raise ValueError(f"{message}, which do not broadcast")
     arrays = [each.layout for each in (a, b) if not each.layout.is_number]
     floats = {each.dtype for each in arrays if each.dtype in FLOATS}
     layout = Layout.contiguous(dtype or (floats.pop() if len(floats) == 1 else "float32"), shape)

@@ -27,7 +27,7 @@ cdef class Op:
     cdef unsigned numbers  # a bit for each input that may be a Python number
     cdef unsigned changed, generators  # likewise, as in `Operation`
     cdef char kinds[MAX_SCALARS]  # r: real, i: integer, o: an option, which plans depend on
-    cdef dict plans
+    cdef dict plans, templates
     cdef list keys  # of the plans
     cdef unsigned long long evictions
     cdef PyObject *recent[RECENT_PLANS]  # borrowed from `plans`, by a hash of the key

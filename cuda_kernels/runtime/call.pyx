@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcmp, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from . import handwritten
 from .programs import too_many
@@ -20,6 +20,7 @@ from . cimport devices
 from .buffers cimport new_view
 from .devices cimport Device
 from .ordering cimport Work, begin, choose_stream, end, is_written, listed
+from .plans cimport Checks, Prepared, Templates
 from .programs cimport MAX_OPERANDS, Program
 from .streams cimport Stream
 from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
@@ -60,47 +61,12 @@ def pop_request(token):
     request.reset(token)
 
 
-cdef class Prepared:
-    """The `Prepared` of dispatch/prepared.py, unpacked for speed."""
-
-    cdef object source
-    cdef bytes key
-    cdef const char *key_data
-    cdef size_t key_size
-    cdef Program program
-    cdef tuple results, bounds
-    cdef bint many
-    cdef bint warns
-    cdef Py_ssize_t count  # of inputs and results
-    cdef int64_t low[MAX_OPERANDS]  # the range of each array's bytes
-    cdef int64_t high[MAX_OPERANDS]
-    cdef int stand_ins[MAX_OPERANDS]  # for a result, the input that is returned in its place
-    cdef unsigned in_place[MAX_OPERANDS]  # for a result, a bit for each input that it may be
-    cdef int idle_count  # scalars that have no effect, and so must keep their defaults
-    cdef int idle[MAX_SCALARS]
-    cdef float defaults[MAX_SCALARS]
-
-    def __init__(self, source, bytes key):
-        self.source, self.program, self.results = source, source.program, source.results
-        self.many, self.bounds = source.call.contract.returns_tuple, source.bounds or None
-        self.count, self.warns = len(source.operands), bool(source.call.warnings)
-        if self.count > MAX_OPERANDS:
-            raise too_many(source.operation.name)
-        self.key, self.key_data, self.key_size = key, key, len(key)
-        for index, operand in enumerate(source.operands):
-            self.low[index], self.high[index], self.in_place[index] = operand
-        for index, result in enumerate(self.results, self.count - len(self.results)):
-            self.stand_ins[index] = result if type(result) is int else -1
-        for self.idle_count, scalar in enumerate(source.call.idle, 1):
-            self.idle[self.idle_count - 1], self.defaults[self.idle_count - 1] = scalar
-
-
 cdef class Op:
     """The runtime half of an op, with its cache of plans."""
 
     def __init__(self, operation):
         self.operation = operation
-        self.plans, self.keys = {}, []
+        self.plans, self.keys, self.templates = {}, [], {}
 
     cdef int setup(self) except -1:
         global results, DeviceArray
@@ -142,7 +108,7 @@ cdef class Op:
         key = PyBytes_FromStringAndSize(<char *>words, 8 * count)
         plan = self.plans.get((key, asked))
         if plan is None:
-            plan = Prepared(self.operation.prepare(*described(self, call), asked), key)
+            plan = prepare(self, call, key, asked)
             if self.plans.setdefault((key, asked), plan) is plan:
                 self.keep((key, asked))
         elif asked is None:
@@ -238,6 +204,34 @@ cdef tuple described(Op op, Call *call):
     return call.device, listed(&call.work), call.many, op.values(call.scalars)
 
 
+cdef Prepared prepare(Op op, Call *call, bytes key, object asked):
+    """Make a plan from a template, or else in Python, which may then give a template."""
+    cdef int64_t fixed[KEY_WORDS]
+    cdef int64_t variables[KEY_WORDS]
+    cdef Py_ssize_t index, sizes, at = 1, count = 0
+    memcpy(fixed, <const char *>key, len(key))
+    for index in range(call.work.count):
+        at += 1
+        if call.work.views[index] != NULL and (<View>call.work.views[index]).library != NUMBER:
+            sizes = 2 * (<View>call.work.views[index]).ndim
+            memcpy(variables + count, fixed + at, 8 * sizes)
+            memset(fixed + at, 0, 8 * sizes)
+            at, count = at + sizes, count + sizes
+    kind = PyBytes_FromStringAndSize(<char *>fixed, len(key)), asked
+    cdef Templates templates = op.templates.get(kind)
+    if templates is None:
+        if len(op.templates) >= MAX_PLANS:
+            op.templates.clear()
+        templates = op.templates[kind] = Templates()
+    cdef Prepared plan = templates.find(variables, count, key)
+    if plan is None:
+        arguments = described(op, call)
+        plan = Prepared(op.operation.prepare(*arguments, asked), key)
+        if plan.program is not None and templates.wants_trace():
+            templates.add(plan, op.operation.trace(plan.source, *arguments[1:]))
+    return plan
+
+
 cdef Py_ssize_t write_key(Op op, Call *call, uint64_t *words) noexcept:
     """Write all that a plan depends on, and return the number of words."""
     cdef PyObject *each
@@ -286,7 +280,7 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
 
     cdef list outs = list(out) if call.many else [out] * len(plan.results)
     cdef View first = <View>work.views[call.first]
-    while work.count < plan.count:
+    while work.count < plan.checks.count:
         add_view(op, call, None)
     for index, result in enumerate(plan.results):
         if type(result) is int:
@@ -300,17 +294,18 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
         for index in range(len(outs)):
             if outs[index] is None:
                 outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
-    return tuple(outs) if plan.many else outs[0] if outs else None
+    return tuple(outs) if plan.checks.many else outs[0] if outs else None
 
 
 cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     """Check what a plan does not fix: numbers, and where the results lie."""
     cdef Work *work = &call.work
+    cdef Checks *checks = &plan.checks
     cdef Py_ssize_t i, j
     cdef int64_t distance
-    cdef bint doubtful = plan.warns
-    for i in range(plan.idle_count):
-        doubtful |= call.scalars[plan.idle[i]].real != plan.defaults[i]
+    cdef bint doubtful = checks.warns
+    for i in range(checks.idle_count):
+        doubtful |= call.scalars[checks.idle[i]].real != checks.defaults[i]
     if doubtful:
         plan.source.call.review(op.values(call.scalars))
     if plan.bounds is not None:
@@ -319,9 +314,9 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
     for i in range(0 if work.changed else work.written, work.count):
         if work.views[i] == NULL or not is_written(work, i):
             continue
-        if i >= work.written and plan.stand_ins[i] >= 0:
-            if (<View>work.views[i]).ptr != (<View>work.views[plan.stand_ins[i]]).ptr:
-                name = op.operation.input_names[plan.stand_ins[i]]
+        if i >= work.written and checks.stand_ins[i] >= 0:
+            if (<View>work.views[i]).ptr != (<View>work.views[checks.stand_ins[i]]).ptr:
+                name = op.operation.input_names[checks.stand_ins[i]]
                 raise ValueError(f"{labels(op, call)[i]} must be None or {name} itself")
             continue
         if (<View>work.views[i]).readonly:
@@ -333,9 +328,12 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
             if work.views[j] == NULL or j == i:
                 continue
             distance = <int64_t>((<View>work.views[j]).ptr - (<View>work.views[i]).ptr)
-            if distance == 0 and plan.in_place[i] >> j & 1:
+            if distance == 0 and checks.in_place[i] >> j & 1:
                 continue
-            if distance + plan.low[j] < plan.high[i] and plan.low[i] < distance + plan.high[j]:
+            if distance + checks.low[j] < checks.high[i] and checks.low[i] < distance + checks.high[j]:
+                if plan.borrowed:
+                    plan.source = op.operation.checked(*described(op, call)[1:])
+                    plan.borrowed = False
                 plan.source.check_overlap(i, j, distance)
     return 0
 

@@ -32,5 +32,6 @@ cdef class Launch:
     cdef int offsets[MAX_ARGUMENTS]
     cdef int argument_count
 
+    cdef Launch clone(self)
     cdef int write_maps(self, char *params) except -1
     cdef int queue(self, void *params, cu.CUstream stream) except -1

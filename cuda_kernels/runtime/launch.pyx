@@ -1,5 +1,6 @@
 """Load a cubin, and launch one of its kernels."""
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcpy
 
 from . cimport driver as cu
@@ -103,6 +104,20 @@ cdef class Launch:
             self.queue(<char *>self.params, chosen.ptr)
         finally:
             self.device.leave(pushed)
+
+    cdef Launch clone(self):
+        """A copy with a parameter of its own, which may be written until it is first launched."""
+        cdef Launch made = Launch.__new__(Launch)
+        made.device, made.function, made.config = self.device, self.function, self.config
+        made.params = PyBytes_FromStringAndSize(NULL, self.params_size)
+        made.params_data, made.params_size = made.params, self.params_size
+        made.map_count, made.argument_count = self.map_count, self.argument_count
+        made.config.attrs = made.attributes
+        memcpy(<char *>made.params_data, self.params_data, self.params_size)
+        memcpy(made.attributes, self.attributes, sizeof(self.attributes))
+        memcpy(made.maps, self.maps, self.map_count * sizeof(Map))
+        memcpy(made.offsets, self.offsets, self.argument_count * sizeof(int))
+        return made
 
     cdef int write_maps(self, char *params) except -1:
         """Describe the arrays whose addresses `params` holds."""

@@ -18,6 +18,7 @@ cdef class Uses:
 cdef class Memory(Uses):
     cdef Device device
     cdef CUdeviceptr ptr
+    cdef size_t reusable  # its bytes, if it may be kept as a spare
     cdef bint in_foreign_graph
 
 

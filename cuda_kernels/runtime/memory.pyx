@@ -9,10 +9,14 @@ from . cimport driver as cu
 from . cimport reaper
 from .streams cimport Event, capturing, device_for, legacy, order, requested
 
-cdef Py_ssize_t MAX_READERS = 8
+cdef Py_ssize_t MAX_READERS = 8, MAX_SPARES = 32
+cdef size_t LARGEST_SPARE = 2 << 20
 
 cdef object held = deque()  # (event, value): the value lives until the event completes
 cdef list postponed = []  # memory whose streams were capturing when it was dropped
+# Small blocks that were just dropped, for their streams to use again. Each call into the driver
+# gives up the GIL, which among many threads costs several times as much as the call.
+cdef list spares = []
 
 
 @cython.no_gc_clear
@@ -116,22 +120,45 @@ cdef bint release(Memory memory) except -1:
                 return False
         memory.ptr = 0
         memory.gather()
-        give_back(memory.device, ptr, home)
+        if not memory.reusable or memory.pinned or memory.in_foreign_graph:
+            return give_back(memory.device, ptr, home) == 0
+    cdef Memory spare = Memory.__new__(Memory)
+    spare.device, spare.ptr, spare.home = memory.device, ptr, memory.home
+    spares.append((memory.reusable, spare))
+    if len(spares) > MAX_SPARES:
+        spares.pop(0)
     return True
+
+
+cdef Memory reuse(Device device, size_t size, Stream stream):
+    cdef Py_ssize_t index
+    cdef Memory spare
+    for index in reversed(range(len(spares))):
+        entry = <tuple>spares[index]
+        spare = <Memory>entry[1]
+        if <size_t>entry[0] == size and spare.home.ptr == stream.ptr and spare.device is device:
+            del spares[index]
+            return spare
+    return None
 
 
 cdef Memory allocate(Device device, size_t size, Stream stream):
     """Allocate for use on `stream`. During a capture the memory is made outside the graph."""
-    cdef Memory memory = Memory.__new__(Memory)
-    memory.device = device
-    memory.home = stream if stream.durable else legacy()
-    if not size:
-        return memory
-    sweep()
+    cdef Memory memory = None
+    if size:
+        sweep()
     with device.scope():
-        if capturing(stream.ptr):
+        if size and capturing(stream.ptr):
             return allocate_aside(device, size)
-        memory.ptr = take(device, size, stream.ptr)
+        if size <= LARGEST_SPARE and stream.durable:
+            memory = reuse(device, size, stream)
+        if memory is None:
+            memory = Memory.__new__(Memory)
+            memory.device, memory.home = device, stream if stream.durable else legacy()
+            if not size:
+                return memory
+            memory.ptr = take(device, size, stream.ptr)
+        memory.reusable = size if size <= LARGEST_SPARE and device.pool != NULL else 0
         memory.after(stream, True)
     return memory
 
@@ -160,6 +187,9 @@ cdef cu.CUdeviceptr take(Device device, size_t size, cu.CUstream stream) except 
         except RuntimeError as error:
             if getattr(error, "status", None) != <int>cu.CUDA_ERROR_OUT_OF_MEMORY:
                 raise
+            if spares:
+                del spares[:]
+                return take(device, size, stream)
             if device.pool != NULL:  # it has grown by all that was free
                 cu.cuMemPoolTrimTo(device.pool, 0)
             cu.cuMemGetInfo(&unused, &total)
@@ -209,6 +239,7 @@ reaper.add_chore(sweep)
 def trim(ordinal):
     """Return the pool's unused memory to the driver."""
     cdef Device device = device_for(requested(None) if ordinal is None else None, ordinal)
+    del spares[:]
     if device.pool != NULL:
         with device.scope(), nogil:
             cu.cuCtxSynchronize()

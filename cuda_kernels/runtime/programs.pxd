@@ -9,19 +9,26 @@ cdef enum:
 
 
 cdef enum Source:
-    ARRAY, REAL, INTEGER, COUNTERS, SCRATCH
+    ARRAY, REAL, INTEGER, COUNTERS, CLEARED, SCRATCH
 
 
 ctypedef struct Filling:
     int slot  # in the parameter
     Source source
-    size_t index  # among the arrays or the scalars, or the offset in a block of workspaces
+    size_t index  # among the arrays, the scalars or the workspaces
+
+
+ctypedef struct Space:
+    Source kind
+    size_t size, offset  # in its block
 
 
 cdef class Step:
     cdef Launch kernel
     cdef int count
     cdef Filling fillings[MAX_OPERANDS + MAX_SCALARS + MAX_WORKSPACES]
+
+    cdef Step clone(self)
 
 
 cdef class Program:
@@ -30,7 +37,10 @@ cdef class Program:
     cdef object name
     cdef int arrays, workspaces
     cdef readonly size_t counters, cleared, scratch
+    cdef Space spaces[MAX_WORKSPACES]
 
+    cdef void lay_out(self) noexcept
+    cdef Program clone(self)
     cdef int queue(
         self, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch, CUstream stream
     ) except -1

@@ -19,6 +19,12 @@ cdef class Step:
             filling.slot = slot
             filling.source, filling.index = sources[name]
 
+    cdef Step clone(self):
+        cdef Step made = Step.__new__(Step)
+        made.kernel, made.count = self.kernel.clone(), self.count
+        memcpy(made.fillings, self.fillings, self.count * sizeof(Filling))
+        return made
+
 
 cdef class Program:
     """Launches that lack only a call's addresses and scalars.
@@ -29,7 +35,6 @@ cdef class Program:
     """
 
     def __init__(self, launches, fields, contract, workspaces):
-        cdef size_t size
         self.name = f"{contract.family.name}.{contract.name}"
         self.arrays, self.workspaces = len(contract.operands), len(workspaces)
         if self.arrays > MAX_OPERANDS or len(contract.scalars) > MAX_SCALARS:
@@ -39,17 +44,36 @@ cdef class Program:
         sources = {each.name: (ARRAY, index) for index, each in enumerate(contract.operands)}
         for index, each in enumerate(contract.scalars):
             sources[each.name] = REAL if each.kind == "real" else INTEGER, index
-        for each in sorted(workspaces, key=lambda one: one.kind != "cleared"):
-            size = each.size + -each.size % WORKSPACE_ALIGNMENT
-            if each.kind == "counters":
-                sources[each.name] = COUNTERS, self.counters
-                self.counters += size
-            else:
-                sources[each.name] = SCRATCH, self.scratch
-                self.scratch += size
-                self.cleared += size if each.kind == "cleared" else 0
+        kinds = {"counters": COUNTERS, "cleared": CLEARED, "scratch": SCRATCH}
+        for index, each in enumerate(workspaces):
+            self.spaces[<int>index] = Space(kinds[each.kind], each.size, 0)
+            sources[each.name] = kinds[each.kind], index
+        self.lay_out()
         steps = [Step(kernel, own, sources) for kernel, own in zip(launches, fields)]
         self.first, self.later = steps[0], tuple(steps[1:]) or None
+
+    cdef void lay_out(self) noexcept:
+        cdef size_t *block
+        cdef Space *each
+        cdef int kind, index
+        self.counters = self.scratch = 0
+        for kind in range(COUNTERS, SCRATCH + 1):
+            block, self.cleared = &self.counters if kind == COUNTERS else &self.scratch, self.scratch
+            for index in range(self.workspaces):
+                each = self.spaces + index
+                if each.kind == kind:
+                    each.offset = block[0]
+                    block[0] += each.size + -each.size % WORKSPACE_ALIGNMENT
+
+    cdef Program clone(self):
+        """A copy whose launches and workspaces may be changed; `lay_out` must follow."""
+        cdef Program made = Program.__new__(Program)
+        made.first, made.name, made.arrays = self.first.clone(), self.name, self.arrays
+        if self.later is not None:
+            made.later = tuple([(<Step>each).clone() for each in self.later])
+        made.workspaces = self.workspaces
+        memcpy(made.spaces, self.spaces, sizeof(self.spaces))
+        return made
 
     cdef int queue(
         self, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch, cu.CUstream stream
@@ -58,15 +82,16 @@ cdef class Program:
         if self.cleared:
             with nogil:
                 cu.cuMemsetD8Async(scratch, 0, self.cleared, stream)
-        launch(self.first, arrays, scalars, counters, scratch, stream)
+        launch(self.first, self.spaces, arrays, scalars, counters, scratch, stream)
         if self.later is not None:
             for each in self.later:
-                launch(<Step>each, arrays, scalars, counters, scratch, stream)
+                launch(<Step>each, self.spaces, arrays, scalars, counters, scratch, stream)
         return 0
 
 
 cdef inline int launch(
-    Step step, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch, cu.CUstream stream
+    Step step, Space *spaces, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch,
+    cu.CUstream stream,
 ) except -1:
     cdef char params[MAX_PARAMS]
     cdef Filling *each
@@ -82,7 +107,7 @@ cdef inline int launch(
         elif each.source == INTEGER:
             memcpy(params + each.slot, scalars + each.index, 8)
         else:
-            address = (counters if each.source == COUNTERS else scratch) + each.index
+            address = (counters if each.source == COUNTERS else scratch) + spaces[each.index].offset
             memcpy(params + each.slot, &address, 8)
     if step.kernel.map_count:
         step.kernel.write_maps(params)

@@ -12,6 +12,13 @@ int PyGILState_Check(void);
 // Set and read by the tests.
 char rec_log[1 << 22], rec_failing[64], rec_params[512];
 int rec_length, rec_status, rec_busy, rec_delay, rec_version = 13000, rec_pools = 1, rec_cluster = 16;
+// Of each launch's shape, its tensor maps, and so many bytes of its parameter.
+int rec_digested;
+size_t rec_digest;
+
+static void digest(const void* bytes, int count) {
+  for (int i = 0; i < count; ++i) rec_digest = (rec_digest + ((const char*)bytes)[i]) * 0x9E3779B97F4A7C15;
+}
 
 static __thread size_t contexts[16], depth;
 static __thread int capture_mode;
@@ -129,17 +136,19 @@ DEFINE(cuMemcpyDtoHAsync, (void* to, void* from, size_t n, void* s), memcpy(to, 
 DEFINE(cuMemsetD8Async, (void* to, unsigned char value, size_t n, void* s), memset(to, value, n); LOG("clear %zu", N(s)))
 DEFINE(cuPointerGetAttribute, (int* ordinal, int which, size_t p), if (p < 4096) return CUDA_ERROR_INVALID_VALUE; *ordinal = 0)
 DEFINE(cuModuleLoadData, (void** module, const char* image), NEEDS_CONTEXT; if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE; *module = FRESH; LOG("load"))
-DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = FRESH; LOG("plan"))
+DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = module + strlen(name); LOG("plan"))
 DEFINE(cuFuncGetAttribute, (int* value), *value = 0)
 DEFINE(cuFuncSetAttribute, (void), )
 DEFINE(cuOccupancyMaxActiveClusters, (int* count, void* f, const CUlaunchConfig* c), *count = launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) <= rec_cluster)
 DEFINE(cuTensorMapEncodeTiled, (size_t* map, int type, unsigned rank, size_t address, size_t* sizes, size_t* strides, unsigned* box),
+       memset(map, 0, 128), digest(sizes, 8 * rank), digest(strides, 8 * rank - 8), digest(box, 4 * rank);
        if (N(map) % 64 || address % 16 || strides[0] % 16 || box[0] > 256 || box[1] > 256) return CUDA_ERROR_INVALID_VALUE;
        map[0] = address; LOG("map %zu %zu %zu %zu", address, sizes[0], sizes[1], strides[0]))
 DEFINE(cuLaunchKernelEx, (const CUlaunchConfig* c, void* f, void** params), NEEDS_CONTEXT;
        if (getenv("REC_FATAL_THREADS")) lost |= atoi(getenv("REC_FATAL_THREADS")) == c->blockDimX;
        if (rec_delay) usleep(rec_delay);
        memcpy(rec_params, params[0], sizeof rec_params);
+       digest(params[0], rec_digested), digest(&c->gridDimX, 7 * sizeof c->gridDimX), digest(&f, sizeof f);
        LOG("launch %zu %zu %u %u %u %u %d", N(c->hStream), CONTEXT - 1, c->gridDimX, c->blockDimX,
            launch_attribute(c, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION),
            launch_attribute(c, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), PyGILState_Check()))

@@ -59,6 +59,12 @@ class Driver:
     def params(self):
         return (ctypes.c_char * 512).in_dll(self.library, "rec_params").raw
 
+    def digest(self):
+        """Of the launches since the last call of this."""
+        kept = ctypes.c_size_t.in_dll(self.library, "rec_digest")
+        found, kept.value = kept.value, 0
+        return found
+
     def ordered(self, first, then):
         """Whether streams and events make `then` wait for `first`."""
         reached = defaultdict(bool, {first.stream: True})

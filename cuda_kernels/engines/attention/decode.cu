@@ -1,8 +1,9 @@
-// One query for each sequence of a paged cache, where reading the cache is all the cost.
+// Few queries for each sequence of a paged cache, where reading the cache is all the cost.
 //
-// A block takes one range of keys (shares.cuh) for up to 16 heads that share a key head. Its warps
-// take turns along the keys, each through a ring of its own. Where ranges split a sequence, each
-// leaves its part in a workspace, and the last to finish merges them in a fixed order.
+// A block takes one range of keys (shares.cuh) for up to 16 rows, which are queries with heads that
+// share a key head. Its warps take turns along the keys, each through a ring of its own. Where
+// ranges split a sequence, each leaves its part in a workspace, and the last to finish merges them
+// in a fixed order.
 #include "attention/products.cuh"
 #include "attention/results.cuh"
 #include "attention/shares.cuh"
@@ -50,6 +51,7 @@ __global__ __launch_bounds__(32 * Warps,
   constexpr int kRingBytes =
       decode_ring_bytes(Keys, Stages, Dim, KLoader::kUpcasts, VLoader::kUpcasts);
   constexpr int kStride = Warps * Keys;
+  constexpr bool kPacked = Shares<P>::kPacked;
   static_assert(16 * sizeof(Stored) <= kRingBytes);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   char* const queries = &dynamic_shared<char>();
@@ -63,14 +65,12 @@ __global__ __launch_bounds__(32 * Warps,
   // Neighbouring blocks read the same pages, for different heads.
   const int lanes = sizes.kv_heads * sizes.tiles, range = blockIdx.x / lanes,
             own = blockIdx.x % lanes;
-  const int kv_head = own / sizes.tiles, skipped = own % sizes.tiles * 16;
-  const int rows = min(sizes.group - skipped, 16), first_head = kv_head * sizes.group + skipped;
-  const auto row_at = [&](int row) { return Row{0, first_head + min(row, rows - 1), row < rows}; };
+  const int kv_head = own / sizes.tiles;
   // The workspaces hold a counter and two parts for each block.
   u32* const counters = reinterpret_cast<u32*>(p.counters);
   const auto part_of = [&](int which_range, bool starts) {
     const i64 slot = (i64{which_range} * lanes + own) * 2 + starts;
-    return reinterpret_cast<Stored*>(p.parts) + slot * min(sizes.group, 16);
+    return reinterpret_cast<Stored*>(p.parts) + slot * (kPacked ? 16 : min(sizes.group, 16));
   };
   // The first keys wait on these, one after another.
   const auto prefetch = [](const Array& array) {
@@ -78,17 +78,32 @@ __global__ __launch_bounds__(32 * Warps,
     if (at < array.end) prefetch_line(array.data + at);
   };
   prefetch(a.key_places), prefetch(a.table), prefetch(a.q);
+  if (kPacked) prefetch(a.query_start);
   await_earlier_kernels();
 
   Shares<P> shares(a, range);
   CK_LOOP
-  for (int unit = shares.begin; unit < shares.end; unit = shares.at, ++shares.index) {
+  for (int unit = shares.begin; unit < shares.end;) {
     const Sequence sequence = shares.sequence(shares.index);
-    const int start = shares.at, units = shares.units(sequence);
-    const int seen = max(sequence.keys - sizes.window, 0);
+    const int units = shares.units(sequence), passes = shares.passes(sequence);
+    if (passes == 0) {
+      ++shares.index;
+      continue;
+    }
+    const int pass = kPacked ? (unit - shares.at) / u32(units) : 0, start = shares.at + pass * units;
+    const int seen = shares.first_key(sequence);
     const int first = seen + (unit - start) * sizes.unit + warp * Keys;
     const int end = min(seen + min(units, shares.end - start) * sizes.unit, sequence.keys);
-    shares.at += units;
+    unit = start + units;
+    if (pass + 1 == passes) shares.at = unit, ++shares.index;
+
+    const int skipped = 16 * (pass * sizes.tiles + own % sizes.tiles);
+    const int rows = min(sequence.queries * sizes.group - skipped, 16);
+    if (kPacked && rows <= 0) continue;
+    const auto row_at = [&](int row) {
+      const u32 index = skipped + min(row, rows - 1), query = kPacked ? index / sizes.group : 0;
+      return Row{int(query), int((kv_head - query) * sizes.group + index), row < rows};
+    };
     // Each page is looked up a turn before it is needed.
     Slot<P> slot(a, sequence, first + lane % Keys, end);
     const auto fetch = [&](int stage, int key) {
@@ -165,7 +180,7 @@ __global__ __launch_bounds__(32 * Warps,
         P::Lse::write(row_start(a.lse, sequence, row_at(row)),
                       OwnSoftmax::log_sum(part.row_max, part.sum));
     };
-    const int first_range = start / shares.quota, last_range = (shares.at - 1) / shares.quota;
+    const int first_range = start / shares.quota, last_range = (unit - 1) / shares.quota;
     for_each_item([&](int row, int four) {
       Part part;
       CK_UNROLL

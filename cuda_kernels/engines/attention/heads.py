@@ -32,6 +32,7 @@ _STRIDES = {
 @dataclass(frozen=True)
 class Heads:
     call: Call
+    few: int = 0  # as in contract.h
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -87,6 +88,10 @@ class Heads:
         return min(self.keys // spread, self.window + self.queries)
 
     @property
+    def fast(self) -> bool:
+        return bool(self.call.options["fast"]) and self.layout("q").itemsize == 4
+
+    @property
     def rows(self) -> int:
         return math.prod(self.layout("y").shape[:-1])
 
@@ -124,7 +129,7 @@ class Heads:
         by_rows = names[0] in ("q", "k", "v") or (names[0] == "y" and self.sizes["dim"] % 8 == 0)
         return plain_type(RowArray("", layout, "row" if by_rows else "side") if layout else None)
 
-    def problem(self, mixes_heads: bool, splits: int = 1) -> str:
+    def problem(self, mixes_heads: bool, splits: int = 1, tf32: bool = False) -> str:
         """Spell the `Problem` of problem.cuh."""
         types, kind = (
             {names[0]: self.operand(names) for names in ROLES},
@@ -135,7 +140,7 @@ class Heads:
             even = self.keys % 2 == 0 and self.window == NO_WINDOW
             paired = even and has_aligned_rows(RowArray("", mask), 2 * mask.itemsize)
             types["mask"] = operand_type(mask.dtype, "kPacked" if paired else "kLoose")
-        flags = kind == "keys", self.ahead > 0, splits > 1
+        flags = kind == "keys", self.ahead > 0, splits > 1, *[True] * tf32
         arguments = spell(self.call.contract.struct.name, *types.values(), *flags)
         return f"ck::attention::Problem<{arguments}>"
 
@@ -156,7 +161,7 @@ class Heads:
         if splits > 1:
             shares |= {"rows": self.rows, "sequence_tokens": 0 if self.packed else self.queries}
         sizes = {name: self.sizes[name] for name in ("queries", "heads", "kv_heads", "dim")}
-        derived = ("batch", "keys", "group", "causal", "window", "ahead")
+        derived = ("batch", "keys", "group", "causal", "window", "ahead", "few")
         pages = {
             "pages": self.sizes.get("pages", 0),
             "page_size": divisor(self.sizes.get("page_size", 1)),

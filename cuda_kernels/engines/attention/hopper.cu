@@ -80,7 +80,7 @@ class Attender {
   }
 
   // The tensor cores keep about 14 bits of a sum of 8-bit products, so each step's sum is made
-  // apart and then added. It takes the registers that the scores had.
+  // apart and then added. It takes the registers that the scores had, 128 columns at a time.
   CK_INLINE void pass_in_8_bits(OwnSoftmax& softmax, Accumulators& acc, int key, int steps) {
     CK_LOOP
     for (; steps--; key += H::kKeys) {
@@ -96,15 +96,20 @@ class Attender {
       const float2 factors = weigh(softmax, scores, key);
       round(weights, scores);
       const SharedMatrix values(shared_address(shared_.v[H::kStages + v_at_.stage]));
-      Accumulators part;
       shared_.transposed_ring.await_full(v_at_);
-      start_product(part, weights, values);
-      await_products<0>();
-      pin(part), pin(weights);
-      release(shared_.transposed_ring, v_at_);
+      constexpr int kPart = least(H::kDim, 128) / 2;
       CK_UNROLL
-      for (int i = 0; i < H::kDim / 2; ++i)
-        acc[i] = fmaf(acc[i], i / 2 % 2 ? factors.y : factors.x, part[i]);
+      for (int first = 0; first < H::kDim / 2; first += kPart) {
+        float part[kPart];
+        start_product(part, weights, values + 2 * first * 128);
+        await_products<0>();
+        pin(part), pin(weights);
+        if (first + kPart == H::kDim / 2) release(shared_.transposed_ring, v_at_);
+        CK_UNROLL
+        for (int i = 0; i < kPart; ++i)
+          acc[first + i] = fmaf(acc[first + i], i / 2 % 2 ? factors.y : factors.x, part[i]);
+        if (H::kDim > 128) pin(acc);
+      }
     }
   }
 
@@ -121,7 +126,8 @@ class Attender {
   }
 
   // Of weights and values. With 16 bits it is added to `acc`.
-  static CK_INLINE void start_product(Accumulators& acc, Weights& weights, SharedMatrix values) {
+  template <int Count>
+  static CK_INLINE void start_product(float (&acc)[Count], Weights& weights, SharedMatrix values) {
     if (!H::kEightBits) pin(acc);
     pin(weights);
     begin_products();

@@ -12,6 +12,19 @@
 
 namespace ck::attention {
 
+// The first of the tiles that decoding leaves any work in, and their end. For the whole warp.
+template <class P>
+CK_INLINE int2 tiles_left(const Arguments& a, int rows) {
+  int first = a.sizes.batch + 2, last = -1;
+  _Pragma("unroll 4") for (int piece = threadIdx.x % 32; piece < a.sizes.batch + 2; piece += 32) {
+    if (piece_at<P, false>(a, piece).queries) first = min(first, piece), last = piece;
+  }
+  first = __reduce_min_sync(kAllLanes, first), last = __reduce_max_sync(kAllLanes, last);
+  if (last < 0) return {};
+  const int begin = first_tile<P>(a, first, rows, 1);
+  return {begin, max(first_tile<P>(a, last + 1, rows, 1), begin)};
+}
+
 template <class Problem, int Dim, int Groups, int Keys, int Stages, bool Packs = false>
 struct HopperTile {
   using P = Problem;
@@ -20,7 +33,7 @@ struct HopperTile {
   static constexpr int kRows = 64 * Groups, kThreads = 128 * (Groups + 1);
   static constexpr bool kEightBits = sizeof(T) == 1, kPacks = Packs;
   static constexpr int kPanelColumns = 128 / sizeof(T), kPanels = panels(Dim, sizeof(T));
-  static_assert(!kEightBits || (Keys == 128 && kPanels == 1));
+  static_assert(!kEightBits || Keys == 128);
 
   struct Storage {
     char q[kPanels][kRows * 128];
@@ -45,7 +58,11 @@ struct HopperTile {
   template <class Visit>
   static CK_INLINE void for_each(const Arguments& a, Visit visit) {
     const Heads& sizes = a.sizes;
-    const u32 tiles = sizes.tiles, items = (tiles + sizes.paired) >> sizes.paired;
+    int2 left{0, sizes.tiles};
+    if constexpr (P::kPaged) {
+      if (sizes.few) left = tiles_left<P>(a, span(sizes));
+    }
+    const u32 tiles = left.y - left.x, items = (tiles + sizes.paired) >> sizes.paired;
     const u32 splits = P::kSplits ? sizes.splits : 1;
     const u32 heads = Packs ? sizes.kv_heads : sizes.heads;
     const u32 count = items * heads * splits * (kPresent<typename P::QueryStart> ? 1 : sizes.batch);
@@ -57,7 +74,7 @@ struct HopperTile {
       u32 head_index = item / items, early = item - head_index * items;
       // The hardware shares packed tiles out in order, so all heads' late and long ones go first.
       if (kPresent<typename P::QueryStart>) early = item / heads, head_index = item - early * heads;
-      const u32 late = tiles - 1 - early;
+      const u32 late = left.y - 1 - early;
       if (turn & sizes.paired && early == late) continue;
       const u32 sequence = head_index / heads, head = head_index - sequence * heads;
       Tile tile = find_tile<P>(a, sequence, turn & sizes.paired ? early : late, span(sizes), 1);

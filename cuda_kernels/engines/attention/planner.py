@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from ...core.contract import Call
 from ...core.dtypes import DEVICE_TYPES
@@ -10,12 +10,13 @@ from ...core.gpus import Card
 from ...core.plan import Launch, Plan, Target, TensorMap, Workspace
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..rows.regimes import ceil_div
-from ..simple import spell
+from ..simple import spell, unit_of
 from . import splitting, tiles
 from .heads import Heads
 
 MOST_BLOCKS = (1 << 31) - 1
 MOST_PARTS = 48  # of one sequence, which a single block merges
+DECODED_ROWS, MOST_DECODED_ROWS = 32, 64  # of a sequence and key head: by default, and if forced
 
 
 def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
@@ -44,7 +45,8 @@ def _hopper(call: Heads, target: Target) -> Steps:
     items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
     box = math.gcd(call.sizes["page_size"], tile.keys, 128) if call.paged else tile.keys
     # Packed tiles differ in cost, so the hardware shares them out, unless they are many and short.
-    persistent = not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
+    sparse = call.few and call.queries <= call.few
+    persistent = sparse or not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
     shared = tile.shared_memory(call)
     shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), pack > 1)
     launch = Launch(
@@ -65,13 +67,14 @@ def _half(call: Heads) -> str:
 
 def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     count, gpu = call.tiles(tile.rows, call.group), target.card
-    element, itemsize = (_half(call), 2) if regime == "mma" else ("float", 4)
+    tf32 = regime == "mma" and call.fast
+    element, itemsize = (_half(call), 2) if regime == "mma" and not tf32 else ("float", 4)
     shared, heads = tile.shared_memory(call, itemsize), call.sizes["kv_heads"]
     busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1)
     slots = gpu.multiprocessors * min(gpu.shared_memory // shared, 2)
-    step = tile.rows * tile.keys * (call.dim + 64) / (7e5 if regime == "mma" else 2e4)
+    step = tile.rows * tile.keys * (call.dim + 64) / (2e5 if tf32 else 7e5 if regime == "mma" else 2e4)
     splits = splitting.choose(call, busy, slots, tile.keys, step, target)
-    shape = spell(call.problem(True, splits), element, call.dim, *astuple(tile))
+    shape = spell(call.problem(True, splits, tf32), element, call.dim, *astuple(tile))
     launch = Launch(
         f"ck::kernels::attention_tiled<{shape}>",
         (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
@@ -82,43 +85,100 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     return [launch, *splitting.merging(call, splits)]
 
 
+def _decode_tiles(call: Heads) -> int:
+    """Of 16 rows, for each key head: enough for the mean sequence, or for a query if that is long."""
+    rows = call.queries * call.group
+    return ceil_div(max(rows * (rows <= MOST_DECODED_ROWS), call.group), 16)
+
+
 def _decode(call: Heads, target: Target) -> Steps:
-    if "splits" in target.tuning:
+    if "splits" in target.tuning and not call.few:
         raise ValueError("the regime decode shares its keys out on the device; it takes no splits")
-    tile = tiles.decode(call, target)
-    shared, count = tile.shared_memory(call), ceil_div(call.group, 16)
+    count = _decode_tiles(call)
     lanes = call.sizes["kv_heads"] * count
-    seen, unit = max(min(call.keys, call.window), 1), tile.unit
-    while call.batch * ceil_div(seen, unit) >= 1 << 30:
+    tile, resident = tiles.decode(call, target, lanes)
+    shared, unit = tile.shared_memory(call), tile.unit
+    queries = call.few or call.sizes["queries"] if call.packed else 1  # the most of one sequence
+    seen, passes = max(min(call.keys, call.window + queries - 1), 1), _most_passes(call)
+    while passes * ceil_div(seen, unit) >= 1 << 30:
         unit *= 2
     parts = min(ceil_div(seen, unit), MOST_PARTS)
-    ranges = max(min(target.card.multiprocessors // lanes, call.batch * parts), 1)
-    kept = 2 * ranges * lanes * min(call.group, 16) * (4 * call.dim + 16)
+    ranges = max(min(resident * target.card.multiprocessors // lanes, call.batch * parts), 1)
+    kept = 2 * ranges * lanes * (16 if call.packed else min(call.group, 16)) * (4 * call.dim + 16)
     shape = spell(call.problem(mixes_heads=True), _half(call), call.dim, *astuple(tile)[:3])
+    kernel = f"ck::kernels::attention_decode<{shape}>"
     launch = Launch(
-        f"ck::kernels::attention_decode<{shape}>",
+        kernel,
         (ranges * lanes, 1, 1),
         32 * tile.warps,
         shared_memory=shared,
+        unit=unit_of(call.call, "attention/decode.cu", kernel),
         params=call.params(tiles=count, ranges=ranges, unit=unit),
+        sources={"parts": "decoded"},
     )
     if min(parts, ranges) == 1:
-        return [launch]
-    return [launch, Workspace("counters", 4 * ranges * lanes, "counters"), Workspace("parts", kept)]
+        return [replace(launch, sources={})]
+    counters = Workspace("counters", 4 * ranges * lanes, "counters")
+    return [launch, counters, Workspace("decoded", kept)]
+
+
+def _most_passes(call: Heads) -> int:
+    """Of all sequences together, whatever the offsets hold; see shares.cuh."""
+    if call.few or not call.packed:
+        return call.batch
+    return (call.batch + 2) * ceil_div(call.sizes["queries"] * call.group, 16)
+
+
+def _mixed(call: Heads, target: Target) -> Steps:
+    """The device gives each sequence to one of two launches, by its queries."""
+    call = replace(call, few=16 * _decode_tiles(call) // call.group)
+    other = REGIMES["mma" if REGIMES["hopper"].lacks(call, target.card) else "hopper"]
+    first = [
+        replace(each, unit=each.unit or unit_of(call.call, other.file, each.kernel))
+        if isinstance(each, Launch)
+        else each
+        for each in other.steps(call, target)
+    ]
+    return [*first, *_decode(call, target)]  # last, as a merge writes all rows
 
 
 def _mma_needs(call: Heads, gpu: Card) -> Iterator[Need]:
+    yield gpu.capability >= 80, "sm_80 or later"
+    yield call.layout("q").itemsize < 4 or call.fast, "8 or 16 bits, or fast=True"
+
+
+def _half_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield gpu.capability >= 80, "sm_80 or later"
     yield call.layout("q").itemsize < 4, "8 or 16 bits"
 
 
 def _decode_needs(call: Heads, gpu: Card) -> Iterator[Need]:
-    yield from _mma_needs(call, gpu)
-    yield call.paged and not call.packed, "a paged cache and no query_start"
+    yield from _half_needs(call, gpu)
+    yield call.paged, "a paged cache"
+    yield _most_passes(call) < 1 << 30, "fewer queries"
+
+
+def _mixed_needs(call: Heads, gpu: Card) -> Iterator[Need]:
+    yield from _half_needs(call, gpu)
+    yield call.paged and call.packed, "a paged cache and query_start"
+
+
+def _only_decodes(call: Heads, gpu: Card) -> bool:
+    """With so few queries in all, no sequence can have enough to repay another launch."""
+    return not call.packed or (_mostly_decodes(call) and call.sizes["queries"] <= 128)
+
+
+def _mostly_decodes(call: Heads) -> bool:
+    return call.queries * call.group <= max(DECODED_ROWS, call.group)
+
+
+def _may_decode(call: Heads, gpu: Card) -> bool:
+    """Beside prefill, a long sequence with few queries would keep a few blocks busy for long."""
+    return _mostly_decodes(call) or (call.batch > 1 and call.seen >= 4096)
 
 
 def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
-    yield from _mma_needs(call, gpu)
+    yield from _half_needs(call, gpu)
     yield gpu.capability == 90, "sm_90"
     yield call.keys > 0, "keys"
     if call.paged:
@@ -126,7 +186,6 @@ def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
         yield call.layout("k").itemsize == 2, "a paged cache of 16 bits"
         yield call.sizes["page_size"] % 8 == 0, "pages of a multiple of 8 tokens"
         yield 0 < call.sizes["pages"] < 1 << 31, "from 1 to 2^31 pages"
-    yield call.layout("q").itemsize == 2 or call.dim <= 128, "8-bit heads of 128 at most"
     for role in "qkv":
         strides = all(0 < stride < 1 << 40 for _, stride in call.layout(role).axes)
         yield call.is_packed(role) and strides, "aligned heads with positive strides"
@@ -141,7 +200,8 @@ def _fills_a_hopper_tile(call: Heads, gpu: Card) -> bool:
 
 # In order of preference.
 REGIMES: dict[str, Regime[Heads]] = {
-    "decode": Regime("attention/decode.cu", _decode, _decode_needs),
+    "decode": Regime("attention/decode.cu", _decode, _decode_needs, _only_decodes),
+    "mixed": Regime("attention/decode.cu", _mixed, _mixed_needs, _may_decode),
     "hopper": Regime("attention/hopper.cu", _hopper, _hopper_needs, _fills_a_hopper_tile),
     "mma": Regime(
         "attention/tiled.cu",
@@ -158,9 +218,11 @@ REGIMES: dict[str, Regime[Heads]] = {
 def plan_attention(call: Call, target: Target) -> Plan:
     op = call.contract.name
     target.check_tuning(
-        op, stages=(2, 3, 4), groups=(2, 3), splits=range(1, splitting.MOST_SPLITS + 1)
+        op, warps=(1, 2, 4, 8), stages=(2, 3, 4), groups=(2, 3), splits=range(1, splitting.MOST_SPLITS + 1)
     )
     plan = plan_regime(call, target, Heads(call), REGIMES)
+    if "warps" in target.tuning and plan.regime not in ("decode", "mixed"):
+        raise ValueError(f"{op}: warps is for the regimes decode and mixed")
     if plan.grid[0] > MOST_BLOCKS:
         raise ValueError(f"{op}: this call has 2^31 tiles of queries or more; split its batch")
     return plan

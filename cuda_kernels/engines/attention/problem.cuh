@@ -11,7 +11,7 @@ namespace ck::attention {
 // `KeyPlaces` is `key_start` or `seq_lens`. A mask over `KeysAlone` is the same for a warp's rows.
 template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
           class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
-          bool KeysAlone, bool TwoSided = false, bool Splits = false>
+          bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false>
 struct Problem {
   using Params = Params_;
   using Q = Q_;
@@ -27,7 +27,7 @@ struct Problem {
   using Y = Y_;
   using Lse = Lse_;
   static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
-  static constexpr bool kTwoSided = TwoSided, kSplits = Splits;
+  static constexpr bool kTwoSided = TwoSided, kSplits = Splits, kTf32 = Tf32;
 };
 
 // An array that an op does not have stands as `q`, and its type says that it is absent.
@@ -117,6 +117,32 @@ CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence) {
   return sequence;
 }
 
+// Packed queries are cut into pieces: before the first sequence, each sequence, and after the last.
+template <class P>
+CK_INLINE int piece_start(const Arguments& a, int piece) {
+  if (piece == 0 || piece > a.sizes.batch + 1) return piece ? a.sizes.queries : 0;
+  const i64 offset = read_index<typename P::QueryStart>(a.query_start, piece - 1);
+  return min(max(offset, i64{0}), i64{a.sizes.queries});
+}
+
+// A piece that is no sequence has no keys. One that the other of two launches takes has no queries.
+template <class P, bool Decoding>
+CK_INLINE Sequence piece_at(const Arguments& a, int piece) {
+  const int start = piece_start<P>(a, piece);
+  Sequence found{piece - 1, start, max(piece_start<P>(a, piece + 1) - start, 0)};
+  const bool real = piece > 0 && piece <= a.sizes.batch;
+  if (real) found = with_keys<P>(a, found);
+  if (P::kPaged && a.sizes.few && (real && found.queries <= a.sizes.few) != Decoding)
+    found.queries = 0;
+  return found;
+}
+
+// Numbering a piece's tiles from this one on leaves room for them, with no sum over the pieces.
+template <class P>
+CK_INLINE int first_tile(const Arguments& a, int piece, int rows, int group) {
+  return int(u32(piece_start<P>(a, piece) * group) / rows) + piece;
+}
+
 struct Tile {
   Sequence sequence;
   int top;  // its first row, within the sequence. It may be past the last
@@ -128,26 +154,18 @@ CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int rows, i
   if constexpr (!kPresent<typename P::QueryStart>) {
     return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * rows};
   } else {
-    // Queries are cut into parts: before the first sequence, each sequence, and after the last.
-    // Numbering a part's tiles from this one on leaves room for them, with no sum over the parts.
-    const auto start = [&](int part) -> int {
-      if (part == 0 || part > a.sizes.batch + 1) return part ? a.sizes.queries : 0;
-      const i64 offset = read_index<typename P::QueryStart>(a.query_start, part - 1);
-      return min(max(offset, i64{0}), i64{a.sizes.queries});
-    };
-    const auto first_tile = [&](int part) { return int(u32(start(part) * group) / rows) + part; };
-    int part = 0;
+    int piece = 0;
     CK_LOOP
     for (int count = a.sizes.batch + 2; count > 1;) {
       const int stride = (count + 31) / 32, ahead = threadIdx.x % 32 * stride;
-      const bool reached = ahead == 0 || (ahead < count && first_tile(part + ahead) <= tile);
+      const bool reached =
+          ahead == 0 || (ahead < count && first_tile<P>(a, piece + ahead, rows, group) <= tile);
       const int skipped = (31 - __clz(__ballot_sync(kAllLanes, reached))) * stride;
-      part += skipped, count = min(count - skipped, stride);
+      piece += skipped, count = min(count - skipped, stride);
     }
-    const Sequence found{part - 1, start(part), max(start(part + 1) - start(part), 0)};
-    const bool real = part > 0 && part <= a.sizes.batch;
-    const int number = min(tile - first_tile(part), int(u32(found.queries * group) / rows) + 1);
-    return {real ? with_keys<P>(a, found) : found, number * rows};
+    const Sequence found = piece_at<P, false>(a, piece);
+    const int number = tile - first_tile<P>(a, piece, rows, group);
+    return {found, min(number, int(u32(found.queries * group) / rows) + 1) * rows};
   }
 }
 

@@ -73,6 +73,59 @@ class Products {
   u32 queries_, held_[Slabs * kSteps][4];
 };
 
+// Float32 on the tensor cores. Lane `t` takes keys 2t and 2t + 1 of each 8 as its depths t and
+// t + 4, since those are the weights that it holds.
+template <int Dim, int Slabs, int Keys>
+class Tf32Products {
+ public:
+  CK_INLINE explicit Tf32Products(const char* queries)
+      : queries_(shared_address(queries) + lane() % 16 * kRow + lane() / 16 * 16) {}
+
+  CK_INLINE void score(float (&scores)[Slabs][Keys / 2], const char* keys) const {
+    const u32 own =
+        shared_address(keys) + (lane() / 16 * 8 + lane() % 8) * kRow + lane() / 8 % 2 * 16;
+    _Pragma("unroll 4") for (int at = 0; at < 4 * Dim; at += 32) {
+      u32 a[Slabs][4], b[4];
+      CK_UNROLL
+      for (int slab = 0; slab < Slabs; ++slab)
+        load_matrices(a[slab], queries_ + slab * 16 * kRow + at);
+      CK_UNROLL
+      for (int key = 0; key < Keys; key += 16) {
+        load_matrices(b, own + key * kRow + at);
+        CK_UNROLL
+        for (int i = 0; i < 2 * Slabs; ++i) {
+          const u32 *q = a[i / 2], *k = b + i % 2 * 2;
+          mma<float, float>(scores[i / 2] + key / 2 + i % 2 * 4, q[0], q[1], q[2], q[3], k[0], k[1]);
+        }
+      }
+    }
+  }
+
+  static CK_INLINE void add_values(float (&acc)[Slabs][Dim / 2],
+                                   const float (&weights)[Slabs][Keys / 2], const char* values) {
+    const u32* own = reinterpret_cast<const u32*>(values + lane() % 4 * 2 * kRow) + lane() / 4;
+    CK_UNROLL
+    for (int key = 0; key < Keys; key += 8) {
+      CK_UNROLL
+      for (int column = 0; column < Dim; column += 8) {
+        const u32 even = own[key * kRow / 4 + column], odd = own[(key + 1) * kRow / 4 + column];
+        CK_UNROLL
+        for (int slab = 0; slab < Slabs; ++slab) {
+          const auto w = [&](int i) { return __float_as_uint(weights[slab][key / 2 + i]); };
+          mma<float, float>(acc[slab] + column / 2, w(0), w(2), w(1), w(3), even, odd);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRow = kPitch<float, Dim>;
+
+  static CK_INLINE int lane() { return threadIdx.x % 32; }
+
+  u32 queries_;
+};
+
 template <int Dim, int Keys>
 class Products<float, Dim, 1, Keys> {
  public:

@@ -1,6 +1,7 @@
 """Split-KV: share a tile's keys among blocks when the tiles alone cannot fill the GPU."""
 
 from ...core.plan import Launch, Target, Workspace
+from ...core.symbols import below, cheapest, least, most
 from ...runtime import sizes
 from ..regimes import Steps
 from ..rows.regimes import ceil_div
@@ -20,24 +21,22 @@ def _part_bytes(call: Heads) -> int:
 
 def choose(call: Heads, tiles: int, slots: int, keys: int, step: float, target: Target) -> int:
     """The number of parts, for `slots` blocks at once that take `keys` keys in `step` us."""
-    most = max(min(MOST_SPLITS, LARGEST_PARTS // _part_bytes(call)), 1)
+    limit = most(least(MOST_SPLITS, LARGEST_PARTS // _part_bytes(call)), 1)
     if forced := target.tuning.get("splits"):
-        if forced > most:
-            raise ValueError(f"attention cannot be forced to splits={forced}; {most} is the most")
+        if forced > limit:
+            raise ValueError(f"attention cannot be forced to splits={forced}; {limit} is the most")
         return forced
     steps = ceil_div(call.seen, keys)
 
     def microseconds(splits: int) -> float:
         merging = MERGE + splits * (MERGED_PART + MERGED_BYTE * _part_bytes(call))
         each = ceil_div(steps, splits) * step + TILE
-        return ceil_div(tiles * splits, slots) * each + merging * (splits > 1)
+        return ceil_div(tiles * splits, slots) * each + merging * below(1, splits)
 
-    # Only the most parts that make a given number of waves are worth a look.
-    filling = (min(waves * slots // tiles, steps, most) for waves in (1, 2, 3, 4))
-    return min(
-        {1, *filter(None, filling), *(n for n in (2, 4, 8, 16, 32) if n <= min(steps, most))},
-        key=microseconds,
-    )
+    # Besides some round numbers, the most parts that make a given number of waves are worth a look.
+    wanted = (1, 2, 4, 8, 16, 32, *(waves * slots // tiles for waves in (1, 2, 3, 4)))
+    counts = (most(least(each, least(steps, limit)), 1) for each in wanted)
+    return cheapest((microseconds(each), each) for each in counts)
 
 
 def merging(call: Heads, splits: int) -> Steps:

@@ -1,4 +1,4 @@
-// The regimes `mma` (T has 16 bits) and `general` (T is float). A block takes a tile of rows, which
+// The regimes `mma` (T has 16 bits, or is float for TF32) and `general` (T is float). A block takes a tile of rows, which
 // are the queries of all heads that share a key head, and passes over their keys. Values load while
 // the scores are made, and the next keys while the values are weighed.
 #include "attention/products.cuh"
@@ -76,7 +76,8 @@ __global__ __launch_bounds__(32 * Warps,
   float acc[Slabs][Dim / 2] = {};
   await_rows<0>();
   __syncthreads();
-  const Products<T, Dim, Slabs, Keys> products(queries + down * kPitch<T, Dim>);
+  using Own = Either<P::kTf32, Tf32Products<Dim, Slabs, Keys>, Products<T, Dim, Slabs, Keys>>;
+  const Own products(queries + down * kPitch<T, Dim>);
 
   CK_LOOP
   for (int first = range.first; first < range.end; first += Keys) {

@@ -6,6 +6,7 @@ They were chosen by timing on an H100; other GPUs use them unmeasured.
 from dataclasses import dataclass, replace
 
 from ...core.plan import Target
+from ...core.symbols import cheapest, most
 from ...runtime import sizes
 from .heads import Heads
 
@@ -80,8 +81,9 @@ HOPPER = {
     192: HopperTile(2, 96, 2),
     256: HopperTile(2, 64, 2),
 }
-HOPPER_8_BITS = HopperTile(3, 128, 3)
+HOPPER_8_BITS, WIDE_8_BITS = HopperTile(3, 128, 3), HopperTile(2, 128, 2)
 MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
+TF32 = {32: Tile(4, 2, 64), 64: Tile(4, 2, 32), 128: Tile(4, 1, 32), 256: Tile(4, 1, 16)}
 GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
 DECODE = {
     32: DecodeTile(8, 32, 2, 512),
@@ -108,12 +110,14 @@ def _microseconds(call: Heads, tile: HopperTile, multiprocessors: int) -> float:
     """A rough fit on an H100, with heads of 64."""
     waves = -(-tile.busy(call) // multiprocessors)
     steps = -(-call.seen // tile.keys) / (1 + (call.causal and call.queries > call.seen / 2))
-    return waves * (0.7 + 0.5 * tile.groups + max(steps, 1) * tile.step(call))
+    return waves * (0.7 + 0.5 * tile.groups + most(steps, 1.0) * tile.step(call))
 
 
 def hopper(call: Heads, target: Target) -> HopperTile:
     eight_bits, mask = call.layout("q").itemsize == 1, call.mask_kind(packing(call) > 1)
-    tile = HOPPER_8_BITS if eight_bits else HOPPER[hopper_dim(call)]
+    tile = HOPPER[hopper_dim(call)]
+    if eight_bits:
+        tile = HOPPER_8_BITS if call.dim <= 128 else WIDE_8_BITS
     choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
     # Three warpgroups leave no registers for a tile of the mask, or for looking pages up.
     if call.paged or mask in ("tiles", "elements"):
@@ -122,7 +126,8 @@ def hopper(call: Heads, target: Target) -> HopperTile:
         choices = [each for each in choices if each.groups == forced]
         if not choices:
             raise ValueError(f"attention cannot be forced to groups={forced} for this call")
-    tile = min(choices, key=lambda each: _microseconds(call, each, target.card.multiprocessors))
+    times = (_microseconds(call, each, target.card.multiprocessors) for each in choices)
+    tile = choices[cheapest((time, index) for index, time in enumerate(times))]
     if mask == "tiles" and call.layout("mask").itemsize == 4 and call.dim > 64 and not eight_bits:
         tile = replace(tile, keys=64)
     tile = replace(tile, stages=target.tuning.get("stages", tile.stages))
@@ -132,6 +137,8 @@ def hopper(call: Heads, target: Target) -> HopperTile:
 
 
 def mma(call: Heads, target: Target) -> Tile:
+    if call.fast:
+        return TF32[call.dim]
     tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
     # Paged sequences often have few queries, and masks and gathered rows need the registers.
     if not whole or call.paged or call.call.arrays.get("mask") or call.queries * call.group <= 64:
@@ -140,8 +147,16 @@ def mma(call: Heads, target: Target) -> Tile:
     return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)
 
 
-def decode(call: Heads, target: Target) -> DecodeTile:
-    tile = DECODE[call.dim]
-    while tile.shared_memory(call) > target.card.shared_memory:
+def decode(call: Heads, target: Target, lanes: int) -> tuple[DecodeTile, int]:
+    """The tile, and how many blocks of it an SM holds. A sequence has `lanes` blocks at a time."""
+    tile, gpu = DECODE[call.dim], target.card
+    while tile.shared_memory(call) > gpu.shared_memory:
         tile = replace(tile, warps=tile.warps // 2)
-    return tile
+    # A block loads nothing between two sequences. Where they are many, small blocks take turns.
+    crowd = call.batch * lanes // gpu.multiprocessors
+    warps = 1 if crowd >= 4 and call.seen <= 256 else 2 if crowd >= 2 and call.seen <= 2048 else 8
+    warps = min(target.tuning.get("warps", warps), tile.warps)
+    if warps == tile.warps:
+        return tile, 1
+    small = replace(tile, warps=warps, unit=tile.unit * warps // DECODE[call.dim].warps)
+    return small, min(gpu.shared_memory // (small.shared_memory(call) + 1024), 8 // warps)

@@ -2,10 +2,12 @@
 
 The constants are a least-squares fit to the times of up to 18 choices on each of 274 shapes of the
 sweep, on an H100. All rates but the memory's are for one SM, so other numbers of SMs need no refit.
+Nothing here branches on the number of rows; see core/symbols.py.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ...core.symbols import below, least, most
 from .matrices import Matrices
 from .schedules import Schedule
 
@@ -43,31 +45,31 @@ class Costs:
         return max(self.multiprocessors // (shape.down * shape.across), 1)
 
     def _results(self, shape: Shape) -> float:
-        return min(shape.rows, self.m + -self.m % 16) * shape.columns / 32768
+        return least(shape.rows, self.m + -self.m % 16) * shape.columns / 32768
 
     def best_splits(self, shape: Shape, tiles: int) -> int:
         """Parts shorten the main loop, but one block must add them all."""
         best = round(
             (self.steps * shape.step / (PART + PART_RESULTS * self._results(shape))) ** 0.5
         )
-        return max(min(best, Schedule.most_splits(tiles, self.slots(shape), self.steps)), 1)
+        return most(least(best, Schedule.most_splits(tiles, self.slots(shape), self.steps)), 1)
 
     def microseconds(self, shape: Shape, tiles: int, splits: int) -> float:
         rows, columns, down, across, step = shape
-        slots, loaded, results = self.slots(shape), min(rows, self.m), self._results(shape)
+        slots, loaded, results = self.slots(shape), least(rows, self.m), self._results(shape)
         from_l2 = loaded * self.x_line / across + columns * self.weight_line / down
         into_sm = SM_LINE * (loaded + columns)
 
         def each_step(busy: float) -> float:
             limits = (step * (1 - POWER * (1 - busy))) ** 4 + (busy * from_l2) ** 4 + into_sm**4
-            return float(limits**0.25)
+            return cast(float, limits**0.25)
 
         waves, rest = divmod(tiles, slots)
-        alone = UNSHARED * (down * across == 1) * min(waves / 8, 1)
-        main = waves and waves * self.steps * each_step(1) * (1 + alone)
-        main += rest and -(-self.steps // splits) * each_step(rest * splits / slots)
+        alone = UNSHARED * (down * across == 1) * least(waves, 8) / 8
+        main = waves * self.steps * each_step(1) * (1 + alone)
+        main += below(0, rest) * -(-self.steps // splits) * each_step(rest * splits / slots)
         # Warpgroups that take turns hide each other's epilogues.
-        ends = (waves - (not rest)) * (rows > 64) * TILE_END * rows * columns / 32768
+        ends = (waves - below(rest, 1)) * (rows > 64) * TILE_END * rows * columns / 32768
         parts = SPLIT + SPLIT_RESULTS * results + (splits - 1) * (PART + PART_RESULTS * results)
-        overheads = LAUNCH + ends + LAST_END * results + (splits > 1) * parts
-        return float((main**4 + self.memory**4) ** 0.25) + overheads
+        overheads = LAUNCH + ends + LAST_END * results + below(1, splits) * parts
+        return cast(float, (main**4 + self.memory**4) ** 0.25) + overheads

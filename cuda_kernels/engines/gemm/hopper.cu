@@ -114,8 +114,9 @@ __global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_con
 
   if (threadIdx.x == 0) {
     prefetch_map(p.x_map), prefetch_map(p.weight_map);
-    if (T::kBuffers && T::kResults >= 64) prefetch_map(p.y_map);
-    if (T::kBuffers && T::kResults % 64) prefetch_map(p.y_rest_map);
+    constexpr bool kBoxesResults = T::kBuffers && !T::kLooseResults;
+    if (kBoxesResults && T::kResults >= 64) prefetch_map(p.y_map);
+    if (kBoxesResults && T::kResults % 64) prefetch_map(p.y_rest_map);
     shared.operands.init(1, T::kReaders * T::kCluster);
     if (T::P::kUpcasts) shared.upcast.init(T::kHelperWarps, 1);
     shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);

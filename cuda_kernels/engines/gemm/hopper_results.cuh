@@ -161,7 +161,7 @@ class ResultWriter {
     next_ = next_ + 1 < T::kBuffers ? next_ + 1 : 0;
     if (elected()) await_stores<most(T::kBuffers - 1, 0)>();
     __syncwarp();
-    const bool whole = width(batch) == 64;  // a narrower box has no swizzle
+    const bool whole = width(batch) == 64 || T::kLooseResults;  // a narrower box has no swizzle
     CK_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int chunk = 2 * i + lane / 16;
@@ -169,6 +169,7 @@ class ResultWriter {
           whole ? swizzled<128>(lane % 16, chunk) : lane % 16 * 2 * width(batch) + 16 * chunk;
       if (16 * i < width(batch)) store_matrices(buffer + place, words + 4 * i);
     }
+    if constexpr (T::kLooseResults) return copy_out(buffer, batch, index % T::kSlabs);
     publish_shared();
     __syncwarp();
     if (elected()) {
@@ -183,6 +184,27 @@ class ResultWriter {
         store_box(map, column, row, buffer);
       }
       commit_stores();
+    }
+  }
+
+  // Lanes go along a row, so that a store fills most of the sectors that it touches.
+  CK_INLINE void copy_out(u32 buffer, int batch, int slab) const {
+    constexpr int kLength = P::Y::kAccess == Access::kPacked ? 2 : 1;
+    using Piece = Either<kLength == 2, u32, u16>;
+    const Linear& p = epilogue_.p;
+    const int top = corner_.top + down_ + 64 * slab, rows = p.product.m - top;
+    const int own = threadIdx.x % 32 * kLength, first = corner_.first + 64 * batch;
+    const int count = min(int(p.product.n) - first, width(batch));
+    const char* const from = static_cast<const char*>(__cvta_shared_to_generic(buffer));
+    char* to = epilogue_.row_starts(top, corner_.batch).y + 2 * i64{first + own};
+    __syncwarp();
+    _Pragma("unroll 8") for (int row = 0; row < 16; ++row, to += p.y.strides[0]) {
+      CK_UNROLL
+      for (int i = 0; i < 64; i += 32 * kLength) {
+        const u32 place = swizzled<128>(row, (own + i) / 8) + own % 8 * 2;
+        const Piece piece = *reinterpret_cast<const Piece*>(from + place);
+        if (row < rows && own + i < count) *reinterpret_cast<Piece*>(to + 2 * i) = piece;
+      }
     }
   }
 

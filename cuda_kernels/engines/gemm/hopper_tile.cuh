@@ -19,15 +19,16 @@ constexpr int kBufferBytes = buffer_bytes();
 // stores through `Buffers` buffers, or with none straight from its registers, and `Held` batches of
 // results wait in registers. A gate or a residual that is `Boxed` follows a tile's operands through
 // their ring. An M- or N-major operand lies in panels of 64 rows, with a line for each step of k.
+// `LooseResults` have rows that TMA cannot write, so the warp copies its buffer out.
 template <class Problem, int Rows, int Columns, int Down, int Across, int Stages, int Buffers,
           int Held, bool BoxedGate, bool BoxedResidual, bool Splits = false, bool MMajor = false,
-          bool NMajor = false>
+          bool NMajor = false, bool LooseResults = false>
 struct HopperTile : TileColumns<Problem, Columns> {
   using P = Problem;
   static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages;
   static constexpr int kDown = Down, kAcross = Across, kCluster = Down * Across;
   static constexpr int kBuffers = Buffers, kHeld = Held;
-  static constexpr bool kMMajor = MMajor, kNMajor = NMajor;
+  static constexpr bool kMMajor = MMajor, kNMajor = NMajor, kLooseResults = LooseResults;
   static constexpr int kPanelBytes = 64 * 128;
   static constexpr bool kAlternate = hopper_turns(Rows) == 2;
   static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3, kThreads = 32 * (1 + kHelperWarps + 8);

@@ -129,6 +129,31 @@ class Matrices:
         length = math.prod(size for size, _ in axes) * layout.itemsize
         return self._in_boxes(name, length, layout.strides[-1])
 
+    def copied(self, name: str) -> int:
+        """The `Copies` of mma_loads.cuh that bring an operand in as it lies, or else 0."""
+        layout, axes, array = self[name], self._row_axes(name), self.arrays[name]
+        if layout.itemsize != 2 or len(axes) > 1 or not array.is_aligned:
+            return 0
+        stride = axes[0][1] if axes else 0
+        along = stride == 2 and not array.is_dense and not (name == "x" and self.normalizes)
+        if not (along or array.is_dense) or self.access(name) == "kPacked":
+            return 0
+        starts = [layout.misalignment, *layout.strides[: len(self.batches)]]
+        starts += [array.step, 2 * self.n * (self.gated and name == "weight")] if along else [stride]
+        in_words = not along or any(each % 16 for each in starts)
+        return 0 if any(each % 4 for each in starts) else in_words + 2 * along
+
+    @property
+    def stores_boxes(self) -> bool:
+        """Whether TMA can write the result; see store_box."""
+        return self["y"].itemsize == 2 and self.pitch("y") is not None and not self.n % 8
+
+    @property
+    def stores_lines(self) -> bool:
+        """Or else whether its rows are at least contiguous and evenly spaced."""
+        dense = self["y"].itemsize == 2 and self.arrays["y"].is_dense
+        return dense and not self.stores_boxes and len(self._row_axes("y")) <= 1
+
     def access(self, name: str) -> str:
         array = self.arrays[name]
         layout = array.layout

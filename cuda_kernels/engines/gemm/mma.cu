@@ -1,83 +1,12 @@
 // Tiles on mma.sync, from sm_80: a ring in shared memory that all threads fill and then multiply.
-#include "ck/shared.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/mma_loads.cuh"
 #include "gemm/sizes.h"
-
-namespace ck::linear {
-
-// Fills `Rows` rows of 128 bytes with elements of type T, a chunk of 16 bytes at a time.
-template <class O, class T, int Rows, int Threads>
-class Filler {
- public:
-  template <class OffsetOf>
-  CK_INLINE Filler(const Array& array, OffsetOf offset_of) : operand_{array} {
-    // Neighbouring lanes go whichever way the elements are nearer.
-    across_ = !kPacked && llabs(array.strides[0]) < llabs(array.step);
-    CK_UNROLL
-    for (int i = 0; i < kChunks; ++i) offsets_[i] = offset_of(row(i)) / kUnit;
-  }
-
-  // Take the elements from `start` on, of the `k` in a row.
-  CK_INLINE void fill(u32 tile, int start, int k) const {
-    Pack<Stored, kLength> packs[kChunks];
-    CK_UNROLL
-    for (int i = 0; i < kChunks; ++i) {
-      const int first = start + chunk(i) * kLength, count = min(max(k - first, 0), kLength);
-      const char* from = operand_.array.data + (count ? first : 0) * operand_.step();
-      if constexpr (kPacked) {
-        // Were the unit a constant here, whole addresses would be kept in registers.
-        const int unit = operand_.array.step * (kUnit / sizeof(Stored));
-        asm volatile("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(offsets_[i]), "r"(unit));
-      } else {
-        from += offsets_[i];
-      }
-      if constexpr (kCopied) {
-        const u32 to = tile + swizzled<128>(row(0), chunk(0)) + i * Threads * 16;
-        copy_chunk(to, from, count * sizeof(T));
-      } else if (kPacked && count == kLength) {
-        packs[i].load(from);
-      } else {
-        packs[i] = {};
-        CK_UNROLL
-        for (int j = 0; j < kLength; ++j) {
-          if (j < count) packs[i].insert(j, O::read(from + j * operand_.step()));
-        }
-      }
-    }
-    CK_UNROLL
-    for (int i = 0; i < (kCopied ? 0 : kChunks); ++i) {
-      u32 wide[4];
-      if constexpr (!kSame<T, Stored>) widen_eight<T, Stored>(wide, packs[i].words);
-      store_shared(tile + swizzled<128>(row(i), chunk(i)),
-                   kSame<T, Stored> ? packs[i].words : wide);
-    }
-  }
-
- private:
-  using Stored = typename O::Element;
-  static constexpr bool kPacked = O::kAccess == Access::kPacked;
-  static constexpr bool kCopied = kPacked && kSame<T, Stored>;
-  static constexpr int kChunks = Rows * 8 / Threads, kLength = 16 / sizeof(T);
-  // The plan sees to it that packed rows lie within 2^31 of these units.
-  static constexpr int kUnit = kPacked ? 16 : 1;
-
-  CK_INLINE int item(int i) const { return threadIdx.x + i * Threads; }
-  CK_INLINE int row(int i) const {
-    return across_ ? item(i) % Rows : threadIdx.x / 8 + i * (Threads / 8);
-  }
-  CK_INLINE int chunk(int i) const { return across_ ? item(i) / Rows : threadIdx.x % 8; }
-
-  O operand_;
-  bool across_;
-  Either<kPacked, int, i64> offsets_[kChunks];
-};
-
-}  // namespace ck::linear
 
 namespace ck::kernels {
 
 template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages,
-          bool Splits = false>
+          bool Splits = false, int XCopies = 0, int WeightCopies = 0>
 __global__ __launch_bounds__(32 * WarpsDown *
                              WarpsAcross) void linear_mma(const __grid_constant__ Linear p) {
   using namespace linear;
@@ -95,11 +24,29 @@ __global__ __launch_bounds__(32 * WarpsDown *
   const i64 x_offset = batch_offset<P>(product, p.x, place.batch);
   const i64 weight_offset = batch_offset<P>(product, p.weight, place.batch);
   const int top = place.row * Rows, first = place.column * Tile::kResults;
-  const Filler<typename P::X, A, Rows, kThreads> x(
-      p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); });
-  const Filler<typename P::Weight, B, Columns, kThreads> weight(p.weight, [&](int column) {
-    return weight_offset + Tile::weight_row(product, first, column) * p.weight.strides[0];
-  });
+  const auto x = [&] {
+    if constexpr (XCopies) {
+      const int count = product.m - top;
+      const char* const start = p.x.data + x_offset + top * p.x.strides[0];
+      return Copier<Rows, kThreads, XCopies>(p.x, start, Rows / 2, {count, count - Rows / 2});
+    } else {
+      return Filler<typename P::X, A, Rows, kThreads>(
+          p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); });
+    }
+  }();
+  const auto weight = [&] {
+    if constexpr (WeightCopies) {
+      const int count = product.n - first;
+      const char* const start = p.weight.data + weight_offset + first * p.weight.strides[0];
+      return Copier<Columns, kThreads, WeightCopies>(p.weight, start,
+                                                     P::kGated ? product.n : Columns / 2,
+                                                     {count, count - !P::kGated * Columns / 2});
+    } else {
+      return Filler<typename P::Weight, B, Columns, kThreads>(p.weight, [&](int column) {
+        return weight_offset + Tile::weight_row(product, first, column) * p.weight.strides[0];
+      });
+    }
+  }();
   const u32 ring = shared_address(&dynamic_shared<char>());
   const int begin = work.first * kDepth;
   const int k = work.finishes ? int(product.k) : begin + work.steps * kDepth;
@@ -122,9 +69,17 @@ __global__ __launch_bounds__(32 * WarpsDown *
     const u32 weights =
         tile + swizzled<128>(Rows + across + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
     CK_UNROLL
-    for (int r = 0; r < kDown; ++r) load_matrices(a[step % 2][r], xs + r * 16 * 128);
+    for (int r = 0; r < kDown; ++r) {
+      XCopies & kRowsAlong
+          ? load_from_panels(a[step % 2][r], tile, down + 16 * r, step, lane / 16, lane / 8 % 2)
+          : load_matrices(a[step % 2][r], xs + r * 16 * 128);
+    }
     CK_UNROLL
-    for (int c = 0; c < kAcross; ++c) load_matrices(b[step % 2][c], weights + spread(c) * 128);
+    for (int c = 0; c < kAcross; ++c) {
+      WeightCopies & kRowsAlong ? load_from_panels(b[step % 2][c], tile, Rows + across + spread(c),
+                                                   step, lane / 8 % 2, lane / 16)
+                                : load_matrices(b[step % 2][c], weights + spread(c) * 128);
+    }
   };
 
   await_earlier_kernels();

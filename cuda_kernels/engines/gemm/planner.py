@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from ...core.contract import Call
 from ...core.gpus import Card
 from ...core.plan import Launch, Plan, Target, TensorMap
+from ...core.symbols import least
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..simple import spell
 from . import repacking, tiles
@@ -26,6 +27,7 @@ TUNING: dict[str, Collection[int]] = {
 SMALL_WEIGHTS = 24 << 20
 _ALIGNED = "contiguous rows of x and weight that start at multiples of 16 bytes"
 _OPERANDS = ("x", "weight")
+_WHOLE_LINES = 2  # kRowsAlong, and not kInWords
 
 
 def _arguments(
@@ -33,9 +35,9 @@ def _arguments(
 ) -> dict[str, Any]:
     """The fields of a `Launch` that fill the kernel's parameter."""
     rows, columns = tile.counts(call)
-    shape = {"row_tiles": rows, "column_tiles": columns, "band": min(band, rows)}
+    shape = {"row_tiles": rows, "column_tiles": columns, "band": least(band, rows)}
     return {
-        "params": call.params(**shape, **asdict(schedule), **more),
+        "params": call.params(**shape, **vars(schedule), **more),
         "sources": {name: f"{name}_copy" for name in call.copies},
     }
 
@@ -75,14 +77,15 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     x_box = tile.rows if whole else min(tile.rows, call.m + -call.m % 8)
     boxes = {"x": (depth, x_box // tile.across), "weight": (depth, tile.columns // 2)}
     boxes |= {name: (64, tile.rows) for name in ("gate", "residual") if tile.boxed(call, name)}
-    results = (tile.columns >> call.gated) * bool(tile.buffers)
+    results = (tile.columns >> call.gated) * call.stores_boxes
     widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
     boxes |= {name: (width, 16) for name, width in widths.items() if width}
     shape = spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
     splits = tiles.can_split(call, tile)
     shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes, splits, *across)
+    shape += ", true" * call.stores_lines
     shared, band = tile.shared_memory(call), tiles.BAND_ROWS // (tile.rows * tile.down)
-    clusters = min(schedule.items, target.card.multiprocessors // tile.cluster)
+    clusters = least(schedule.items, target.card.multiprocessors // tile.cluster)
     ahead = tiles.prefetched(call, tile, target, schedule.splits)
     launch = Launch(
         f"ck::kernels::linear_hopper<ck::linear::HopperTile<{call.problem}, {shape}>, {shared}>",
@@ -98,14 +101,25 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns * tile.cluster)]
 
 
+def _read_in_place(call: Matrices, name: str) -> bool:
+    """By the mma regime, sooner than it could be repacked."""
+    if call.access(name) == "kPacked" or call.copied(name) == _WHOLE_LINES:
+        return True
+    others = call.weight_rows if name == "x" else call.m  # rows that meet each of its own
+    if call.copied(name):
+        return others <= 192 or call.m <= 64
+    return call.steps <= 2 and call.count * (call.m + 32) * (call.weight_rows + 32) <= 1 << 21
+
+
 def _mma(call: Matrices, target: Target) -> Steps:
-    gathered = (name for name in _OPERANDS if call.access(name) != "kPacked")
+    gathered = (name for name in _OPERANDS if not _read_in_place(call, name))
     copies = {name: 1 for name in gathered if repacking.fits(call, {name: 1})}
     call, copying = repacking.repack(call, copies)
     tile, gpu = tiles.mma(call, target), target.card
     slots = gpu.multiprocessors * (gpu.shared_memory // tile.shared_memory)
     schedule = tiles.schedule(call, tile, call.steps, slots, target)
-    shape = spell(*astuple(tile), tiles.can_split(call, tile))
+    copied = [call.copied(name) for name in _OPERANDS]
+    shape = spell(*astuple(tile), tiles.can_split(call, tile), *copied * any(copied))
     launch = Launch(
         f"ck::kernels::linear_mma<{call.problem}, {shape}>",
         (schedule.items, 1, 1),
@@ -179,17 +193,19 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
     return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS
 
 
-def _repays_its_terms(call: Matrices, gpu: Card) -> bool:
-    """Splitting float32 into terms takes a pass over the operands, and a launch or two."""
-    least, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
+def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
+    """Repacking, or splitting float32 into terms, takes a pass over an operand and a launch."""
+    if call.suits_tensor_cores and (copies := _hopper_copies(call)):
+        return not all(_read_in_place(call, name) for name in copies) or call.m > 192
+    smallest, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
     size = call.count * call.m * call.weight_rows * call.k
-    return call.suits_tensor_cores or (size > least and call.m > rows)
+    return call.suits_tensor_cores or (size > smallest and call.m > rows)
 
 
 # In order of preference.
 REGIMES: dict[str, Regime[Matrices]] = {
     "few_rows": Regime("gemm/few_rows.cu", _few_rows, _few_rows_needs, _has_few_rows),
-    "hopper": Regime("gemm/hopper.cu", _hopper, _hopper_needs, _repays_its_terms),
+    "hopper": Regime("gemm/hopper.cu", _hopper, _hopper_needs, _repays_its_copies),
     "mma": Regime("gemm/mma.cu", _mma, _mma_needs),
     "general": Regime("gemm/general.cu", _general),
 }

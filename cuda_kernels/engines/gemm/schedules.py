@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...core.plan import Workspace
+from ...core.symbols import below, least, most
 
 LONGEST_SPLIT = 1 << 22  # steps, so that a part's bounds fit in 32 bits
 MOST_SPLITS = 128
@@ -25,9 +26,10 @@ class Schedule:
     @staticmethod
     def most_splits(tiles: int, slots: int, steps: int) -> int:
         """The parts must make one wave, and each have a step."""
-        if not tiles % slots or not 0 < steps <= LONGEST_SPLIT:
+        if not 0 < steps <= LONGEST_SPLIT:
             return 1
-        return min(slots // (tiles % slots), steps, MOST_SPLITS)
+        rest = tiles % slots
+        return most(below(0, rest) * least(slots // most(rest, 1), least(steps, MOST_SPLITS)), 1)
 
     @property
     def items(self) -> int:

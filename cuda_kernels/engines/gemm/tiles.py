@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from ...core.plan import Target
+from ...core.symbols import cheapest, least
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
 from .costs import Costs, Shape
@@ -165,19 +166,21 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     fitting = [t for t in tiles if t.cluster <= target.largest_cluster]
     fitting = [forced] if forced else [t for t in fitting if t.is_worth_a_kernel(call)]
 
-    costs, wanted, choices = Costs(call, gpu.multiprocessors), target.tuning.get("splits"), []
-    for each in fitting:
+    costs, wanted = Costs(call, gpu.multiprocessors), target.tuning.get("splits")
+    choices: list[tuple[float, int]] = []  # each a tile and its splits, as one number
+    for index, each in enumerate(fitting):
         shape, count, able = each.shape, each.count(call), can_split(call, each)
-        counts = {1, costs.best_splits(shape, count) if able else 1}
+        counts = [1, costs.best_splits(shape, count)] if able else [1]
         if wanted:
             most = Schedule.most_splits(count, costs.slots(shape), costs.steps * able)
-            counts = {wanted} if wanted <= most else set()
-        choices += [(costs.microseconds(shape, count, n), each, n) for n in counts]
+            counts = [wanted] if wanted <= most else []
+        choices += [(costs.microseconds(shape, count, n), n * len(fitting) + index) for n in counts]
     if not choices:
         raise _unsplittable(target)
-    _, tile, splits = min(choices, key=lambda choice: choice[0])
-    if call["y"].itemsize != 2 or call.pitch("y") is None or call.n % 8:  # see store_box
-        tile = replace(tile, buffers=0, held=0)
+    splits, index = divmod(cheapest(choices), len(fitting))
+    tile = fitting[index]
+    if not call.stores_boxes:
+        tile = replace(tile, buffers=int(call.stores_lines), held=0)
     if call.gated:
         tile = replace(tile, held=0)
     while tile.shared_memory(call) > gpu.shared_memory:
@@ -193,7 +196,7 @@ def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target)
     if wanted and wanted > most:
         raise _unsplittable(target)
     # A part costs the block that sums them about as much as a step.
-    return Schedule.of(count, slots, wanted or (min(math.isqrt(steps), most) if steps >= 16 else 1))
+    return Schedule.of(count, slots, wanted or (least(math.isqrt(steps), most) if steps >= 16 else 1))
 
 
 def can_split(call: Matrices, tile: Tile) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ...core.contract import Call
 from ...core.dtypes import DEVICE_TYPES
 from ...core.layout import Layout, Shape
+from ...core.symbols import multiplier
 
 MAX_AXES = 7  # kMaxAxes in contract.h
 
@@ -111,6 +112,18 @@ def merge_axes(arrays: Sequence[RowArray], columns_too: bool) -> list[RowArray]:
     return [replace(a, layout=merged(i, a.layout)) for i, a in enumerate(arrays)] + tables
 
 
+def reordered(arrays: Sequence[RowArray], order: Sequence[int]) -> list[RowArray]:
+    """Put the axes of all arrays but the tables in another order."""
+
+    def one(array: RowArray) -> RowArray:
+        old = array.layout
+        shape, strides = (tuple(each[i] for i in order) for each in (old.shape, old.strides))
+        shared = array.shared and not any(strides[:-1])
+        return replace(array, layout=replace(old, shape=shape, strides=strides), shared=shared)
+
+    return [array if array.role == "table" else one(array) for array in arrays]
+
+
 def access(array: RowArray, vector: int, anchor: RowArray | None) -> str:
     """Name the quickest `Access`. Vectors follow `anchor`'s alignment; with none, column 0."""
     if array.layout.is_number:
@@ -133,8 +146,7 @@ def operand_type(dtype: str, how: str, shared: bool = False) -> str:
 
 
 def divisor(value: int) -> dict[str, int]:
-    """Fill a `Divisor`, by Granlund and Montgomery's method."""
+    """Fill a `Divisor`."""
     if value == 1:
         return {"value": 1}
-    bits = (value - 1).bit_length()
-    return {"value": value, "multiplier": -(-(1 << 63 + bits) // value), "shift": bits - 1}
+    return {"value": value, "multiplier": multiplier(value), "shift": (value - 1).bit_length() - 1}

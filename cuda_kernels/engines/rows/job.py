@@ -9,6 +9,7 @@ from .arrays import RowArray
 
 LANE_COLUMNS = 256  # that one slot of a warp's lanes can hold
 MAX_PAIRED_WIDTH = 1 << 26
+MOST_REDUCTIONS = 64
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Job:
     vector: int | None = None  # elements in a vector, if not by the dtypes
     floats: int = 0  # tiles of floats that are alive at once
     constants: tuple[Any, ...] = ()  # further template arguments
+    reductions: int = 6  # the most that one run of the body makes
+    stages: bool = True  # all threads reach its loads and stores, which may so share memory
 
     @classmethod
     def of(cls, call: Call, *names: str, weights: Collection[str] = (), **needs: Any) -> "Job":

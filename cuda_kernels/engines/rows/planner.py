@@ -2,88 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ...core.contract import Call
-from ...core.plan import Plan, Target
+from ...core.plan import Plan, Target, Workspace
 from ...core.units import Unit
 from . import regimes
-from .arrays import MAX_AXES, RowArray, access, divisor, merge_axes, operand_type
+from .arrays import divisor, operand_type
 from .job import Job
+from .packing import Packing, find_anchor
 from .regimes import Demand, Geometry, ceil_div
+
+__all__ = ["Packing", "find_anchor", "plan_kernel", "plan_rows"]
 
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
-
-_RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    32,
-    64,
-)  # the Traits of tile.cuh
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How a job's rows are cut into vectors, whichever regime then shares them out."""
-
-    arrays: list[RowArray]
-    leading: tuple[int, ...]
-    width: int
-    vector: int
-    ragged: bool
-    phase_mask: int
-    accesses: Mapping[str, str]
-
-    @classmethod
-    def of(cls, op: str, job: Job, ragged: bool) -> "Packing":
-        arrays = merge_axes(job.arrays, columns_too=job.joinable)
-        leading = arrays[0].layout.shape[:-1]
-        width = arrays[0].layout.shape[-1] if job.joinable else job.width
-        if len(leading) > MAX_AXES:
-            raise ValueError(
-                f"{op}: these strides leave {len(leading)} leading axes that cannot be merged, "
-                f"and {MAX_AXES} is the limit; copy an array in parts, or drop an axis"
-            )
-        streamed = [a for a in arrays if a.role == "row" and a.step and not a.shared]
-        widest = max((array.layout.itemsize for array in streamed), default=4)
-        vector = job.vector or (8 if job.lane_columns > 128 else max(4, min(8, 16 // widest)))
-
-        anchor = find_anchor(arrays)
-        follows = anchor.role == "row" and anchor.is_dense and not job.aligned
-        period = anchor.period(vector) if follows else 1
-        edges = (width, job.width, job.half or 0, *job.edges)
-        ragged = ragged or any(edge % vector for edge in edges) or any(anchor.phases(period))
-        phase_mask = period - 1 if ragged else 0
-        accesses = {a.name: access(a, vector, anchor if phase_mask else None) for a in arrays}
-        if (job.half or 0) % vector:
-            accesses = {name: how.replace("kPacked", "kLoose") for name, how in accesses.items()}
-        return cls(arrays, leading, width, vector, ragged, phase_mask, accesses)
-
-    @property
-    def streams(self) -> int:
-        read = (each for each in self.arrays if each.role == "row" and not each.written)
-        return sum(each.is_dense and not (each.shared or each.weight) for each in read)
-
-    def words(self, weights: bool) -> int:
-        """The registers that one vector of each input takes, with or without the weights."""
-        copies = {"kPacked": 1, "kUniform": 0, "kNumber": 0}
-        sizes = (
-            array.share * array.layout.itemsize * copies.get(self.accesses[array.name], 2)
-            for array in self.arrays
-            if not array.written and (weights or not array.weight)
-        )
-        return math.ceil(self.vector * sum(sizes) / 4)
-
-
-def find_anchor(arrays: list[RowArray]) -> RowArray:
-    """The array whose alignment vectors follow: the first result, if it has the rows' width."""
-    return min(arrays, key=lambda array: (array.role != "row", not array.written, array.shared))
+FEW_IN_A_BAND = 48  # rows, up to which bands are low
+# The Traits of tile.cuh.
+_RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (1 << bit for bit in range(7))
 
 
 def plan_rows(call: Call, target: Target, job: Job) -> Plan:
@@ -91,6 +28,66 @@ def plan_rows(call: Call, target: Target, job: Job) -> Plan:
     contract = call.contract
     unit = partial(contract.family.unit, "kernels.cu", contract.struct)
     return plan_kernel(call, target, job, contract.name, unit)
+
+
+def _rest(job: Job, packing: Packing) -> int:
+    """Under paired slots, half the columns that follow the pairs, in whole vectors."""
+    if job.half is None:
+        return 0
+    return packing.vector * ceil_div(packing.width - 2 * job.half, 2 * packing.vector)
+
+
+def _demand(call: Call, job: Job, packing: Packing) -> Demand:
+    vector, staged = packing.vector, packing.staged
+    pairs = job.half is not None and ceil_div(job.half + _rest(job, packing), vector)
+    return Demand(
+        call.contract.name,
+        packing.length if job.half is None else 2 * pairs,
+        max(packing.words(weights=True), job.floats * vector),
+        max(packing.words(weights=False), job.floats * vector),
+        packing.streams,
+        packing.ragged,
+        job.reduces,
+        job.half is not None,
+        ceil_div(job.lane_columns, vector),
+        vector * job.exchanges,
+        job.whole_packs,
+        packing.accesses[staged[0].name][1:].lower() if staged else None,
+        (max((each.layout.itemsize for each in staged), default=0), vector),
+        # A wheel that release 0.1 built has that release's engine.
+        "rows.runs" in call.contract.struct.offsets,
+    )
+
+
+def _choose(call: Call, target: Target, job: Job) -> tuple[Packing, Demand, list[Geometry]]:
+    """The layouts are for many rows and for few. They compile together, so no count does anew."""
+    ragged = (target.regime or "").endswith("_ragged")
+    packing = Packing.of(call.contract.name, job, ragged)
+    stages = job.stages and not job.exchanges and target.tuning.get("staged", 1)
+    if staged := stages and (packing.transposed(job) or packing.joined(job)):
+        demand = _demand(call, job, staged)
+        many, few = (regimes.choose_staged(demand, each, target) for each in (False, True))
+        if many:
+            return staged, demand, [many, few or many]
+    if "lanes" in target.tuning or target.tuning.get("staged"):
+        raise ValueError(f"{call.contract.name}: these rows cannot pass through shared memory so")
+    demand = _demand(call, job, packing)
+    return packing, demand, [regimes.choose(demand, few, target) for few in (False, True)]
+
+
+def _sweeps(
+    geometry: Geometry, units: int, segments: int, target: Target
+) -> tuple[int, int, int]:
+    """The blocks that share each of so many rows or bands, the segments in a run, and the runs.
+
+    Many blocks on few rows leave those in the L2 cache for the next sweep. But a second row fills
+    the pause between sweeps, and neighbouring bands share sectors.
+    """
+    slots = 1024 // geometry.threads * target.card.multiprocessors
+    most = max(slots // min(units, 4 if geometry.band else 2), 1)
+    helpers = target.tuning.get("helpers") or min(ceil_div(segments, 4), most)
+    run = target.tuning.get("run") or min(max(ceil_div(segments, 4 * helpers), 2), 256)
+    return helpers, run, ceil_div(segments, run)
 
 
 def plan_kernel(
@@ -106,25 +103,9 @@ def plan_kernel(
     `values` fills further fields of its parameter.
     """
     op = call.contract.name
-    packing = Packing.of(op, job, ragged=(target.regime or "").endswith("_ragged"))
+    packing, demand, both = _choose(call, target, job)
     vector, width, leading = packing.vector, packing.width, packing.leading
-    count, paired = math.prod(leading), job.half is not None
-    half = job.half or 0
-    rest = vector * ceil_div(width - 2 * half, 2 * vector) if paired else 0
-    length = ceil_div(width + packing.phase_mask, vector)
-    demand = Demand(
-        op,
-        2 * ceil_div(half + rest, vector) if paired else length,
-        max(packing.words(weights=True), job.floats * vector),
-        max(packing.words(weights=False), job.floats * vector),
-        packing.streams,
-        packing.ragged,
-        job.reduces,
-        paired,
-        ceil_div(job.lane_columns, vector),
-        vector * job.exchanges,
-        job.whole_packs,
-    )
+    count, paired = math.prod(leading), demand.paired
 
     types = {each.name: operand_type("float32", "kAbsent") for each in call.contract.operands}
     for array in packing.arrays:
@@ -146,6 +127,7 @@ def plan_kernel(
             | _PREFETCH * bool(each.ahead)
             | _FEW * each.few
             | _FULL * (full and each.team == "kBlock"),
+            *[each.lanes] * each.band,
         )
         shape = f"ck::Shape<ck::Team::{each.team}, {', '.join(map(str, sizes))}>"
         constants = [str(constant).lower() for constant in job.constants]
@@ -153,13 +135,30 @@ def plan_kernel(
             constants.append("1" if each.regime == "general" else "4")  # floats exchanged at once
         return f"ck::kernels::{template}<{', '.join([shape, *types.values(), *constants])}>"
 
-    # The kernels for few and for many rows are compiled together, so no row count compiles anew.
-    both = [regimes.choose(demand, few, target) for few in (False, True)]
-    geometry = both[regimes.has_few_rows(count, target)]
-
+    few = leading[-1] <= FEW_IN_A_BAND if both[0].band else regimes.has_few_rows(count, target)
+    geometry = both[bool(few)]
     span = geometry.team_size * geometry.packs
     segments = geometry.cluster if geometry.cluster > 1 else ceil_div(demand.length, span)
-    teams = count * (1 if geometry.team == "kLoop" else segments)
+    more: dict[str, Any] = {}
+    units, each_unit, workspaces = count, segments, []
+    if geometry.band:
+        bands = ceil_div(leading[-1], geometry.threads // geometry.lanes)
+        units = math.prod(leading[:-1]) * bands
+        down_first = (bands > 1) & (bands < segments)
+        more |= {"inner": leading[-1], "bands": divisor(bands), "down_first": down_first}
+    if geometry.team == "kLoop" and demand.shares_rows:
+        each_unit, run, runs = _sweeps(geometry, units, segments, target)
+        more |= {"count": count, "helpers": divisor(each_unit), "run": run, "runs": runs}
+        workspaces = [
+            Workspace("rows.counters", 16 * units, "counters"),
+            Workspace("rows.parts", 8 * count * (runs + job.reductions) * job.reduces),
+        ]
+    elif {"helpers", "run"} & {*target.tuning}:
+        raise ValueError(f"{op}: helpers and run are for the regime general")
+    elif geometry.team == "kLoop":
+        each_unit = 1
+    teams = units * each_unit
+    blocks = teams if geometry.band else ceil_div(teams * geometry.team_size, geometry.threads)
     rows: dict[str, Any] = {
         "teams": teams,
         "width": width,
@@ -168,8 +167,8 @@ def plan_kernel(
         "lanes": geometry.lanes,
         "phase_mask": packing.phase_mask,
         "axes": len(leading),
-        "half": half,
-        "rest": rest,
+        "half": job.half or 0,
+        "rest": _rest(job, packing),
         "ahead": ceil_div(geometry.ahead, 16 * demand.length),
         "segments": divisor(segments),
         "sizes": [divisor(size) for size in leading[:0:-1]],
@@ -178,18 +177,20 @@ def plan_kernel(
         op,
         geometry.regime + "_ragged" * packing.ragged,
         kernel(geometry),
-        _grid(op, ceil_div(teams * geometry.team_size, geometry.threads)),
+        _grid(op, blocks, geometry.cluster),
         geometry.threads,
         geometry.cluster,
         geometry.shared_memory,
         overlap=target.overlaps,
         unit=unit(tuple(dict.fromkeys(map(kernel, both)))),
-        params={"rows": rows, **(values or {})}
+        workspaces=workspaces,
+        params={"rows": rows | more, **(values or {})}
         | {array.name: array.params() for array in packing.arrays},
     )
 
 
-def _grid(op: str, blocks: int) -> tuple[int, int, int]:
-    if blocks > MAX_GRID_X * MAX_GRID_Y:
+def _grid(op: str, blocks: int, cluster: int) -> tuple[int, int, int]:
+    across = MAX_GRID_X // cluster * cluster
+    if blocks > across * MAX_GRID_Y:
         raise ValueError(f"{op}: this call needs {blocks} blocks, far more than any GPU can hold")
-    return min(blocks, MAX_GRID_X), ceil_div(blocks, MAX_GRID_X), 1
+    return min(blocks, across), ceil_div(blocks, across), 1

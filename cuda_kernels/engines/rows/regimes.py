@@ -4,6 +4,8 @@ Lengths count vectors, which are 16 bytes of the widest streamed array. The tabl
 every shape on an H100; other GPUs use them unmeasured.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...core.plan import Target, UnknownRegime
@@ -39,8 +41,13 @@ PACKS = {
     "wide, few rows": (4,),
     "exchanging": (4, 8),
     "tiled": (2,),
-    "general": (2,),
+    "general": (4,),
+    "general, unshared": (2,),
 }
+# Rows that pass through shared memory, as lanes for each and vectors for each of those.
+BAND_THREADS, JOINED_THREADS = 256, 128
+BANDS = ((4, 1), (4, 2), (4, 3), (4, 4), (8, 3), (8, 4), (8, 5), (8, 6), (8, 8), (16, 6), (16, 8))
+JOINED = (*((1, packs) for packs in range(1, 5)), (2, 3), (2, 4), (4, 3), (4, 4))
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,9 @@ class Demand:
     least_lanes: int = 1
     exchanged: int = 0  # elements in a vector, if the row passes through shared memory
     whole_packs: bool = False  # which the general regime cannot exchange
+    staged: str | None = None  # "transposed" or "joined"; see staging.cuh
+    staged_bytes: tuple[int, int] = (0, 0)  # of such an element, and elements in a vector
+    shares_rows: bool = True  # among blocks, in the general regime
 
     @property
     def regimes(self) -> tuple[str, ...]:
@@ -78,10 +88,11 @@ class Geometry:
     few: bool = False  # made for few rows
     frugal: bool = False
     ahead: int = 0  # bytes from a block's row to the one that it prefetches
+    band: bool = False  # a block takes a band of rows
 
     @property
     def team_size(self) -> int:
-        return self.lanes if self.team == "kLanes" else self.threads
+        return self.lanes if self.team == "kLanes" or self.band else self.threads
 
     @property
     def thread_bound(self) -> int:
@@ -139,7 +150,8 @@ def _shape(regime: str, packs: int, row: Demand, few: bool, target: Target) -> G
         threads = WARP * ceil_div(threads, WARP * cluster)
         return Geometry(regime, "kCluster", packs, threads, WARP, cluster) if cluster > 1 else None
     if regime == "general" and not row.exchanged:
-        threads = tuning.get("threads", 512 if packs * row.words <= PREFERRED_WORDS else 256)
+        alone = not row.shares_rows and packs * row.words <= PREFERRED_WORDS
+        threads = tuning.get("threads", 512 if alone else 256)
         return Geometry(regime, "kLoop", packs, threads)
     # The general regime exchanges one element of each vector at a time.
     threads = WARP * ceil_div(threads, WARP)
@@ -172,7 +184,7 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
     names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
-    names.append(regime)
+    names += [f"{regime}, unshared" * (not row.shares_rows), regime]
     listed = next(PACKS[name] for name in names if name in PACKS)
     if regime == "tiled" and row.words < 4:
         listed = (4,)  # 8-bit input needs more loads in flight
@@ -196,6 +208,47 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
         ):
             fitting.append(geometry)
     return min(fitting, key=cost, default=None)
+
+
+def _staged_shapes(row: Demand, few: bool, target: Target) -> Iterator[Geometry]:
+    """Each layout of a row that passes through shared memory, the best first."""
+    size, vector = row.staged_bytes
+    if row.staged == "joined":
+        regime = "narrow" if row.reduces else "tiled"
+        for lanes, packs in (each for each in JOINED if math.prod(each) >= row.length):
+            shared = JOINED_THREADS * packs * vector * size
+            yield Geometry(regime, "kLanes", packs, JOINED_THREADS, lanes, shared_memory=shared)
+        return
+
+    def band(regime: str, team: str, lanes: int, packs: int, cluster: int = 1) -> Geometry:
+        shared = sizes.band_bytes(BAND_THREADS // lanes, size, lanes * packs, vector)
+        return Geometry(regime, team, packs, BAND_THREADS, lanes, cluster, shared, band=True)
+
+    largest = min(target.card.largest_cluster, target.largest_cluster)
+    for lanes, packs in BANDS:
+        if row.length <= lanes * packs <= (32 if row.reduces else 16):
+            yield band("narrow" if row.reduces else "tiled", "kLanes", lanes, packs)
+    for lanes, packs in BANDS[5:] * row.reduces:
+        if 1 < (cluster := ceil_div(row.length, lanes * packs)) <= largest:
+            yield band("wide", "kCluster", lanes, packs, cluster)
+    for regime, team, lanes in (("tiled", "kLanes", 4), ("general", "kLoop", 8)):
+        for packs in (4, 2, 1) * (regime in row.regimes):
+            yield band(regime, team, target.tuning.get("lanes", 16 if few else lanes), packs)
+
+
+def choose_staged(row: Demand, few: bool, target: Target) -> Geometry | None:
+    """None if no such layout holds the row in the regime and with the values that are forced."""
+    _check_tuning(row.op, target)
+    regime = (target.regime or "").removesuffix("_ragged")
+    forced = {n: v for n, v in target.tuning.items() if n in ("packs", "threads", "lanes", "cluster")}
+    for shape in _staged_shapes(row, few, target):
+        each = replace(_with_habits(shape, row, few, target), few=False, ahead=0)
+        light = each.needed_registers(row) <= WORKING_REGISTERS + PREFERRED_WORDS
+        fits = light and each.shared_memory <= target.card.dynamic_shared_memory
+        wanted = regime in ("", each.regime) and all(getattr(each, n) == forced[n] for n in forced)
+        if fits and wanted and each.lanes >= row.least_lanes and not (row.paired and each.packs % 2):
+            return each
+    return None
 
 
 def has_few_rows(rows: int, target: Target) -> bool:
@@ -241,4 +294,8 @@ def _check_tuning(op: str, target: Target) -> None:
         registers=range(32, 256),
         frugal=(0, 1),
         ahead=range(64),
+        staged=(0, 1),
+        lanes=(1, 2, 4, 8, 16),
+        helpers=range(1, 1 << 12),
+        run=range(1, 257),
     )

@@ -14,6 +14,9 @@ enum class Access {
   kUniform,   // one value for the row
   kStrided,   // element by element
   kBytewise,  // the same, at any address
+  // The row engine passes these through shared memory; see row/staging.cuh.
+  kTransposed,  // an input whose rows' elements of one column are neighbours
+  kJoined,      // a result whose rows lie end to end
 };
 
 // A `Shared` array has one row, which serves all rows of the others.

@@ -95,8 +95,9 @@ class BlockReducer {
 
 // Each warp sends its part to every block, whose barrier counts the bytes that arrive. That is
 // quicker than a cluster-wide barrier, and lets a block leave as soon as it has the total.
-// A cluster has at most 16 blocks, and must reduce at least once.
-template <int Threads>
+// A cluster has at most 16 blocks, and must reduce at least once. Given `Lanes`, each run of that
+// many threads has a reduction of its own, with the same threads of the other blocks.
+template <int Threads, int Lanes = 0>
 class ClusterReducer {
  public:
   CK_INLINE ClusterReducer() {
@@ -111,28 +112,38 @@ class ClusterReducer {
   template <class Op>
   CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     using State = typename Op::State;
-    const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
-    const int blocks = __clusterSizeInBlocks(), count = blocks * warps;
+    const int lane = threadIdx.x % kLanes, own = threadIdx.x / kLanes, runs = blockDim.x / kLanes;
+    const int blocks = __clusterSizeInBlocks(), count = blocks * runs;
     const Barrier arrived = barrier(round_ & 1);
     float2* parts = storage().parts[round_ & 1];
-    const float2 part = as_pair(reduce_lanes(op, state));
+    const float2 part = as_pair(reduce_lanes(op, state, kLanes));
 
     if (round_ == 0) await_cluster();
     if (threadIdx.x == 0) arrived.arrive_expecting(count * 8);
-    if (lane < blocks) {
-      const u32 slot =
-          shared_address(parts + __clusterRelativeBlockRank() * warps + threadIdx.x / 32);
+    CK_UNROLL
+    for (int i = 0; i < 16; i += kLanes) {
+      const int to = i + lane, rank = __clusterRelativeBlockRank();
+      if (to >= blocks) continue;
+      const u32 slot = shared_address(parts + (Lanes ? own * blocks + rank : rank * runs + own));
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
           :
-          : "r"(in_block(slot, lane)), "f"(part.x), "f"(part.y),
-            "r"(in_block(arrived.address, lane))
+          : "r"(in_block(slot, to)), "f"(part.x), "f"(part.y),
+            "r"(in_block(arrived.address, to))
           : "memory");
     }
     arrived.wait(round_ >> 1 & 1);
     ++round_;
 
     state = op.identity();
+    if constexpr (Lanes) {
+      CK_UNROLL
+      for (int i = 0; i < 16; i += Lanes) {
+        if (i + lane < blocks)
+          state = op.combine(state, from_pair<State>(parts[own * blocks + i + lane]));
+      }
+      return reduce_lanes(op, state, Lanes);
+    }
     CK_LOOP
     for (int i = lane; i < count; i += 128) {  // four at a time, since few rows wait on this
       const auto at = [&](int j) { return j < count ? from_pair<State>(parts[j]) : op.identity(); };
@@ -144,9 +155,11 @@ class ClusterReducer {
   }
 
  private:
+  static constexpr int kLanes = Lanes ? Lanes : 32;
+
   struct Storage {
     u64 barriers[2];
-    float2 parts[2][16 * Threads / 32];
+    float2 parts[2][16 * Threads / kLanes];
   };
 
   static CK_INLINE Storage& storage() {

@@ -20,6 +20,13 @@ struct Rows {
   int ahead;       // prefetching: rows from a block's own to the one that it asks for
   Divisor segments;
   Divisor sizes[kMaxAxes - 1];  // of all leading axes but the outermost, innermost first
+  long long count;              // of rows
+  long long inner;              // transposing: the innermost leading axis, which is cut into bands
+  Divisor bands;                // of that axis
+  int down_first;               // blocks go through those bands before they go on along the rows
+  Divisor helpers;              // sweeping: the blocks that share a row, or a band of rows
+  int run, runs;                // sweeping: the segments that a block takes at once, and such runs
+  char *counters, *parts;       // sweeping: the workspaces
 };
 
 }  // namespace ck

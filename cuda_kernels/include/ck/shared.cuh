@@ -57,6 +57,13 @@ CK_INLINE void copy_chunk(u32 to, const char* from, int bytes) {
                : "memory");
 }
 
+// The same for 4 bytes.
+CK_INLINE void copy_word(u32 to, const char* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
 // Before 13.4, NVRTC may compile a cp.async that has a cache policy into an LDGSTS whose descriptor
 // register nothing writes. For sm_90 that began with 13.1.
 constexpr int kCompiler = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__;

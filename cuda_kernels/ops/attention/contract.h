@@ -22,6 +22,7 @@ struct Heads {
   int box;                    // Hopper: the keys of a page that TMA loads at once
   int splits;                 // split-KV: the blocks that share a tile's keys
   int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
+  int few;  // where two launches share a batch, decoding takes the sequences of this many queries
 };
 
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
@@ -61,6 +62,8 @@ struct CK_OP(name="attention") Attention {
   /// A two-sided window: a query sees the keys up to this far before and after its own. It excludes
   /// `causal` and `window`.
   Size radius CK(default=None);
+  /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
+  bool fast CK(default=False);
   /// The weighted values. A query that sees no key gets zeros.
   Out y CK(shape="batch queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
@@ -106,6 +109,8 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   /// A two-sided window: a query sees the keys up to this far before and after its own. It excludes
   /// `causal` and `window`.
   Size radius CK(default=None);
+  /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
+  bool fast CK(default=False);
   /// The weighted values. A query that sees no key gets zeros.
   Out y CK(shape="queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
@@ -148,6 +153,8 @@ struct CK_OP(name="paged_attention") PagedAttention {
   In v_scale CK(shape="kv_heads 1", dtype="float32", broadcast=True, optional=True, keyword=True, number=True);
   /// By default that of `q`, or bfloat16 if `q` has 8 bits.
   DType out_dtype CK(choices="floats", default=None);
+  /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
+  bool fast CK(default=False);
   /// The weighted values. A query that sees no key gets zeros.
   Out y CK(shape="queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.

@@ -32,7 +32,7 @@ _dense = partial(
 )
 
 
-@_dense(**_errors("attention"), variants={"padded": {"mask": 1}, "biased": {"mask": 2}})
+@_dense(**_errors("attention"), variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}})
 def _attention(
     data: Data,
     batch: int = 1,
@@ -43,6 +43,7 @@ def _attention(
     dim: int = 128,
     causal: int = 0,
     mask: int = 0,
+    fast: int = 0,
 ) -> Arguments:
     """`mask` 1 hides some keys, and 2 adds a bias. Either asks for `lse` too."""
     k, v = (data.normal(batch, keys, kv_heads, dim) for _ in range(2))
@@ -57,7 +58,7 @@ def _attention(
         arguments["mask"] = data.integers(4, batch, 1, 1, keys)
     elif mask:
         arguments["mask"] = data.normal(heads, queries, keys, dtype="bfloat16")
-    return arguments | {"return_lse": bool(mask)}
+    return arguments | {"return_lse": bool(mask), "fast": bool(fast)}
 
 
 @_dense(**_errors("varlen_attention"))

@@ -13,6 +13,7 @@ from . import reference
 # By the dtype of `q`: the errors of a weight, of a tiny weight and of a dot product.
 ERRORS = {
     "float32": (0, 0, 2e-6),
+    "tf32": (2.0**-10 + 2.0**-20, 0, 2.0**-10 + 4e-6),
     "float16": (2.0**-11, 2.0**-33, 4e-6),
     "bfloat16": (2.0**-8, 0, 4e-6),
     "float8_e4m3fn": (2.0**-4 + 2.0**-6, 2.0**-18, 2.0**-6),
@@ -20,6 +21,7 @@ ERRORS = {
 # The root mean square error of a weight and of a dot product.
 NOISE = {
     "float32": (0, 2.0**-23),
+    "tf32": (2.0**-11, 2.0**-11),  # the second over the square root of the dim
     "float16": (2.0**-12, 2.0**-23),
     "bfloat16": (2.0**-9, 2.0**-23),
     "float8_e4m3fn": (2.0**-5, 2.0**-13),
@@ -40,6 +42,11 @@ class _Sizes:
     def __call__(self, name: str, otherwise: float = 1) -> Any:
         given = self.arguments.get(name)
         return np.abs(exact(np.asarray(otherwise if given is None else given)))
+
+    @property
+    def kind(self) -> str:
+        dtype: str = self.arguments["q"].dtype.name
+        return "tf32" if dtype == "float32" and self.arguments.get("fast") else dtype
 
     @property
     def v(self) -> str:
@@ -72,7 +79,7 @@ class _Sizes:
 def bound(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     size = _Sizes(op, arguments)
     mean_size, lse = size.attend(**{size.v: size(size.v)}, v_scale=size("v_scale"))
-    of_weight, of_tiny, of_product = ERRORS[arguments["q"].dtype.name]
+    of_weight, of_tiny, of_product = ERRORS[size.kind]
     of_score, of_sum = size.of_score(of_product, lse), 2e-5 * max(1, size.keys / 256)
     slack = (of_weight + of_sum + np.expm1(2 * np.minimum(of_score, 40)))[..., None] * mean_size
     slack += of_tiny * size.keys * size.largest_value * (mean_size > 0)
@@ -81,7 +88,7 @@ def bound(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> A
 
 def noise(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     """Each weight `p` is rounded by itself, so the errors add up like `sqrt(Σ p² v²)`."""
-    size, dtype = _Sizes(op, arguments), arguments["q"].dtype.name
+    size = _Sizes(op, arguments)
     lse = results["lse"] if "lse" in results else size.attend()[1]
     # Doubling the scores squares the weights, up to their sum.
     doubled = {
@@ -94,7 +101,8 @@ def noise(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> A
     focus = np.nan_to_num(np.exp(np.minimum(lse_doubled / 2 - lse, 0)))[..., None]  # sqrt(Σ p²)
     walk, total = focus * np.sqrt(mean_square), np.abs(results["y"])
 
-    (of_weight, of_product), of_tiny = NOISE[dtype], ERRORS[dtype][1]
+    (of_weight, of_product), of_tiny = NOISE[size.kind], ERRORS[size.kind][1]
+    of_product /= arguments["q"].shape[-1] ** 0.5 if size.kind == "tf32" else 1
     of_score, of_sum = size.of_score(of_product, lse), 2.0**-24 * (16 + size.keys / 4)
     error = (of_weight + of_score[..., None]) * walk + (of_score[..., None] + of_sum) * total
     error += of_sum * walk + of_tiny * focus * size.keys**0.5 * size.largest_value

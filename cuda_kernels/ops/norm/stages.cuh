@@ -37,14 +37,13 @@ template <class R, class X>
 CK_INLINE auto unit_variance(R& row, X x, float eps) {
   x = row.padded(x, 0.0f);
   const float inverse_width = row.rows.inverse_width;
-  float scale = 1.0f, nudge = 0.0f, mean, error, variance;
-  // Nearly every row needs one attempt. A second rescales a row whose squares overflow or vanish,
-  // or centres again one whose mean is rounded by more than its spread.
+  float scale = 1.0f, mean = 0.0f, error, variance;
+  // Sums are taken about a guess at the mean, at first zero, which serves if it is within the
+  // spread. Otherwise the row is centred, twice if need be. One whose squares then overflow or
+  // vanish starts again, rescaled. So there are six attempts at most, and usually one.
   CK_LOOP
-  for (int attempt = 0;; ++attempt) {
+  for (int centred = 0;;) {
     row.forget(x);
-    mean = row.sum([=](float v) { return v * scale; }, x) * inverse_width + nudge;
-    if (R::Shape::kFrugal) row.forget(x);
     const auto add = [](float2 sums, float d) -> float2 {
       return {sums.x + d, fmaf(d, d, sums.y)};
     };
@@ -56,12 +55,17 @@ CK_INLINE auto unit_variance(R& row, X x, float eps) {
     const float spread = sums.y * inverse_width - error * error;
     variance = (spread < 0.0f ? 0.0f : spread) + eps * scale * scale;
 
-    const bool tiny = variance < 0x1p-100f && fabsf(mean) < 0x1p-20f;
-    const bool rescale = attempt == 0 && (tiny || !(variance < infinity()));
-    const bool centre = !rescale && nudge == 0.0f && error * error > spread;
-    if (attempt == 2 || !row.any(rescale || centre)) break;
-    if (rescale) scale = tiny ? 0x1p90f : 0x1p-80f;
-    if (centre) nudge = error;
+    const bool tiny = variance < 0x1p-100f && fabsf(mean + error) < 0x1p-20f;
+    const bool extreme = tiny || !(variance < infinity());
+    const bool rescale = extreme && centred > 0 && scale == 1.0f;
+    const bool doubtful = extreme || (spread < 0x1p-100f && error != 0.0f);
+    const bool centre = centred < 2 && (error * error > spread || (doubtful && !centred));
+    if (!row.any(rescale || centre)) break;
+    if (rescale) {
+      scale = tiny ? 0x1p90f : 0x1p-80f, mean = 0.0f, centred = 0;
+    } else if (centre) {
+      mean += error, ++centred;
+    }
   }
   if (R::Shape::kFrugal) row.forget(x);
   // A huge, constant row has lost its eps to the scaling.

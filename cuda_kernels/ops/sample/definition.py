@@ -9,12 +9,13 @@ from ...core.definition import Definition
 from ...core.plan import Plan, Target
 from ...dispatch.deferred import is_number
 from ...engines.rows.arrays import RowArray
-from ...engines.simple import LeadingAxes, plan_simple
+from ...engines.simple import LeadingAxes, plan_template
 from . import reference
 
 LARGEST_VOCABULARY = 1 << 24
-THREADS = {"short": 128, "long": 1024}  # in the block that takes a row
-SHORT_ROW = 4096
+THREADS = {"narrow": 256, "short": 128, "long": 1024}  # in a block
+LANE_LOGITS = 16  # kEach in lanes.cuh
+NARROW_ROW, SHORT_ROW = 32 * LANE_LOGITS, 4096
 MOST_BLOCKS = 1 << 16
 
 
@@ -30,9 +31,18 @@ def _plan(call: Call, target: Target) -> Plan:
     names = ("temperature", "top_k", "top_p", "min_p", "ids")
     columns = [RowArray.for_each_row(call, name) for name in names if call.arrays[name]]
     axes = LeadingAxes.of("sample", [RowArray("logits", call["logits"]), *columns])
-    regime = target.choose("sample", THREADS, "short" if call.sizes["n"] <= SHORT_ROW else "long")
-    blocks = min(axes.count, MOST_BLOCKS)
-    return plan_simple(call, target, regime, axes.arrays, blocks, THREADS[regime], axes.params())
+    width, gpu = call.sizes["n"], target.card
+    regimes = [*THREADS][width > NARROW_ROW :]
+    regime = target.choose("sample", regimes, regimes[width > SHORT_ROW])
+    target.check_tuning("sample")
+    blocks, threads, lanes = min(axes.count, MOST_BLOCKS), THREADS[regime], []
+    if regime == "narrow":
+        lanes = [1 << (max(width - 1, 0) // LANE_LOGITS).bit_length()]
+        blocks = min(-(-axes.count * lanes[0] // threads), 8 * gpu.multiprocessors)
+    template = "sample_narrow" if lanes else "sample"
+    return plan_template(
+        call, target, regime, axes.arrays, (blocks, 1, 1), threads, axes.params(), lanes, template
+    )
 
 
 @cases(edges={"rows": (5, 1, 300), "n": (1000, 1, 33, 4096, 4097, 50257), "greedy": (0, 1)})

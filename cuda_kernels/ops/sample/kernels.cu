@@ -1,8 +1,9 @@
-// A block takes a row. With a small top-k it reads the row about once, and goes on with a short
-// list.
+// A block takes a row, or some lanes take a narrow one. With a small top-k a block reads the row
+// about once, and goes on with a short list.
 #include "ck/cache.cuh"
 #include "ck/operand.cuh"
 #include "sample/contract.h"
+#include "sample/lanes.cuh"
 #include "sample/random.cuh"
 #include "sample/select.cuh"
 
@@ -94,19 +95,60 @@ struct ShortList {
   }
 };
 
+// What `choose` needs of a block that has a row, or a list.
+template <int Threads, class Source>
+struct InBlock {
+  Source& source;
+  Selector<Threads>& selector;
+  BlockReducer& reducer;
+
+  template <class Visit>
+  CK_INLINE void each(Visit visit) const {
+    for_each_logit(source, threadIdx.x, source.packs(), Threads,
+                   [&](int, float logit) { visit(logit); });
+  }
+
+  template <class Weight>
+  CK_INLINE float sum(Weight weight) const {
+    float own = 0.0f;
+    each([&](float logit) { own += weight(logit); });
+    return reducer.reduce(Sum{}, own);
+  }
+
+  template <class Measure, class Goal>
+  CK_INLINE float edge(Measure measure, Goal goal) const {
+    if constexpr (kSame<Source, ShortList<Threads>>) {
+      return source.edge(measure, goal, reducer);
+    } else {
+      return selector.edge(
+          [&](auto take) { each([&](float logit) { take(logit, measure(logit)); }); }, goal);
+    }
+  }
+
+  template <class Weight>
+  CK_INLINE int draw(Weight weight, double part) const {
+    return selector.draw(source, weight, part);
+  }
+};
+
 struct Settings {
   float row_max, temperature, top_p, min_p;
   int top_k;  // 0 keeps all
   double random;
 };
 
-template <int Threads, class Source>
-CK_INLINE int choose(Source& source, const Settings& settings, Selector<Threads>& selector,
-                     BlockReducer& reducer) {
-  const auto each = [&](auto visit) {
-    for_each_logit(source, threadIdx.x, source.packs(), Threads,
-                   [&](int, float logit) { visit(logit); });
-  };
+template <class Temperature, class TopK, class TopP, class MinP>
+CK_INLINE Settings settings_of(const Sample& p, i64 index) {
+  const auto offset = [&](const Array& array) { return row_offset(p.leading, array, index); };
+  const float top_k = read_value<TopK>(p.top_k, offset(p.top_k), 0.0f);
+  return {0.0f, read_value<Temperature>(p.temperature, offset(p.temperature), 1.0f),
+          read_value<TopP>(p.top_p, offset(p.top_p), 1.0f),
+          read_value<MinP>(p.min_p, offset(p.min_p), 0.0f),
+          top_k > 0 && top_k < int(p.logits.columns) ? int(top_k) : 0};
+}
+
+template <class Team>
+CK_INLINE int choose(const Team& team, const Settings& settings) {
   const float rate = fmaxf(fminf(kLog2E / settings.temperature, 3e38f), 1e-37f);
   float least = -3.4028235e38f, lightest = 0.0f;  // the logit and the weight that are still kept
   const auto weight = [&](float logit) {
@@ -114,28 +156,18 @@ CK_INLINE int choose(Source& source, const Settings& settings, Selector<Threads>
         logit == settings.row_max ? 1.0f : quick_exp2((logit - settings.row_max) * rate);
     return logit >= least && w >= lightest ? w : 0.0f;
   };
-  const auto edge = [&](auto measure, auto goal) {
-    if constexpr (kSame<Source, ShortList<Threads>>) {
-      return source.edge(measure, goal, reducer);
-    } else {
-      return selector.edge(
-          [&](auto take) { each([&](float logit) { take(logit, measure(logit)); }); }, goal);
-    }
-  };
   if (settings.top_k) {
-    least = edge([&](float logit) { return logit >= least; },
-                 [&](u32 total) { return min(u32(settings.top_k), total); });
+    least = team.edge([&](float logit) { return logit >= least; },
+                      [&](u32 total) { return min(u32(settings.top_k), total); });
   }
   if (settings.top_p < 1.0f) {
-    float sum = 0.0f;
-    each([&](float logit) { sum += weight(logit); });
-    const float units = 0x1p31f / reducer.reduce(Sum{}, sum);
+    const float units = 0x1p31f / team.sum(weight);
     const auto mass = [&](float logit) { return __float2uint_rn(weight(logit) * units); };
-    least = edge(
+    least = team.edge(
         mass, [&](u32 total) { return max(__double2uint_ru(double{settings.top_p} * total), 1u); });
   }
   lightest = settings.min_p > 0.0f ? fminf(settings.min_p, 1.0f) : 0.0f;
-  return selector.draw(source, weight, settings.random);
+  return team.draw(weight, settings.random);
 }
 
 }  // namespace ck
@@ -162,11 +194,7 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
   for (i64 index = blockIdx.x; index < p.leading.count; index += gridDim.x) {
     const auto offset = [&](const Array& array) { return row_offset(p.leading, array, index); };
     const LogitRow<Logits> row{{p.logits}, p.logits.data + offset(p.logits), int(p.logits.columns)};
-    const float top_k = read_value<TopK>(p.top_k, offset(p.top_k), 0.0f);
-    Settings settings{0.0f, read_value<Temperature>(p.temperature, offset(p.temperature), 1.0f),
-                      read_value<TopP>(p.top_p, offset(p.top_p), 1.0f),
-                      read_value<MinP>(p.min_p, offset(p.min_p), 0.0f),
-                      top_k > 0 && top_k < row.width ? int(top_k) : 0};
+    Settings settings = settings_of<Temperature, TopK, TopP, MinP>(p, index);
 
     float own_max = -infinity();
     bool has_nan = false;
@@ -202,10 +230,37 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
                                                     [&](u32) { return settings.top_k; }, 2),
                                       own_max);
       if (!kPresent<TopK>) settings.top_k = 0;
-      id = listed ? list.ids[choose(list, settings, selector, reducer)]
-                  : choose(row, settings, selector, reducer);
+      id = listed ? list.ids[choose(InBlock<Threads, ShortList<Threads>>{list, selector, reducer}, settings)]
+                  : choose(InBlock<Threads, const LogitRow<Logits>>{row, selector, reducer}, settings);
     }
     if (threadIdx.x == 0) Ids::write(p.ids.data + offset(p.ids), id);
+  }
+}
+
+template <int Threads, class Logits, class Temperature, class TopK, class TopP, class MinP,
+          class Ids, int Lanes>
+__global__ __launch_bounds__(Threads) void sample_narrow(const __grid_constant__ Sample p) {
+  __shared__ GeneratorState state;
+  await_earlier_kernels();
+  if (threadIdx.x == 0) state = read_and_advance(reinterpret_cast<GeneratorState*>(p.rng.data));
+  __syncthreads();
+
+  CK_LOOP
+  for (i64 index = (blockIdx.x * Threads + threadIdx.x) / Lanes; index < p.leading.count;
+       index += gridDim.x * (Threads / Lanes)) {
+    const auto start = [&](const Array& of) { return of.data + row_offset(p.leading, of, index); };
+    const InLanes<Lanes> row(LogitRow<Logits>{{p.logits}, start(p.logits), int(p.logits.columns)});
+    Settings settings = settings_of<Temperature, TopK, TopP, MinP>(p, index);
+    settings.row_max = row.greatest();
+    int id = -1;
+    if (!row.is_usable(settings.row_max) || !(settings.temperature >= 0.0f)) {
+    } else if (settings.temperature == 0.0f) {
+      id = row.first(settings.row_max);
+    } else {
+      settings.random = uniform(state.seed, state.calls, index);
+      id = choose(row, settings);
+    }
+    if (threadIdx.x % Lanes == 0) Ids::write(start(p.ids), id);
   }
 }
 

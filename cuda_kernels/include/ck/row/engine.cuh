@@ -7,6 +7,7 @@
 
 #include "ck/reduce.cuh"
 #include "ck/row/segment.cuh"
+#include "ck/row/sweeps.cuh"
 
 namespace ck {
 
@@ -17,51 +18,13 @@ template <class S>
 struct Reducer<S, Team::kBlock> : BlockReducer {};
 
 template <class S>
-struct Reducer<S, Team::kCluster> : ClusterReducer<S::kThreads> {};
+struct Reducer<S, Team::kCluster> : ClusterReducer<S::kThreads, S::kBandLanes> {};
 
 template <class S>
 struct Reducer<S, Team::kLanes> {};
 
-// A row too long to stay on chip is swept once for each reduction. In a sweep, the reductions
-// before the open one answer with their totals, and those after it do nothing.
 template <class S>
-struct Reducer<S, Team::kLoop> {
-  static constexpr int kMostReductions = 64, kRun = 8;
-
-  BlockReducer block;
-  int finished = 0;   // reductions that have their total
-  int reached = 0;    // by this run of the body
-  u64 segment, last;  // this one, and the row's last
-  float2 recent;      // the open reduction over this thread's latest few segments
-
-  CK_INLINE bool storing() const { return reached <= finished; }
-
-  template <class Op>
-  CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
-    using State = typename Op::State;
-    __shared__ float2 totals[kMostReductions];
-    const int index = reached++;
-    if (index < finished) return from_pair<State>(totals[index]);
-    if (index > finished) return op.identity();
-
-    if (segment % kRun != 0) state = op.combine(from_pair<State>(recent), state);
-    recent = as_pair(state);
-    if (segment % kRun != kRun - 1 && segment != last) return op.identity();
-
-    // Runs are combined pairwise, as a binary counter carries, so rounding errors do not pile up.
-    __shared__ float2 levels[64];
-    state = block.reduce(op, state);
-    if (threadIdx.x == 0) {
-      int level = 0;
-      for (u64 run = segment / kRun; segment == last ? run : run & 1; run >>= 1, ++level) {
-        if (run & 1) state = op.combine(from_pair<State>(levels[level]), state);
-      }
-      (segment == last ? totals[index] : levels[level]) = as_pair(state);
-    }
-    if (segment == last) __syncthreads();
-    return op.identity();
-  }
-};
+struct Reducer<S, Team::kLoop> : Sweeps<S> {};
 
 template <class S>
 class Row : public Segment<S> {
@@ -73,7 +36,9 @@ class Row : public Segment<S> {
   template <class Op>
   CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
     if constexpr (S::kTeam == Team::kLanes) {
-      return reduce_lanes(op, state, this->rows.lanes);
+      return reduce_lanes(op, state, S::kBandLanes ? S::kBandLanes : this->rows.lanes);
+    } else if constexpr (S::kTeam == Team::kLoop) {
+      return reducer.reduce(this->rows, op, state);
     } else {
       return reducer.reduce(op, state);
     }
@@ -86,10 +51,17 @@ class Row : public Segment<S> {
   }
 
   // Whether to take a rare branch that reduces, given a condition that is the same across the row.
-  // Rows that share a warp have to take it together.
+  // Rows that reduce together have to take it together.
   CK_INLINE bool any(bool condition) const {
-    if constexpr (S::kTeam == Team::kLanes) condition = __any_sync(kAllLanes, condition);
-    return __builtin_expect(condition && storing(), false);
+    if constexpr (S::kTeam == Team::kLoop) {
+      if (!reducer.has_totals()) return false;
+    }
+    if constexpr (S::kTeam == Team::kLanes) {
+      condition = __any_sync(kAllLanes, condition);
+    } else if constexpr (S::kBandLanes) {
+      condition = __syncthreads_or(condition);
+    }
+    return __builtin_expect(condition, false);
   }
 
   template <class To, class Values>
@@ -114,21 +86,47 @@ class Row : public Segment<S> {
 template <class S, class Anchor, class Body, class... Early>
 CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body,
                             const Early&... early) {
-  constexpr bool kByLanes = S::kTeam == Team::kLanes;
-  const int lanes = kByLanes ? rows.lanes : 32;
+  constexpr bool kByLanes = S::kTeam == Team::kLanes && !S::kBandLanes;
+  const int lanes = S::kBandLanes ? S::kBandLanes : kByLanes ? rows.lanes : 32;
+  const int shift = 31 - __clz(lanes);
   u64 team = u64{blockIdx.y} * gridDim.x + blockIdx.x;
-  if (kByLanes) team = (team * blockDim.x + threadIdx.x) >> (31 - __clz(lanes));
+  if (kByLanes) team = (team * blockDim.x + threadIdx.x) >> shift;
   // Idle lanes stay for the shuffles of the others.
-  const bool idle = team >= rows.teams;
+  bool idle = team >= rows.teams;
   if (idle && !kByLanes) return;
+
+  Band band{};
+  if constexpr (kByLanes) {
+    const int down = threadIdx.x % 32 >> shift;
+    const i64 left = rows.teams - (team - down);
+    band = {down, int(min(left, i64{32 >> shift}))};
+  }
   if (idle) team = 0;
 
+  // `index` counts rows, or bands of them.
   u64 index = team, segment = 0;
-  if ((kByLanes || S::kTeam == Team::kCluster) && rows.segments.value > 1) {
+  if constexpr (S::kTeam == Team::kLoop) {
+    if (rows.helpers.value > 1) index = quotient(team, rows.helpers);
+  } else if (S::kTeam == Team::kLanes && S::kBandLanes && rows.down_first) {
+    const u64 across = quotient(team, rows.bands), outer = quotient(across, rows.segments);
+    segment = across - outer * rows.segments.value;
+    index = team + (outer - across) * rows.bands.value;
+  } else if (S::kTeam != Team::kBlock && rows.segments.value > 1) {
     index = quotient(team, rows.segments);
     segment = team - index * rows.segments.value;
   }
-  Row<S> row(rows, index, kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes);
+  u64 own = index;
+  if constexpr (S::kBandLanes) {
+    constexpr int kHeight = S::kThreads / S::kBandLanes;
+    const u64 outer = rows.bands.value > 1 ? quotient(index, rows.bands) : index;
+    const i64 top = (index - outer * rows.bands.value) * kHeight;
+    band = {int(threadIdx.x / S::kBandLanes), int(min(rows.inner - top, i64{kHeight}))};
+    idle = band.down >= band.height;
+    if (idle) band.down = 0;
+    own = outer * rows.inner + top + band.down;
+  }
+  Row<S> row(rows, own, kByLanes || S::kBandLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes,
+             band);
 
   if constexpr (S::kTeam != Team::kLoop) {
     row.seek(segment, anchor, idle);
@@ -136,17 +134,11 @@ CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body,
     await_earlier_kernels();
     body(row);
   } else {
-    auto& sweep = row.reducer;
-    sweep.last = rows.segments.value - 1;
     await_earlier_kernels();
-    for (;; ++sweep.finished) {
-      for (sweep.segment = 0; sweep.segment <= sweep.last; ++sweep.segment) {
-        sweep.reached = 0;
-        row.seek(sweep.segment, anchor);
-        body(row);
-      }
-      if (sweep.storing()) break;
-    }
+    row.reducer.run(rows, index, own, idle, [&](u64 segment, bool empty) {
+      row.seek(segment, anchor, empty);
+      body(row);
+    });
   }
 }
 

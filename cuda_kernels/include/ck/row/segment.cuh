@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck/row/access.cuh"
+#include "ck/row/staging.cuh"
 #include "ck/row/tile.cuh"
 #include "ck/rows.h"
 
@@ -23,8 +24,9 @@ class Segment {
 
   // `thread` counts within the team, whose warps have `lanes` members each. A warp's vectors are
   // neighbours: its lanes' first vectors, then their second ones, and so on.
-  CK_INLINE Segment(const Rows& rows, u64 row, int thread, int lanes)
+  CK_INLINE Segment(const Rows& rows, u64 row, int thread, int lanes, Band band = {})
       : rows(rows),
+        band_(band),
         inner_(row),
         pitch_(lanes * V),
         first_(((thread & -lanes) * (S::kPaired ? P / 2 : P) + (thread & (lanes - 1))) * V) {
@@ -54,7 +56,7 @@ class Segment {
       if constexpr (S::kRagged) {
         const u32 address = reinterpret_cast<u64>(start(anchor));
         const int phase = address / sizeof(typename Anchor::Element) & rows.phase_mask;
-        origin_ -= phase, left += phase;
+        origin_ -= phase, left += phase, phase_ = phase;
         low_ = segment == 0 ? phase : 0;
       }
       high_ = idle ? 0 : min(left, rows.span);
@@ -133,6 +135,8 @@ class Segment {
       return Nothing{};
     } else if constexpr (From::kAccess == Access::kUniform || From::kAccess == Access::kNumber) {
       return filled<S>(value(from));
+    } else if constexpr (From::kAccess == Access::kTransposed) {
+      return load_transposed<S>(from, start(from), band_, origin_ + phase_, phase_, rows.width);
     } else {
       const auto tile = load(from, Pick{start(from), true});
       if constexpr (S::kPrefetching && From::kContiguous && !From::kShared) prefetch_ahead(from);
@@ -145,7 +149,7 @@ class Segment {
   template <class From>
   CK_INLINE auto load_weight(const From& from) const {
     constexpr bool kLoose = From::kAccess == Access::kLoose;
-    if constexpr (kLoose && (S::kFrugal || S::kTeam == Team::kLanes)) {
+    if constexpr (kLoose && (S::kFrugal || S::kTeam == Team::kLanes || S::kBandLanes)) {
       // Element by element: it takes fewer registers, and in short rows most vectors are edges.
       return defer<S>([this, from] {
         const char* origin = start(from) + origin_ * from.step();
@@ -197,10 +201,15 @@ class Segment {
 
   template <class To, class Values>
   CK_INLINE void store(const To& to, const Values& tile) const {
-    char* origin = start(to) + origin_ * to.step();
-    CK_UNROLL
-    for (int slot = 0; slot < P; ++slot) {
-      store_pack(to, origin, span(slot), pack_of<typename To::Element>(tile, slot));
+    if constexpr (To::kAccess == Access::kJoined) {
+      store_joined(rounded_to<typename To::Element>(tile), start(to), band_, rows.width,
+                   [&](int slot) { return span(slot); });
+    } else {
+      char* origin = start(to) + origin_ * to.step();
+      CK_UNROLL
+      for (int slot = 0; slot < P; ++slot) {
+        store_pack(to, origin, span(slot), pack_of<typename To::Element>(tile, slot));
+      }
     }
   }
 
@@ -299,11 +308,13 @@ class Segment {
     }
   }
 
+  Band band_;
   u64 inner_;  // the row's index along each leading axis, or in deep layouts along all at once
   u32 middle_ = 0, outer_ = 0;
   int pitch_;  // columns from one of the thread's vectors to its next
   int first_;  // these three count from `origin_`
   int low_ = 0, high_;
+  int phase_ = 0;    // the columns by which a ragged row's segments start early
   i64 origin_ = 0;   // the segment's first column; paired rows count from column 0
   int skipped_ = 0;  // pairs in the segments before this one
   bool leads_;       // whether this is the row's first thread

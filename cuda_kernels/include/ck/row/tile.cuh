@@ -11,7 +11,7 @@ enum class Team {
   kLanes,    // some lanes of a warp; a reduction needs the segment to be the whole row
   kBlock,    // a block has the whole row
   kCluster,  // each block of a cluster has a segment
-  kLoop,     // a block goes through all segments, once for each reduction and once to store
+  kLoop,     // blocks go through all segments, once for each reduction and once to store
 };
 
 enum Traits {
@@ -27,8 +27,12 @@ enum Traits {
 
 constexpr i64 kWholeRow = 0;  // as a number of columns in a group
 
-template <Team Sharing, int Vector, int Packs, int Threads, int Registers, int With = kPlain>
+// With a transposed input a block takes a band of rows, each with `BandLanes` of its lanes, which
+// then stand for the block in what `Team` says.
+template <Team Sharing, int Vector, int Packs, int Threads, int Registers, int With = kPlain,
+          int BandLanes = 0>
 struct Shape {
+  static constexpr int kBandLanes = BandLanes;
   static constexpr Team kTeam = Sharing;
   static constexpr int kVector = Vector;
   static constexpr int kPacks = Packs;
