@@ -122,7 +122,7 @@ def main() -> None:
         "widths": sweep_widths(),
         "ops": every_op(),
     }
-    costs = {"warm": host.warm_calls(), "start": host.start_up()}
+    costs = {"warm": host.warm_calls(), "serving": host.serving(), "start": host.start_up()}
     print(costs)
     record.write(results / "speed.json", figures | costs)
     report.write(results / "speed.json")

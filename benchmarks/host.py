@@ -1,12 +1,15 @@
 """What a call costs on the host: when warm, at import, and the first time."""
 
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import cupy
@@ -19,6 +22,7 @@ from cuda_kernels.runtime import devices, launch
 
 CALLS = 500  # fewer than the driver queues, so the GPU never holds the host back
 ROUNDS = 41
+THREADS = 16
 
 RAW_KERNEL = """
 extern "C" __global__ void scale(const float* x, const float* w, float* y, int n) {
@@ -86,6 +90,54 @@ def warm_calls() -> dict[str, float]:
     return {name: statistics.median(each[name] for each in rounds[1:]) for name in calls}
 
 
+def _among_threads(call: Callable[[], Any]) -> float:
+    def work(_: int) -> None:
+        for _ in range(CALLS):
+            call()
+
+    times = []
+    with ThreadPoolExecutor(THREADS) as pool:
+        for _ in range(7):
+            ck.synchronize()
+            start = time.perf_counter()
+            list(pool.map(work, range(THREADS)))
+            times.append((time.perf_counter() - start) / (CALLS * THREADS) * 1e6)
+    return statistics.median(times)
+
+
+def _new_row_counts(call: Callable[..., Any], x: Any, weight: Any) -> float:
+    """The median over all counts, in a seeded order."""
+    times = []
+    for count in random.Random(0).sample(range(1, len(x) + 1), len(x)):
+        rows, out = x[:count], ck.empty((count, x.shape[1]), x.dtype)
+        ck.synchronize()
+        start = time.perf_counter()
+        call(rows, weight, out=out)
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
+
+
+def serving() -> dict[str, float]:
+    """Microseconds for a call as a server meets it."""
+    x, weight = ck.zeros((2048, 1024), "bfloat16"), ck.zeros((1024, 1024), "bfloat16")
+    row, scale, theirs = x[:1], weight[0], torch.zeros(1024, device="cuda")
+    allocating = partial(ck.rms_norm, row, scale)
+    eager = partial(torch.nn.functional.rms_norm, theirs, (1024,), theirs, 1e-6)
+    times = {
+        "allocating its result": statistics.median(_time(allocating) for _ in range(ROUNDS)),
+        f"the same among {THREADS} threads": _among_threads(allocating),
+        f"torch eager among {THREADS} threads": _among_threads(eager),
+        "a new row count": _new_row_counts(ck.rms_norm, x, scale),
+        "a new row count, `linear`": _new_row_counts(ck.linear, x, weight),
+    }
+    graphs = [ck.Graph() for _ in range(1000)]
+    for graph in graphs:
+        with graph:
+            allocating()
+    alive = statistics.median(_time(allocating) for _ in range(ROUNDS))
+    return times | {f"allocating, with {len(graphs):,} graphs alive": alive}
+
+
 def start_up() -> dict[str, float]:
     """Milliseconds in a new process with an empty cache; the median of three."""
     runs = []
@@ -101,4 +153,4 @@ def start_up() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(warm_calls(), start_up())
+    print(warm_calls(), serving(), start_up())

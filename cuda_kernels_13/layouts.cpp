@@ -6,12 +6,12 @@
 // seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
 // seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h a1b1c60360d9e5d74dfbaf066855ffcea521ce618884f12b24b246748d20fdc1
+// seal input cuda_kernels/ops/attention/contract.h 4e94fb8df3cd03ff2e59b6d9b37046afb4a2d02b600bc4239eb5cb0656d060ff
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
 // seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
-// seal input cuda_kernels/ops/linear/contract.h b71aa172dde91e4d84adab098e3d4cc8dc4f0bea8667a31421b53cbacb7774dd
+// seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
 // seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 // seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 // seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -20,8 +20,8 @@
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 // seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
 // seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
-// seal input cuda_kernels/engines/rows/sizes.h 2b6cf5ec917ab835d90b7040437705c8ce70bca86282aac6d6a2bb45176edee2
-// seal content 76ff3c948130b865fc1b3dce1444585e02610ea51ae25f8235fab4a932a89a35
+// seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
+// seal content f722fd3f80c362615b6d0c1d6926332f837bc4ec28194414e3dd7d76b906fe2d
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -128,7 +128,8 @@ static_assert(offsetof(ck::Heads, box) == 96);
 static_assert(offsetof(ck::Heads, splits) == 100);
 static_assert(offsetof(ck::Heads, rows) == 104);
 static_assert(offsetof(ck::Heads, sequence_tokens) == 108);
-static_assert(offsetof(ck::Heads, few) == 112);
+static_assert(offsetof(ck::Heads, snakes) == 112);
+static_assert(offsetof(ck::Heads, few) == 116);
 
 static_assert(sizeof(ck::Attention) == 1536);
 static_assert(offsetof(ck::Attention, q_map) == 0);
@@ -273,31 +274,32 @@ static_assert(offsetof(ck::Product, splits) == 372);
 static_assert(offsetof(ck::Product, band) == 376);
 static_assert(offsetof(ck::Product, ahead) == 380);
 static_assert(offsetof(ck::Product, once) == 384);
-static_assert(offsetof(ck::Product, x_box) == 388);
 
-static_assert(sizeof(ck::Linear) == 2048);
+static_assert(sizeof(ck::Linear) == 2304);
 static_assert(offsetof(ck::Linear, x_map) == 0);
 static_assert(offsetof(ck::Linear, weight_map) == 128);
 static_assert(offsetof(ck::Linear, gate_map) == 256);
 static_assert(offsetof(ck::Linear, residual_map) == 384);
 static_assert(offsetof(ck::Linear, y_map) == 512);
 static_assert(offsetof(ck::Linear, y_rest_map) == 640);
-static_assert(offsetof(ck::Linear, product) == 768);
-static_assert(offsetof(ck::Linear, partials) == 1160);
-static_assert(offsetof(ck::Linear, counters) == 1168);
-static_assert(offsetof(ck::Linear, x) == 1176);
-static_assert(offsetof(ck::Linear, weight) == 1280);
-static_assert(offsetof(ck::Linear, bias) == 1384);
-static_assert(offsetof(ck::Linear, activation) == 1488);
-static_assert(offsetof(ck::Linear, x_scale) == 1496);
-static_assert(offsetof(ck::Linear, weight_scale) == 1600);
-static_assert(offsetof(ck::Linear, gate) == 1704);
-static_assert(offsetof(ck::Linear, residual) == 1808);
-static_assert(offsetof(ck::Linear, out_dtype) == 1912);
-static_assert(offsetof(ck::Linear, fast) == 1920);
-static_assert(offsetof(ck::Linear, normalize) == 1921);
-static_assert(offsetof(ck::Linear, eps) == 1924);
-static_assert(offsetof(ck::Linear, y) == 1928);
+static_assert(offsetof(ck::Linear, x_rest_map) == 768);
+static_assert(offsetof(ck::Linear, weight_rest_map) == 896);
+static_assert(offsetof(ck::Linear, product) == 1024);
+static_assert(offsetof(ck::Linear, partials) == 1416);
+static_assert(offsetof(ck::Linear, counters) == 1424);
+static_assert(offsetof(ck::Linear, x) == 1432);
+static_assert(offsetof(ck::Linear, weight) == 1536);
+static_assert(offsetof(ck::Linear, bias) == 1640);
+static_assert(offsetof(ck::Linear, activation) == 1744);
+static_assert(offsetof(ck::Linear, x_scale) == 1752);
+static_assert(offsetof(ck::Linear, weight_scale) == 1856);
+static_assert(offsetof(ck::Linear, gate) == 1960);
+static_assert(offsetof(ck::Linear, residual) == 2064);
+static_assert(offsetof(ck::Linear, out_dtype) == 2168);
+static_assert(offsetof(ck::Linear, fast) == 2176);
+static_assert(offsetof(ck::Linear, normalize) == 2177);
+static_assert(offsetof(ck::Linear, eps) == 2180);
+static_assert(offsetof(ck::Linear, y) == 2184);
 
 static_assert(sizeof(ck::Matmul) == 328);
 static_assert(offsetof(ck::Matmul, a) == 0);

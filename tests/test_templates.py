@@ -54,7 +54,9 @@ def assert_templates_agree(driver, op, calls, size, most_plans):
 
 class Blank(Data):
     def normal(self, *shape, dtype=None, scale=1):
-        return np.zeros(np.r_[shape].astype(int) if shape else (), dtypes.numpy_dtype(dtype or self.dtype))
+        return np.zeros(
+            np.r_[shape].astype(int) if shape else (), dtypes.numpy_dtype(dtype or self.dtype)
+        )
 
 
 def placed(value):
@@ -74,7 +76,9 @@ def test_every_op(driver, name):
             yield split(op, {key: placed(value) for key, value in made.items()})
 
     size = registry.named(name.replace("matmul", "linear")).contract.struct.size
-    assert_templates_agree(driver, op, calls(), size, 30 if "attention" in name or "m" in first else 8)
+    assert_templates_agree(
+        driver, op, calls(), size, 30 if "attention" in name or "m" in first else 8
+    )
 
 
 def empty(*shape, dtype="bfloat16"):

@@ -69,7 +69,9 @@ class Operation:
         """`views` are the inputs and then `out`, or its items if there are `many`."""
         return self._bind_all(_layouts(views), many, values)
 
-    def _bind_all(self, layouts: Sequence[Layout | None], many: bool, values: Sequence[Any]) -> Call:
+    def _bind_all(
+        self, layouts: Sequence[Layout | None], many: bool, values: Sequence[Any]
+    ) -> Call:
         inputs, outs = layouts[: len(self.input_names)], layouts[len(self.input_names) :]
         return self.bind(inputs, tuple(outs) if many else outs[0], self.options(values))
 

@@ -74,7 +74,7 @@ def test_lengths_around_tile_edges(regime, dim, dtype):
 
 
 @every_regime
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_8_bits_with_scales(regime, dim):
     q, k, v = dense(2, 200, 700, 4, 2, dim, "float32")
     (q, q_scale), (k, _), (v, _) = (
@@ -89,12 +89,29 @@ def test_8_bits_with_scales(regime, dim):
 
 
 @every_regime
-@pytest.mark.parametrize(("dim", "dtype"), [(32, E4), (64, E4), (128, E4), (128, "bfloat16")])
+@pytest.mark.parametrize(
+    ("dim", "dtype"), [(32, E4), (64, E4), (128, E4), (192, E4), (256, E4), (128, "bfloat16")]
+)
 def test_each_query_retrieves_its_own_value(regime, dim, dtype):
     _, k, v = dense(1, 1, 300, 1, 1, dim, dtype)
     k, order = rounded(np.sign(exact(k) + 1e-9), dtype), np.random.default_rng(0).permutation(300)
     y, _ = check(k[:, order], k, v, regime=regime, scale=16.0)
     assert np.allclose(exact(y), exact(v[:, order]), rtol=2e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("dim", [7, 64, 72, 256])
+def test_float32_on_tensor_cores(dim):
+    for spread, options in [(0.1, {"mask": normal((200, 333))}), (1, {"causal": True}), (12, {})]:
+        check(*dense(2, 200, 333, 6, 2, dim, "float32", spread), regime="mma", fast=True, **options)
+    check(*dense(1, 3, 5000, 2, 2, dim, "float32"), regime="mma", fast=True)
+
+
+@pytest.mark.parametrize("snakes", [0, 1])
+def test_both_orders_of_causal_tiles(snakes):
+    arguments = dense(3, 700, 700, 24, 24, 32)
+    with ck.force("hopper", snakes=snakes):
+        got = guarded.run(ck.attention, *arguments, causal=True, return_lse=True)
+    assert_attends(ck.attention, got, *arguments, causal=True)
 
 
 def test_8_bit_sums_keep_their_digits_over_many_keys():

@@ -67,6 +67,41 @@ def test_hopper_reads_transposed_operands_in_place(tile, which):
             assert np.array_equal(run(**operands, out_dtype="float32"), want)
 
 
+@pytest.mark.parametrize("pad", [8, 2])
+@pytest.mark.parametrize("rows", [64, 128])
+@pytest.mark.parametrize("which", ["", "weight", "x weight"])
+def test_mma_copies_transposed_and_word_aligned_operands_in_place(pad, rows, which):
+    for m, n, k in [(2, 9, 3), (rows + 1, 189, 1101)]:
+        operands = {"x": whole((m, k), "float16"), "weight": whole((n, k), "float16", 1)}
+        want = exact(operands["x"]) @ exact(operands["weight"]).T
+        for name, each in operands.items():
+            operands[name] = transposed(each, pad) if name in which else transposed(each.T, pad).T
+        with ck.force("mma", rows=rows):
+            assert np.array_equal(run(**operands, out_dtype="float32"), want)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("n", [136, 66])
+def test_mma_copies_gated_weights_from_exact_allocations(n):
+    x, weight = matrix((37, 202), "bfloat16"), matrix((202, 2 * n), "bfloat16", 1)
+    for placed in (ck.to_device(weight).T, ck.to_device(weight.T.copy())):
+        with ck.force("mma"):
+            assert len(ck.explain(ck.linear, ck.to_device(x), placed).launches) == 1
+            got = ck.linear(ck.to_device(x), placed, activation="swiglu").numpy()
+        products.assert_product(got, x, weight.T, activation="swiglu")
+
+
+@pytest.mark.parametrize("tile", products.tiles.HOPPER)
+def test_hopper_stores_rows_that_tma_cannot(tile):
+    for n in (2 * tile.columns + 1, tile.columns - 2):
+        a, b = (
+            whole((2, tile.rows + 19, 72), "float16"),
+            whole((2, n, 72), "float16", 1).swapaxes(1, 2),
+        )
+        with products.forcing("hopper", tile):
+            assert np.array_equal(guarded.run(ck.matmul, a, b), exact(a) @ exact(b))
+
+
 @pytest.mark.parametrize("n", [136, 132])
 @pytest.mark.parametrize("rows", [64, 128])
 def test_a_gated_activation_on_a_transposed_weight(rows, n):
@@ -79,7 +114,7 @@ def test_a_gated_activation_on_a_transposed_weight(rows, n):
 @pytest.mark.parametrize("regime", ["hopper", "mma"])
 @pytest.mark.parametrize("dtype", ["bfloat16", E4, "float32"])
 def test_repacked_operands_in_exact_allocations(regime, dtype):
-    x, weight = matrix((131, 77), dtype), matrix((77, 69), dtype, 1)
+    x, weight = matrix((131, 177), dtype), matrix((177, 69), dtype, 1)
     with ck.force(regime):
         arguments = ck.to_device(x), ck.to_device(weight).T
         assert len(ck.explain(ck.linear, *arguments, fast=True).launches) == 3

@@ -115,7 +115,8 @@ def test_halves_of_one_array():
 @pytest.mark.parametrize("width", [24, 2048, 40000])
 def test_a_grid_folded_into_two_dimensions(width, monkeypatch):
     monkeypatch.setattr(planner, "MAX_GRID_X", 16)
-    check(ck.rms_norm, normal((1003 if width == 24 else 157, width), "float16"))
+    with ck.force(overlap=1):  # for which no template is left from other tests
+        check(ck.rms_norm, normal((1003 if width == 24 else 157, width), "float16"))
 
 
 @pytest.mark.parametrize(

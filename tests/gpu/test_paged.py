@@ -73,7 +73,7 @@ def test_a_window_ignores_the_pages_behind_it(regime):
     assert not np.isnan(y).any()
 
 
-@pytest.mark.parametrize("regime", ["hopper", "mma", "general"])
+@pytest.mark.parametrize("regime", ["decode", "mixed", "hopper", "mma", "general"])
 @pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 40}], ids=str)
 def test_prefill_and_decode_in_one_batch(regime, options):
     new, lengths = [1, 130, 0, 1, 17, 5], [900, 130, 40, 1, 300, 2]
@@ -113,7 +113,44 @@ def test_a_few_queries_over_long_sequences_split_their_keys(regime):
     assert_attends(ck.paged_attention, y, q, *pages, query_start=starts)
 
 
-@pytest.mark.parametrize("regime", ["decode", "hopper", "mma", "general"])
+@pytest.mark.parametrize("regime", ["decode", "mixed"])
+@pytest.mark.parametrize("warps", [1, 2, 8])
+@pytest.mark.parametrize(("heads", "dim", "stored"), [(2, 96, "bfloat16"), (14, 64, E4)])
+def test_speculative_decoding(regime, warps, heads, dim, stored):
+    """Some queries lie outside all sequences, and one sequence has many."""
+    rng = np.random.default_rng(0)
+    lengths, new = rng.integers(0, 90, 70), rng.integers(0, 6, 70)
+    lengths[[3, 50]], new[[3, 50]] = (6000, 700), (3, 45)
+    q, pages = normal((new.sum() + 23, heads, dim), "bfloat16"), cache(lengths, 16, 2, dim, stored)
+    for options in ({}, {"window": 30}):
+        with ck.force(regime, warps=warps):
+            arguments = {"query_start": offsets(new) + 20, **options}
+            got = guarded.run(ck.paged_attention, q, *pages, return_lse=True, **arguments)
+        assert_attends(ck.paged_attention, got, q, *pages, **arguments)
+
+
+@pytest.mark.parametrize("warps", [1, 2, 4])
+@pytest.mark.parametrize("dim", [32, 128, 256])
+def test_decoding_in_small_blocks(warps, dim):
+    q, pages = normal((len(UNEVEN), 6, dim), "bfloat16"), cache(UNEVEN, 16, 2, dim)
+    with ck.force(warps=warps):
+        got = guarded.run(ck.paged_attention, q, *pages, return_lse=True)
+    assert_attends(ck.paged_attention, got, q, *pages)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("new", [[2, 4, 3], [1, 300, 1], [1, 150, 1]])
+def test_long_sequences_beside_prefill_are_shared_out(new):
+    pages, starts = cache([5000, 400, 4100], 16, 1, 128), offsets(new)
+    q = normal((sum(new), 4, 128), "bfloat16")
+    *placed, placed_starts = on_device(q, *pages, starts)
+    plan = ck.explain(ck.paged_attention, *placed, query_start=placed_starts)
+    assert "attention_decode" in plan.launches[-1].kernel
+    y = ck.paged_attention(*placed, query_start=placed_starts).numpy()
+    assert_attends(ck.paged_attention, y, q, *pages, query_start=starts)
+
+
+@pytest.mark.parametrize("regime", ["decode", "mixed", "hopper", "mma", "general"])
 def test_pages_and_lengths_out_of_range(regime):
     k, v, table, lengths = cache([40, 2000, 40, 40, 40, 40], 16, 2, 64)
     table, lengths = table.astype(np.int64), lengths.astype(np.int64)
@@ -124,7 +161,7 @@ def test_pages_and_lengths_out_of_range(regime):
         -1,
         1 << 32,
     )
-    starts = {"query_start": offsets([1] * 6)} if regime == "hopper" else {}
+    starts = {"query_start": offsets([1] * 6)} if regime in ("hopper", "mixed") else {}
     y, _ = check(normal((6, 4, 64), "bfloat16"), k, v, table, lengths, regime=regime, **starts)
     assert np.isnan(y).all((1, 2)).tolist() == [True] * 5 + [False]
 

@@ -162,3 +162,11 @@ os.wait()
 """
     result = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     assert result.stdout == "[1. 1. 1. 1.]\n", result.stderr
+
+
+def test_plans_from_templates_give_right_results():
+    x, weight = normal((700, 520), "bfloat16"), normal((264, 520), "bfloat16", 1)
+    placed, factor = ck.to_device(x), ck.to_device(weight)
+    for rows in np.random.default_rng(0).integers(1, 700, 40).tolist():
+        assert_within_bound(ck.linear, ck.linear(placed[:rows], factor).numpy(), x[:rows], weight)
+        assert_within_bound(ck.softmax, ck.softmax(placed[:rows]).numpy(), x[:rows])

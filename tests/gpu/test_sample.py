@@ -46,7 +46,7 @@ def test_the_distribution(regime, settings):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [1, 5, 1000, 50257, 262144])
+@pytest.mark.parametrize("width", [1, 5, 16, 17, 100, 512, 1000, 50257, 262144])
 def test_the_hosts_draws(dtype, width):
     """Rounding moves a draw only if it falls within about 1e-6 of an edge; none of these does."""
     logits = normal((6, width), dtype, scale=5)
@@ -112,4 +112,22 @@ def test_exact_allocations(regime, settings):
     logits = normal((2, 1001), "bfloat16", scale=3)
     with ck.force(regime):
         ids = ck.sample(ck.to_device(logits), rng=ck.Generator(1), **settings).numpy()
+    assert np.array_equal(ids, ck.sample(logits, rng=ck.Generator(1), **settings))
+
+
+@pytest.mark.parametrize("width", [13, 300])
+@pytest.mark.parametrize("settings", [*SETTINGS, {"top_k": 3}, {"temperature": 0}], ids=str)
+def test_narrow_rows_draw_as_blocks_do(width, settings):
+    logits = normal((70001, width), "bfloat16", scale=2)
+    logits[1], logits[2, 5], logits[3, 7], logits[4, 1:] = -np.inf, np.nan, np.inf, -np.inf
+    logits[5], logits[6] = np.inf, 0
+    narrow, short = (draw(logits, regime=each, **settings) for each in ("narrow", "short"))
+    assert narrow[1:6].tolist() == [-1, -1, 7, 0, -1]
+    assert (narrow != short).sum() <= 5  # rounding moves a draw within about 1e-6 of an edge
+
+
+@pytest.mark.sanitized
+def test_narrow_rows_in_exact_allocations():
+    logits, settings = normal((35, 41), "float16", scale=3), {"top_k": 9, "top_p": 0.8}
+    ids = ck.sample(ck.to_device(logits), rng=ck.Generator(1), **settings).numpy()
     assert np.array_equal(ids, ck.sample(logits, rng=ck.Generator(1), **settings))

@@ -162,3 +162,11 @@ def test_cast_between_all_dtypes(source, like):
             nan = expected != expected
             assert np.array_equal(got != got, nan), target
         assert got[~nan].tobytes() == expected[~nan].tobytes(), target
+
+
+@every_regime
+def test_layer_norm_of_tiny_rows_far_from_zero(regime, width):
+    """Their squares vanish beside eps, and their mean still needs all its digits."""
+    x = np.float32([[1e-25], [1e-19], [1e20]]) * (1 + 1e-6 * normal((3, width)))
+    with ck.force(regime):
+        check(ck.layer_norm, x)

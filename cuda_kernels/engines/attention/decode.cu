@@ -80,6 +80,7 @@ __global__ __launch_bounds__(32 * Warps,
   prefetch(a.key_places), prefetch(a.table), prefetch(a.q);
   if (kPacked) prefetch(a.query_start);
   await_earlier_kernels();
+  prefetch_lookups<P>(a);
 
   Shares<P> shares(a, range);
   CK_LOOP
@@ -90,7 +91,8 @@ __global__ __launch_bounds__(32 * Warps,
       ++shares.index;
       continue;
     }
-    const int pass = kPacked ? (unit - shares.at) / u32(units) : 0, start = shares.at + pass * units;
+    const int pass = kPacked ? (unit - shares.at) / u32(units) : 0,
+              start = shares.at + pass * units;
     const int seen = shares.first_key(sequence);
     const int first = seen + (unit - start) * sizes.unit + warp * Keys;
     const int end = min(seen + min(units, shares.end - start) * sizes.unit, sequence.keys);

@@ -222,6 +222,7 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
   }
   __syncthreads();
   await_earlier_kernels();
+  prefetch_lookups<typename H::P>(arguments_of(p));
 
   if (warp < 4) {
     lower_registers<H::kGroups == 3 ? 32 : H::P::kPaged ? 56 : 24>();

@@ -157,7 +157,8 @@ CK_INLINE void transpose_values(const Arguments& a, typename H::Storage& shared,
         CK_UNROLL
         for (int i = 0; i < 4; ++i) {
           u32 w[4];
-          load_transposed(w, panel + swizzled<128>(lane, H::kPanels > 1 ? chunk % 8 : chunk) + i * 32 * 128);
+          load_transposed(
+              w, panel + swizzled<128>(lane, H::kPanels > 1 ? chunk % 8 : chunk) + i * 32 * 128);
           const u32 turned[4] = {__byte_perm(w[0], w[1], first), __byte_perm(w[0], w[1], second),
                                  __byte_perm(w[2], w[3], first), __byte_perm(w[2], w[3], second)};
           store_matrices(to + swizzled<128>(column, 2 * i + lane / 16) + chunk * 16 * 128, turned);

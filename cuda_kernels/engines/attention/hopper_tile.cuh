@@ -65,15 +65,17 @@ struct HopperTile {
     const u32 tiles = left.y - left.x, items = (tiles + sizes.paired) >> sizes.paired;
     const u32 splits = P::kSplits ? sizes.splits : 1;
     const u32 heads = Packs ? sizes.kv_heads : sizes.heads;
-    const u32 count = items * heads * splits * (kPresent<typename P::QueryStart> ? 1 : sizes.batch);
+    constexpr bool kPacked = kPresent<typename P::QueryStart>;
+    const u32 all = heads * (kPacked ? 1 : sizes.batch), count = items * all * splits;
     CK_LOOP
     for (u32 turn = 0;; ++turn) {
-      u32 item = blockIdx.x + (turn >> sizes.paired) * gridDim.x, part = 0;
+      const u32 own = turn & sizes.snakes ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+      u32 item = own + (turn >> sizes.paired) * gridDim.x, part = 0;
       if (item >= count) return;
       part = item % splits, item /= splits;
       u32 head_index = item / items, early = item - head_index * items;
       // The hardware shares packed tiles out in order, so all heads' late and long ones go first.
-      if (kPresent<typename P::QueryStart>) early = item / heads, head_index = item - early * heads;
+      if (kPacked || sizes.snakes) early = item / all, head_index = item - early * all;
       const u32 late = left.y - 1 - early;
       if (turn & sizes.paired && early == late) continue;
       const u32 sequence = head_index / heads, head = head_index - sequence * heads;

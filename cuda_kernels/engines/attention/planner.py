@@ -35,6 +35,13 @@ def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
     return tensor_map(f"{role}_map", name, layout, axes, box, offset)
 
 
+def _snakes(call: Heads, pairs: int, target: Target) -> bool:
+    multiprocessors = target.card.multiprocessors
+    idle = -pairs % multiprocessors
+    usual = 12 * idle > pairs and call.layout("k").nbytes <= 24 << 20
+    return bool(target.tuning.get("snakes", usual))
+
+
 def _hopper(call: Heads, target: Target) -> Steps:
     tile, multiprocessors = tiles.hopper(call, target), target.card.multiprocessors
     pack, span, dim = tiles.packing(call), tile.span(call), tiles.hopper_dim(call)
@@ -42,11 +49,16 @@ def _hopper(call: Heads, target: Target) -> Steps:
     busy = tile.busy(call)
     splits = splitting.choose(call, busy, multiprocessors, tile.keys, tile.step(call), target)
     paired = call.causal and not call.packed and splits == 1 and busy > multiprocessors
+    # Pairs of tiles cost alike and keep a head in the L2 cache, but may leave a wave half empty.
+    snakes = paired and _snakes(call, heads * call.batch * ceil_div(count, 2), target)
+    paired = paired and not snakes
     items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
     box = math.gcd(call.sizes["page_size"], tile.keys, 128) if call.paged else tile.keys
     # Packed tiles differ in cost, so the hardware shares them out, unless they are many and short.
     sparse = call.few and call.queries <= call.few
-    persistent = sparse or not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
+    persistent = (
+        sparse or not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
+    )
     shared = tile.shared_memory(call)
     shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), pack > 1)
     launch = Launch(
@@ -54,7 +66,7 @@ def _hopper(call: Heads, target: Target) -> Steps:
         (min(items, multiprocessors) if persistent and items <= MOST_BLOCKS else items, 1, 1),
         128 * (tile.groups + 1),
         shared_memory=shared,
-        params=call.params(splits, tiles=count, paired=paired, span=span, box=box),
+        params=call.params(splits, tiles=count, paired=paired, snakes=snakes, span=span, box=box),
         maps=tuple(_tensor_map(call, n, (pack, span) if n == "q" else (box,)) for n in "qkv"),
     )
     return [launch, *splitting.merging(call, splits)]
@@ -72,7 +84,9 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     shared, heads = tile.shared_memory(call, itemsize), call.sizes["kv_heads"]
     busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1)
     slots = gpu.multiprocessors * min(gpu.shared_memory // shared, 2)
-    step = tile.rows * tile.keys * (call.dim + 64) / (2e5 if tf32 else 7e5 if regime == "mma" else 2e4)
+    step = (
+        tile.rows * tile.keys * (call.dim + 64) / (2e5 if tf32 else 7e5 if regime == "mma" else 2e4)
+    )
     splits = splitting.choose(call, busy, slots, tile.keys, step, target)
     shape = spell(call.problem(True, splits, tf32), element, call.dim, *astuple(tile))
     launch = Launch(
@@ -218,7 +232,12 @@ REGIMES: dict[str, Regime[Heads]] = {
 def plan_attention(call: Call, target: Target) -> Plan:
     op = call.contract.name
     target.check_tuning(
-        op, warps=(1, 2, 4, 8), stages=(2, 3, 4), groups=(2, 3), splits=range(1, splitting.MOST_SPLITS + 1)
+        op,
+        snakes=(0, 1),
+        warps=(1, 2, 4, 8),
+        stages=(2, 3, 4),
+        groups=(2, 3),
+        splits=range(1, splitting.MOST_SPLITS + 1),
     )
     plan = plan_regime(call, target, Heads(call), REGIMES)
     if "warps" in target.tuning and plan.regime not in ("decode", "mixed"):

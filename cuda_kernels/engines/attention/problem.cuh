@@ -63,6 +63,18 @@ CK_INLINE i64 read_index(const Array& array, int index) {
   return O::read(array.data + index * array.step);
 }
 
+// A paged kernel's first keys wait on three lookups, one after another. Where those arrays are
+// small, the block asks for them all at once.
+template <class P>
+CK_INLINE void prefetch_lookups(const Arguments& a) {
+  const auto prefetch = [](const Array& array) {
+    const i64 at = array.begin + 32 * threadIdx.x;
+    if (at < array.end && array.end - array.begin <= 32 * blockDim.x)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(array.data + at) : "memory");
+  };
+  if (P::kPaged) prefetch(a.key_places), prefetch(a.table);
+}
+
 struct Sequence {
   int index;
   int first_query, queries;

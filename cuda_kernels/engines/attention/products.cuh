@@ -95,7 +95,8 @@ class Tf32Products {
         CK_UNROLL
         for (int i = 0; i < 2 * Slabs; ++i) {
           const u32 *q = a[i / 2], *k = b + i % 2 * 2;
-          mma<float, float>(scores[i / 2] + key / 2 + i % 2 * 4, q[0], q[1], q[2], q[3], k[0], k[1]);
+          mma<float, float>(scores[i / 2] + key / 2 + i % 2 * 4, q[0], q[1], q[2], q[3], k[0],
+                            k[1]);
         }
       }
     }

@@ -1,6 +1,6 @@
-// The regimes `mma` (T has 16 bits, or is float for TF32) and `general` (T is float). A block takes a tile of rows, which
-// are the queries of all heads that share a key head, and passes over their keys. Values load while
-// the scores are made, and the next keys while the values are weighed.
+// The regimes `mma` (T has 16 bits, or is float for TF32) and `general` (T is float). A block takes
+// a tile of rows, which are the queries of all heads that share a key head, and passes over their
+// keys. Values load while the scores are made, and the next keys while the values are weighed.
 #include "attention/products.cuh"
 #include "attention/results.cuh"
 
@@ -34,6 +34,7 @@ __global__ __launch_bounds__(32 * Warps,
   const int part = blockIdx.x - item * splits;
   const int kv_head = head_index % sizes.kv_heads, group = sizes.group;
   await_earlier_kernels();
+  prefetch_lookups<P>(a);
   // Late tiles see the most keys, so they start first.
   const Tile tile =
       find_tile<P>(a, head_index / sizes.kv_heads, tiles - 1 - item % tiles, kRows, group);

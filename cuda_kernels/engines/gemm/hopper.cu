@@ -114,6 +114,7 @@ __global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_con
 
   if (threadIdx.x == 0) {
     prefetch_map(p.x_map), prefetch_map(p.weight_map);
+    prefetch_map(p.x_rest_map), prefetch_map(p.weight_rest_map);
     constexpr bool kBoxesResults = T::kBuffers && !T::kLooseResults;
     if (kBoxesResults && T::kResults >= 64) prefetch_map(p.y_map);
     if (kBoxesResults && T::kResults % 64) prefetch_map(p.y_rest_map);

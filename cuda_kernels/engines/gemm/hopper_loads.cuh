@@ -22,52 +22,82 @@ CK_INLINE void load_tails(const Linear& p, typename T::Storage& shared, Cursor<T
   }
 }
 
-// Loads boxes of one operand. `Shared` ones go to both blocks of the cluster.
-template <class T, bool Shared>
-struct BoxLoader {
-  const TensorMap& map;
-  int2 batch;
+// An operand's part of a tile, which comes in `Boxes` boxes of `Box` rows, with `Line` bytes of k
+// each. Under `Shared`, each block of the cluster loads half of them for both.
+//
+// TMA fills in a row outside the array many times slower than it loads one. So a K-major array's
+// last rows have a tensor map with a smaller box, and what lies beyond is left as it was.
+template <class T, int Boxes, int Box, int Line, bool Transposed, bool Shared>
+class Boxed {
+ public:
+  // The second half of the boxes starts `half` rows after the first, and each has `counts` rows.
+  CK_INLINE Boxed(const TensorMap& map, const TensorMap& rest, int2 batch, int first, int half,
+                  int2 counts)
+      : map_(map), rest_(rest), batch_(batch), first_(first), half_(half), counts_(counts) {}
+
+  CK_INLINE int bytes() const {
+    int rows = 0;
+    CK_UNROLL
+    for (int box = 0; box < Boxes; ++box) rows += Transposed && height(box) ? Box : height(box);
+    return rows * Line;
+  }
 
   template <class... Policy>
-  CK_INLINE void operator()(u32 to, int inner, int outer, Barrier full, Policy... policy) const {
-    if constexpr (T::P::kBatched && Shared) {
-      load_box_for(3, to, map, int4{inner, outer, batch.x, batch.y}, full);
-    } else if constexpr (T::P::kBatched) {
-      load_box(to, map, int4{inner, outer, batch.x, batch.y}, full);
-    } else if constexpr (Shared) {
-      load_box_for(3, to, map, inner, outer, full);
-    } else {
-      load_box(to, map, inner, outer, full, policy...);
+  CK_INLINE void load(u32 tile, int depth, Barrier full, Policy... policy) const {
+    constexpr int kOwn = Boxes >> Shared;
+    CK_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      const int box = (Shared ? T::rank() * kOwn : 0) + i;
+      const int row = first_ + within(box) + (box >= kFirst ? half_ : 0);
+      const int inner = Transposed ? row : depth, outer = Transposed ? depth : row;
+      const u32 to = tile + box * Box * Line;
+      const TensorMap& map = Transposed || height(box) == Box ? map_ : rest_;
+      if (!height(box)) continue;
+      if constexpr (T::P::kBatched && Shared) {
+        load_box_for(3, to, map, int4{inner, outer, batch_.x, batch_.y}, full);
+      } else if constexpr (T::P::kBatched) {
+        load_box(to, map, int4{inner, outer, batch_.x, batch_.y}, full);
+      } else if constexpr (Shared) {
+        load_box_for(3, to, map, inner, outer, full);
+      } else {
+        load_box(to, map, inner, outer, full, policy...);
+      }
     }
   }
+
+  static constexpr int kFirst = (Boxes + 1) / 2, kFirstRows = kFirst * Box;  // in the first half
+
+ private:
+  static CK_INLINE int within(int box) { return (box >= kFirst ? box - kFirst : box) * Box; }
+  CK_INLINE int height(int box) const {
+    return min(max((box >= kFirst ? counts_.y : counts_.x) - within(box), 0), Box);
+  }
+
+  const TensorMap &map_, &rest_;
+  int2 batch_;
+  int first_, half_;
+  int2 counts_;
 };
 
-template <class T, class Load>
-CK_INLINE void load_x(const Load& load, u32 to, int top, int depth, Barrier full) {
-  constexpr int kOwn = T::kRows / T::kAcross;
-  const int start = T::kAcross > 1 ? T::rank() * kOwn : 0;
-  if constexpr (T::kMMajor) {
-    CK_UNROLL
-    for (int row = 0; row < kOwn; row += 64)
-      load(to + (start + row) * 128, top + start + row, depth, full);
-  } else {
-    load(to + start * 128, depth, top + start, full);
-  }
+template <class T>
+CK_INLINE auto x_boxes(const Linear& p, typename T::Corner corner) {
+  constexpr int kBox = T::kMMajor ? 64 : T::kRows / T::kAcross;
+  using Own = Boxed<T, T::kRows / kBox, kBox, 128, T::kMMajor, (T::kAcross > 1)>;
+  const int count = int(p.product.m) - corner.top;
+  return Own(p.x_map, p.x_rest_map, T::batch_place(p.product, p.x, corner.batch), corner.top,
+             Own::kFirstRows, {count, count - Own::kFirstRows});
 }
 
-template <class T, class Load, class... Policy>
-CK_INLINE void load_weight(const Product& product, const Load& load, u32 to, int first, int depth,
-                           Barrier full, Policy... policy) {
-  constexpr int kOwn = T::kColumns / T::kDown, kHalf = T::kColumns / 2;
-  constexpr int kBox = T::kNMajor ? 64 : kHalf, kRowBytes = T::P::kUpcasts ? 64 : 128;
-  static_assert(kOwn % kBox == 0 && (!T::P::kGated || kHalf % kBox == 0));
-  CK_UNROLL
-  for (int i = 0; i < kOwn; i += kBox) {
-    const int column = (T::kDown > 1 ? T::rank() * kOwn : 0) + i;
-    const int row = first + column + (T::P::kGated && column >= kHalf ? int(product.n) - kHalf : 0);
-    load(to + column * kRowBytes, T::kNMajor ? row : depth, T::kNMajor ? depth : row, full,
-         policy...);
-  }
+template <class T>
+CK_INLINE auto weight_boxes(const Linear& p, typename T::Corner corner) {
+  constexpr bool kGated = T::P::kGated;
+  constexpr int kBox = T::kNMajor ? 64 : T::kColumns / 2, kBoxes = T::kColumns / kBox;
+  static_assert(kBoxes * kBox == T::kColumns && (kBoxes % 2 == 0 || (!kGated && T::kDown == 1)));
+  using Own = Boxed<T, kBoxes, kBox, T::P::kUpcasts ? 64 : 128, T::kNMajor, (T::kDown > 1)>;
+  const int n = p.product.n, count = n - corner.first;
+  return Own(p.weight_map, p.weight_rest_map, T::batch_place(p.product, p.weight, corner.batch),
+             corner.first, kGated ? n : Own::kFirstRows,
+             {count, count - !kGated * Own::kFirstRows});
 }
 
 // One thread keeps the ring of operands full.
@@ -75,13 +105,12 @@ template <class T>
 CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
   using P = typename T::P;
   const Product& product = p.product;
-  const int bytes = product.x_box * 128 + T::kColumns * (P::kUpcasts ? 64 : 128);
   Cursor<T::kStages> at;
   T::for_each(product, 0, 1, [&](const Work& work) {
     const auto corner = T::corner(product, work.tile);
-    const BoxLoader<T, (T::kAcross > 1)> of_x{p.x_map, T::batch_place(product, p.x, corner.batch)};
-    const BoxLoader<T, (T::kDown > 1)> of_weight{p.weight_map,
-                                                 T::batch_place(product, p.weight, corner.batch)};
+    const auto of_x = x_boxes<T>(p, corner);
+    const auto of_weight = weight_boxes<T>(p, corner);
+    const int bytes = of_x.bytes() + of_weight.bytes();
     if (work.item == blockIdx.x / T::kCluster) await_earlier_kernels();
     CK_LOOP
     for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
@@ -91,11 +120,9 @@ CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
       const TermPair<P> pair(step);
       shared.operands.await_empty(at);
       full.arrive_expecting(bytes);
-      load_x<T>(of_x, shared_address(shared.stages[at.stage].x), corner.top,
-                pair.x_step() * T::kDepth, full);
+      of_x.load(shared_address(shared.stages[at.stage].x), pair.x_step() * T::kDepth, full);
       const auto load = [&](auto... policy) {
-        load_weight<T>(product, of_weight, weight, corner.first, pair.weight_step() * T::kDepth,
-                       full, policy...);
+        of_weight.load(weight, pair.weight_step() * T::kDepth, full, policy...);
       };
       T::kDown == 1 && kProducts<P> == 1 && product.once ? load(ReadOnce{}) : load();
     }

@@ -139,7 +139,9 @@ class Matrices:
         if not (along or array.is_dense) or self.access(name) == "kPacked":
             return 0
         starts = [layout.misalignment, *layout.strides[: len(self.batches)]]
-        starts += [array.step, 2 * self.n * (self.gated and name == "weight")] if along else [stride]
+        starts += (
+            [array.step, 2 * self.n * (self.gated and name == "weight")] if along else [stride]
+        )
         in_words = not along or any(each % 16 for each in starts)
         return 0 if any(each % 4 for each in starts) else in_words + 2 * along
 

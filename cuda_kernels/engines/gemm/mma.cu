@@ -70,15 +70,15 @@ __global__ __launch_bounds__(32 * WarpsDown *
         tile + swizzled<128>(Rows + across + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
     CK_UNROLL
     for (int r = 0; r < kDown; ++r) {
-      XCopies & kRowsAlong
+      XCopies& kRowsAlong
           ? load_from_panels(a[step % 2][r], tile, down + 16 * r, step, lane / 16, lane / 8 % 2)
           : load_matrices(a[step % 2][r], xs + r * 16 * 128);
     }
     CK_UNROLL
     for (int c = 0; c < kAcross; ++c) {
-      WeightCopies & kRowsAlong ? load_from_panels(b[step % 2][c], tile, Rows + across + spread(c),
-                                                   step, lane / 8 % 2, lane / 16)
-                                : load_matrices(b[step % 2][c], weights + spread(c) * 128);
+      WeightCopies& kRowsAlong ? load_from_panels(b[step % 2][c], tile, Rows + across + spread(c),
+                                                  step, lane / 8 % 2, lane / 16)
+                               : load_matrices(b[step % 2][c], weights + spread(c) * 128);
     }
   };
 

@@ -75,9 +75,9 @@ class Filler {
 
 // What the plan says of an operand of 16 bits whose rows are evenly spaced.
 enum Copies {
-  kFilled = 0,       // it is left to `Filler`
-  kInWords = 1,      // its lines start at multiples of 4 bytes, not of 16
-  kRowsAlong = 2,    // M- or N-major: a line has 64 rows for one k, and 64 lines make a panel
+  kFilled = 0,     // it is left to `Filler`
+  kInWords = 1,    // its lines start at multiples of 4 bytes, not of 16
+  kRowsAlong = 2,  // M- or N-major: a line has 64 rows for one k, and 64 lines make a panel
 };
 
 // Copies such an operand as it lies. The tile's second half starts `half` rows after its first, and
@@ -92,7 +92,8 @@ class Copier {
     const int along = threadIdx.x % kInLine * kBytes / 2, own = threadIdx.x / kInLine;
     _Pragma("unroll 8") for (int i = 0; i < Rows; i += Threads / kInLine) {
       const int line = i + own;
-      const int row = kAlong ? line / 64 * 64 + along : line, at = start + (kAlong ? line % 64 : along);
+      const int row = kAlong ? line / 64 * 64 + along : line,
+                at = start + (kAlong ? line % 64 : along);
       const bool second = row >= Rows / 2;
       const int within = row - second * Rows / 2, rows = (second ? counts_.y : counts_.x) - within;
       if (rows <= 0) continue;  // what those rows give is never stored

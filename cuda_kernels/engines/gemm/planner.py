@@ -73,9 +73,14 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     call, copying = repacking.repack(call, _hopper_copies(call))
     tile, schedule = tiles.hopper(call, target)
     depth, across = 128 // call["x"].itemsize, [not call.pitch(name) for name in _OPERANDS]
-    whole = tile.across > 1 or across[0]
-    x_box = tile.rows if whole else min(tile.rows, call.m + -call.m % 8)
-    boxes = {"x": (depth, x_box // tile.across), "weight": (depth, tile.columns // 2)}
+    boxes = {}
+    for name, count, box in (
+        ("x", call.m, tile.rows // tile.across),
+        ("weight", call.n, tile.columns // 2),
+    ):
+        heights = {name: box * (count >= box), f"{name}_rest": count % box}
+        heights = heights if call.pitch(name) else {name: 64}
+        boxes |= {role: (depth, height) for role, height in heights.items() if height}
     boxes |= {name: (64, tile.rows) for name in ("gate", "residual") if tile.boxed(call, name)}
     results = (tile.columns >> call.gated) * call.stores_boxes
     widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
@@ -94,9 +99,7 @@ def _hopper(call: Matrices, target: Target) -> Steps:
         tile.cluster,
         shared,
         maps=tuple(_tensor_map(call, name, box) for name, box in boxes.items()),
-        **_arguments(
-            call, tile, schedule, band, x_box=x_box, ahead=ahead, once=call.m <= tile.rows
-        ),
+        **_arguments(call, tile, schedule, band, ahead=ahead, once=call.m <= tile.rows),
     )
     return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns * tile.cluster)]
 

@@ -196,7 +196,9 @@ def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target)
     if wanted and wanted > most:
         raise _unsplittable(target)
     # A part costs the block that sums them about as much as a step.
-    return Schedule.of(count, slots, wanted or (least(math.isqrt(steps), most) if steps >= 16 else 1))
+    return Schedule.of(
+        count, slots, wanted or (least(math.isqrt(steps), most) if steps >= 16 else 1)
+    )
 
 
 def can_split(call: Matrices, tile: Tile) -> bool:

@@ -75,9 +75,7 @@ def _choose(call: Call, target: Target, job: Job) -> tuple[Packing, Demand, list
     return packing, demand, [regimes.choose(demand, few, target) for few in (False, True)]
 
 
-def _sweeps(
-    geometry: Geometry, units: int, segments: int, target: Target
-) -> tuple[int, int, int]:
+def _sweeps(geometry: Geometry, units: int, segments: int, target: Target) -> tuple[int, int, int]:
     """The blocks that share each of so many rows or bands, the segments in a run, and the runs.
 
     Many blocks on few rows leave those in the L2 cache for the next sweep. But a second row fills

@@ -240,13 +240,20 @@ def choose_staged(row: Demand, few: bool, target: Target) -> Geometry | None:
     """None if no such layout holds the row in the regime and with the values that are forced."""
     _check_tuning(row.op, target)
     regime = (target.regime or "").removesuffix("_ragged")
-    forced = {n: v for n, v in target.tuning.items() if n in ("packs", "threads", "lanes", "cluster")}
+    forced = {
+        n: v for n, v in target.tuning.items() if n in ("packs", "threads", "lanes", "cluster")
+    }
     for shape in _staged_shapes(row, few, target):
         each = replace(_with_habits(shape, row, few, target), few=False, ahead=0)
         light = each.needed_registers(row) <= WORKING_REGISTERS + PREFERRED_WORDS
         fits = light and each.shared_memory <= target.card.dynamic_shared_memory
         wanted = regime in ("", each.regime) and all(getattr(each, n) == forced[n] for n in forced)
-        if fits and wanted and each.lanes >= row.least_lanes and not (row.paired and each.packs % 2):
+        if (
+            fits
+            and wanted
+            and each.lanes >= row.least_lanes
+            and not (row.paired and each.packs % 2)
+        ):
             return each
     return None
 

@@ -12,7 +12,9 @@ constexpr unsigned padded_place(unsigned unit) { return unit + unit / 32; }
 
 // A band's column takes the aligned 16-byte chunks around its elements of `size` bytes. An odd
 // number of chunks spreads neighbouring lanes over the banks.
-constexpr int column_pitch(int height, int size) { return ((height * size + 16) / 32 * 2 + 1) * 16; }
+constexpr int column_pitch(int height, int size) {
+  return ((height * size + 16) / 32 * 2 + 1) * 16;
+}
 
 // One more vector than its lanes hold covers the different starts of ragged rows.
 constexpr int band_bytes(int height, int size, int vectors, int vector) {

@@ -128,8 +128,7 @@ class ClusterReducer {
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
           :
-          : "r"(in_block(slot, to)), "f"(part.x), "f"(part.y),
-            "r"(in_block(arrived.address, to))
+          : "r"(in_block(slot, to)), "f"(part.x), "f"(part.y), "r"(in_block(arrived.address, to))
           : "memory");
     }
     arrived.wait(round_ >> 1 & 1);

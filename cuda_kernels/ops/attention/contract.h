@@ -22,6 +22,7 @@ struct Heads {
   int box;                    // Hopper: the keys of a page that TMA loads at once
   int splits;                 // split-KV: the blocks that share a tile's keys
   int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
+  int snakes;  // Hopper: blocks take the longest tiles first, every other wave from the last block
   int few;  // where two launches share a batch, decoding takes the sequences of this many queries
 };
 

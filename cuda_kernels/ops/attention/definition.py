@@ -32,7 +32,10 @@ _dense = partial(
 )
 
 
-@_dense(**_errors("attention"), variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}})
+@_dense(
+    **_errors("attention"),
+    variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}},
+)
 def _attention(
     data: Data,
     batch: int = 1,

@@ -16,7 +16,6 @@ struct Product {
   int band;   // tiles go down this many rows of tiles before they go across
   int ahead;  // bytes of each weight row to prefetch while the kernel ahead is ending
   int once;   // no two blocks read the same weights
-  int x_box;  // rows of x that TMA loads for a tile: with few rows, not all that it has room for
 };
 
 /// Multiply by a weight matrix: a GEMM with a fused epilogue.
@@ -27,7 +26,8 @@ struct Product {
 /// errors of fp8 and TF32.
 struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   TensorMap x_map, weight_map, gate_map, residual_map;
-  TensorMap y_map, y_rest_map;  // for boxes of 64 columns, and for what remains of a tile
+  TensorMap y_map, y_rest_map;
+  TensorMap x_rest_map, weight_rest_map;  // for boxes of 64 columns, and for what remains of a tile
   Product product;
   char *partials, *counters;  // the workspaces of split-K
   /// The rows to multiply.

@@ -230,8 +230,10 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
                                                     [&](u32) { return settings.top_k; }, 2),
                                       own_max);
       if (!kPresent<TopK>) settings.top_k = 0;
-      id = listed ? list.ids[choose(InBlock<Threads, ShortList<Threads>>{list, selector, reducer}, settings)]
-                  : choose(InBlock<Threads, const LogitRow<Logits>>{row, selector, reducer}, settings);
+      id = listed
+               ? list.ids[choose(InBlock<Threads, ShortList<Threads>>{list, selector, reducer},
+                                 settings)]
+               : choose(InBlock<Threads, const LogitRow<Logits>>{row, selector, reducer}, settings);
     }
     if (threadIdx.x == 0) Ids::write(p.ids.data + offset(p.ids), id);
   }
