@@ -33,7 +33,7 @@ class Attention:
     causal: bool = False
     target: float = 0.0  # our speed over the peer's
     peer: str = "cuDNN"
-    variant: str = ""  # "mma", "fp8" or "key mask"
+    variant: str = ""  # "mma", "fp8", "TF32" or "key mask"
 
     @property
     def name(self) -> str:
@@ -56,7 +56,8 @@ class Attention:
             kept = torch.arange(self.length, device="cuda") < self.length * 0.95
             options["mask"] = kept.repeat(self.batch, 1, 1, 1)
         count = max(2, -(-ROTATED_BYTES // (8 * self.batch * self.length * HEADS * self.dim)))
-        return [{name: random(*shape) for name in "qkv"} | options for _ in range(count)]
+        dtype = torch.float32 if self.variant == "TF32" else torch.bfloat16
+        return [{n: random(*shape, dtype=dtype) for n in "qkv"} | options for _ in range(count)]
 
     def launches(self, inputs: list[Arguments]) -> list[Launch]:
         if self.variant == "fp8":
@@ -65,7 +66,7 @@ class Attention:
             inputs = [
                 each | scales | {name: narrow(each[name])[0] for name in "qkv"} for each in inputs
             ]
-        return [partial(ck.attention, **each) for each in inputs]
+        return [partial(ck.attention, **each, fast=self.variant == "TF32") for each in inputs]
 
     def peer_launches(self, inputs: list[Arguments]) -> list[Launch]:
         theirs = partial(_torch, self.peer) if self.peer in BACKENDS else ck.attention
@@ -80,6 +81,8 @@ ATTENTION = [
     Attention(2, 2688, 64, variant="key mask"),
     Attention(2, 4096, 32),
     Attention(2, 4096, 256),
+    Attention(2, 4096, 256, peer="our bfloat16", variant="fp8"),
+    Attention(1, 2048, 64, peer="our float32", variant="TF32"),
 ]
 
 
@@ -116,12 +119,12 @@ def decoding(batch: int, length: int, target: float = 0.0, dtype: str = "bfloat1
     return Read(name, ck.paged_attention, arguments, moved, target)
 
 
-def sampling(rows: int, target: float = 0.0, **settings: float) -> Read:
+def sampling(rows: int, target: float = 0.0, width: int = 128256, **settings: float) -> Read:
     def arguments() -> Arguments:
-        return {"logits": 3 * random(rows, 128256, dtype=torch.float32), **settings}
+        return {"logits": 3 * random(rows, width, dtype=torch.float32), **settings}
 
-    name = f"sample {rows}x128256 " + " ".join(f"{key}={value}" for key, value in settings.items())
-    return Read(name, ck.sample, arguments, 4 * rows * 128256, target)
+    name = f"sample {rows}x{width} " + " ".join(f"{key}={value}" for key, value in settings.items())
+    return Read(name, ck.sample, arguments, 4 * rows * width, target)
 
 
 READS = [
@@ -133,4 +136,5 @@ READS = [
     sampling(64, 4, top_k=50, top_p=0.9),
     sampling(1, top_p=0.9),
     sampling(1, temperature=0),
+    sampling(1 << 20, width=16, temperature=0),
 ]

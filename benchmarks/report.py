@@ -142,6 +142,10 @@ def write(source: Path) -> None:
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),
+        table(
+            ("As a server meets it", "Microseconds"),
+            ((k, f"{v:.1f}") for k, v in data["serving"].items()),
+        ),
         table(("Start-up", "Milliseconds"), ((k, f"{v:.0f}") for k, v in data["start"].items())),
     ]
     publish(PAGE, data, parts)

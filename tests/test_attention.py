@@ -203,11 +203,11 @@ def plans(like, dim=64, dtype="bfloat16", stored=None, regime=None, length=300, 
 @pytest.mark.parametrize(
     ("like", "dim", "dtype", "regimes"),
     [
-        ("sm_90a", 80, "float16", "hopper hopper decode hopper"),
-        ("sm_90a", 81, "float16", "mma mma decode mma"),
-        ("sm_90a", 256, E4, "mma mma"),
+        ("sm_90a", 80, "float16", "hopper hopper decode mixed"),
+        ("sm_90a", 81, "float16", "mma mma decode mixed"),
+        ("sm_90a", 256, E4, "hopper hopper"),
         ("sm_90a", 64, "float32", "general general general general"),
-        ("sm_120", 64, "bfloat16", "mma mma decode mma"),
+        ("sm_120", 64, "bfloat16", "mma mma decode mixed"),
         ("sm_75", 64, "float16", "general general general general"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import os
 import struct
 import sys
 import threading
@@ -45,7 +46,8 @@ def test_new_row_counts_load_nothing(driver):
     assert len(driver.log("load")) == 1
 
 
-def test_the_plan_cache_is_bounded_and_has_no_cliff(driver):
+def test_the_plan_cache_is_bounded_and_has_no_cliff(driver, tmp_path):
+    os.environ["CUDA_KERNELS_RECORD"] = str(tmp_path / "a.workload")  # so that no template serves
     call.MAX_PLANS = 32
     x = ck.empty((64, 8))
 

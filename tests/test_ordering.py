@@ -112,6 +112,7 @@ def test_memory_is_freed_after_its_last_use(driver, bare):
     del x
     assert not driver.log("free")
     del view
+    ck.trim_memory()
     assert driver.last("free").values[1] == address != y.ptr
     assert driver.ordered(driver.last("launch"), driver.last("free"))
 
@@ -183,6 +184,7 @@ def test_a_graph_keeps_its_arrays_and_orders_its_replays(driver):
     del graph, y
     gc.collect()
     ck.synchronize()
+    ck.trim_memory()
     assert len(driver.log("free")) == len(driver.log("allocate")) and not watcher()
 
 

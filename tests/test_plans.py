@@ -84,10 +84,12 @@ def test_the_quickest_access_is_chosen():
         parts = plan(ck.add_rms_norm, *args).kernel.split("Access::k")[1:]
         return [part.split(">")[0].split(",")[0] for part in parts]
 
-    x, odd = phantom(4, 64), phantom(4, 67)
+    x, odd = phantom(4, 64), phantom(4, 167)
     assert accesses(x, x) == ["Packed", "Packed", "Absent", "Packed", "Packed"]
     assert accesses(odd, odd, odd[0]) == ["Packed", "Packed", "Loose", "Packed", "Packed"]
-    assert accesses(odd[:, 3:], x[:, ::-1], x[:, :1])[:3] == ["Loose", "Strided", "Uniform"]
+    assert accesses(odd[:, :67], odd[:, :67])[3:] == ["Joined", "Joined"]
+    assert accesses(phantom(64, 9).T, phantom(9, 64))[:2] == ["Transposed", "Packed"]
+    assert accesses(odd[:, 103:], x[:, ::-1], x[:, :1])[:3] == ["Loose", "Strided", "Uniform"]
 
 
 def test_limits_and_bad_overrides_are_refused():

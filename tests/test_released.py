@@ -132,8 +132,10 @@ def test_a_workload_of_built_in_ops_packs_todays_kernels(tmp_path):
     x = np.ones((300, 576), "float16")
     with ck.force(like="sm_90a"):
         wanted = ck.explain(ck.rms_norm, x).unit
+        fused = ck.explain(ck.fuse(lambda x: ck.silu(x) * 2.0), x).unit
     jobs = building.recorded([STORED / "1.ops.workload"], ["sm_90a"])
     assert jobs[0][0].key("sm_90a", "any") == wanted.key("sm_90a", "any")
+    assert jobs[-1][0].text.endswith(fused.text[fused.text.index("static_assert") :])
     command(
         "build",
         "--pack",

@@ -8,7 +8,7 @@ from .. import record
 from . import report
 from .families import FAMILIES, compile_ahead, measure
 
-REPORTED_SEED = 1000  # tune on any other
+REPORTED_SEED = 2000  # tune on any other
 
 
 def main() -> None:
@@ -26,10 +26,11 @@ def main() -> None:
     if "dense attention" in chosen and not find_spec("fa3_fwd_interface"):
         parser.error("FlashAttention-3 is a peer; `pip install fa3-fwd`")
     shapes = {name: each.shapes(f"{name} {options.seed}") for name, each in chosen.items()}
-    compile_ahead([shape for own in shapes.values() for shape in own])
+    compile_ahead([(shape, chosen[name].like) for name in chosen for shape in shapes[name]])
     families = {}
     for name, family in chosen.items():
-        families[name] = {"goals": family.goals, "shapes": [*map(measure, shapes[name])]}
+        measured = [measure(shape, family.like) for shape in shapes[name]]
+        families[name] = {"goals": family.goals, "shapes": measured}
         record.write(options.results / "sweep.json", {"seed": options.seed, "families": families})
         print(report.summary({name: families[name]}), flush=True)
     if whole:

@@ -22,7 +22,8 @@ Shape = gemm.Gemm | attention.Attention | rows.Rows
 class Family:
     draws: Callable[[random.Random], Iterator[Shape]]
     count: int
-    goals: tuple[float, float, float]  # the geometric mean, the 95th percentile and the worst
+    goals: tuple[float, float, float] | None  # the geometric mean, the 95th percentile, the worst
+    like: str | None = None  # an architecture whose plans are forced
 
     def shapes(self, seed: str) -> list[Shape]:
         return list(islice(self.draws(random.Random(seed)), self.count))
@@ -37,25 +38,33 @@ FAMILIES = {
     "paged prefill": Family(partial(attention.draws, kinds=("prefill",)), 30, (1.08, 1.15, 1.3)),
     "paged decode": Family(partial(attention.draws, kinds=("decode",)), 30, (1.08, 1.2, 1.3)),
     "row ops": Family(rows.draws, 40, (1.04, 1.15, 1.3)),
+    "GEMM as on sm_86": Family(partial(gemm.draws, kinds=gemm.HALVES), 30, None, "sm_86"),
+    "attention as on sm_86": Family(
+        partial(attention.draws, kinds=attention.DENSE[:-1]), 15, None, "sm_86"
+    ),
 }
 
 
-def compile_ahead(shapes: list[Shape]) -> None:
+def compile_ahead(shapes: list[tuple[Shape, str | None]]) -> None:
     """Call each once, on all cores. Their results overlap, and are not looked at."""
-    calls = [partial(each.contenders()[0], **each.arguments(Arrays())) for each in shapes]
+    calls = [
+        ck.force(like=like)(partial(each.contenders()[0], **each.arguments(Arrays())))
+        for each, like in shapes
+    ]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda call: call(), calls))
 
 
-def measure(shape: Shape) -> dict[str, Any]:
+def measure(shape: Shape, like: str | None) -> dict[str, Any]:
     """Time it beside the quickest of the peers that take it."""
     sets, (ours, peers) = rotation(shape.arguments), shape.contenders()
 
     def record(function: Callable[..., Any]) -> Recording:
         return Recording([partial(function, **each) for each in sets])
 
-    recordings = {"with PDL": record(ours)}
-    with ck.force(overlap=0):
+    with ck.force(like=like):
+        recordings = {"with PDL": record(ours)}
+    with ck.force(like=like, overlap=0):
         recordings["ours"] = record(ours)
         for name, peer in peers.items():
             with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it refuses

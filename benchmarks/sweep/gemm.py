@@ -14,6 +14,7 @@ from .models import draw_count, draw_model
 
 PLAIN = ("bf16", "bf16", "fp8")
 OTHERS = ("weight (k, n)", "weight (k, n)", "both transposed", "odd k", "float32", "batched")
+HALVES = ("bf16", "bf16", "weight (k, n)", "both transposed", "odd k", "batched")
 MOST_OPERATIONS = 2e12
 
 

@@ -27,12 +27,12 @@ def summary(families: Families) -> str:
             found[math.ceil(0.95 * len(found)) - 1],
             found[-1],
         )
-        pairs = zip(figures, family["goals"], strict=True)
+        goals = [f" ({each:.2f})" for each in family["goals"] or ()] or [""] * 3
         with_pdl = statistics.geometric_mean(ratios(family, "with PDL"))
         return [
             name,
             str(len(found)),
-            *(f"**{a:.2f}** ({b:.2f})" for a, b in pairs),
+            *(f"**{figure:.2f}**{goal}" for figure, goal in zip(figures, goals, strict=True)),
             f"{with_pdl:.2f}",
         ]
 
@@ -79,6 +79,7 @@ def plot(families: Families, path: Path) -> None:
 
 def write(source: Path) -> None:
     data = json.loads(source.read_text())
-    plot(data["families"], PAGE.with_suffix(".png"))
+    native = {name: each for name, each in data["families"].items() if each["goals"]}
+    plot(native, PAGE.with_suffix(".png"))
     picture = "![The distribution for each family](shapes.png)\n"
-    publish(PAGE, data, [summary(data["families"]), picture, worst(data["families"])])
+    publish(PAGE, data, [summary(data["families"]), picture, worst(native)])

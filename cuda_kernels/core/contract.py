@@ -237,7 +237,7 @@ class Binding:
             advice = unsupported(label, layout.dtype, self.dtypes(operand))
             raise TypeError(f"{advice}; {self._swap(operand) or 'convert it with astype()'}")
 
-        def mismatch(sizes: Mapping[str, int] = dict(self.sizes)) -> ValueError:  # noqa: B006
+        def mismatch(sizes: Mapping[str, int] = dict(self.sizes)) -> ValueError:
             spelled = ", ".join(str(sizes.get(axis, axis)) for axis in operand.shape)
             verb = "broadcast to" if operand.broadcast else "be"
             return self.wrong_shape(operand.name, f"it must {verb} ({spelled})")

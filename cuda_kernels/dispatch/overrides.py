@@ -36,8 +36,10 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         An older architecture, such as "sm_75", whose plans and instructions to use.
     **tuning : int
         Values that the regime would otherwise choose: `overlap`; for row ops `packs`, `threads`,
-        `cluster` and `registers`; for `linear` and `matmul` a tile's `rows` and `columns`,
-        `splits` of k, and `repack=0`; for attention on Hopper, `stages`.
+        `cluster`, `registers`, `staged=0`, a staged row's `lanes`, and in the regime general the
+        `helpers` that share a row and the `run` of segments that each takes; for `linear` and
+        `matmul` a tile's `rows` and `columns`, `splits` of k, and `repack=0`; for attention
+        `splits` of the keys, decoding's `warps`, and on Hopper `stages`, `groups` and `snakes`.
     """
     with asking(Request(regime, like, tuple(sorted(tuning.items())))):
         yield

@@ -65,8 +65,8 @@ def fuse(function: Callable[..., Any]) -> Fused:
     """Make one kernel of a function built from row ops, `+ - * /` and casts.
 
     The kernel reads each input once, keeps intermediates in float32, and writes only what the
-    function returns. The function is traced only for a new signature, perhaps twice. Numbers, whether arguments or
-    constants, reach the kernel at run time; strings, bools and dtypes are part of the signature.
-    What cannot be fused raises an error that names it.
+    function returns. The function is traced only for a new signature, perhaps twice. Numbers,
+    whether arguments or constants, reach the kernel at run time; strings, bools and dtypes are part
+    of the signature. What cannot be fused raises an error that names it.
     """
     return function if isinstance(function, Fused) else Fused(function)

@@ -330,7 +330,7 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
             distance = <int64_t>((<View>work.views[j]).ptr - (<View>work.views[i]).ptr)
             if distance == 0 and checks.in_place[i] >> j & 1:
                 continue
-            if distance + checks.low[j] < checks.high[i] and checks.low[i] < distance + checks.high[j]:
+            if checks.low[i] - checks.high[j] < distance < checks.high[i] - checks.low[j]:
                 if plan.borrowed:
                     plan.source = op.operation.checked(*described(op, call)[1:])
                     plan.borrowed = False

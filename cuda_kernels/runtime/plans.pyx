@@ -1,7 +1,7 @@
 """Loaded plans, and the templates that make one for new sizes without Python.
 
 A template is a tape of core/symbols.py, with the places in a plan that its registers go to.
-Templates of one op form a tree: where a guard fails, another goes on, whose tape is the same so far.
+Templates of one op form a tree: where a guard fails, another with the same start goes on.
 """
 
 cimport cython

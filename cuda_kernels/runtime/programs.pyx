@@ -58,7 +58,8 @@ cdef class Program:
         cdef int kind, index
         self.counters = self.scratch = 0
         for kind in range(COUNTERS, SCRATCH + 1):
-            block, self.cleared = &self.counters if kind == COUNTERS else &self.scratch, self.scratch
+            block = &self.counters if kind == COUNTERS else &self.scratch
+            self.cleared = self.scratch
             for index in range(self.workspaces):
                 each = self.spaces + index
                 if each.kind == kind:

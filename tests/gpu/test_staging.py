@@ -69,7 +69,8 @@ def test_rows_of_a_band_that_need_more_reductions_than_others(regime, width):
         with ck.force(regime):
             check(op, by_columns(x), eps=0.0)
             placed = ck.to_device(x.T.copy()).T
-            assert_within_bound(op, op(placed, eps=0.0, out=placed).numpy(), x, eps=0.0)
+            op(placed, eps=0.0, out=placed)
+        assert_within_bound(op, placed.numpy(), x, eps=0.0)
 
 
 def test_a_fused_function_of_two_transposed_inputs():

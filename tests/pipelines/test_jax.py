@@ -207,7 +207,7 @@ def test_explain_and_rope_tables(jax, ckj, on_gpu):
     x = jax.numpy.ones((300, 64))
     assert ck.explain(ckj.rms_norm, x).op == "rms_norm"
     with ck.force(like="sm_80"):
-        assert ck.explain(ckj.sample, x, rng=jax.random.key(0)).regime == "short"
+        assert ck.explain(ckj.sample, x, rng=jax.random.key(0)).regime == "narrow"
         assert ck.explain(ckj.fuse(lambda x: x * 2), x).regime == "tiled"
         assert ck.explain(ckj.attention, *[x[None, :, None]] * 3).regime == "general"
     tables = ckj.rope_tables(9, 8, dtype="bfloat16")

@@ -10,7 +10,7 @@
 int PyGILState_Check(void);
 
 // Set and read by the tests.
-char rec_log[1 << 22], rec_failing[64], rec_params[512];
+char rec_log[1 << 22], rec_failing[64], rec_params[1024];
 int rec_length, rec_status, rec_busy, rec_delay, rec_version = 13000, rec_pools = 1, rec_cluster = 16;
 // Of each launch's shape, its tensor maps, and so many bytes of its parameter.
 int rec_digested;

@@ -57,7 +57,7 @@ class Driver:
         return self.library.rec_capture_mode()
 
     def params(self):
-        return (ctypes.c_char * 512).in_dll(self.library, "rec_params").raw
+        return (ctypes.c_char * 1024).in_dll(self.library, "rec_params").raw
 
     def digest(self):
         """Of the launches since the last call of this."""

@@ -61,6 +61,8 @@ struct HopperTile {
     int2 left{0, sizes.tiles};
     if constexpr (P::kPaged) {
       if (sizes.few) left = tiles_left<P>(a, span(sizes));
+      // Known as uniform, they take none of a thread's registers.
+      left = {__shfl_sync(kAllLanes, left.x, 0), __shfl_sync(kAllLanes, left.y, 0)};
     }
     const u32 tiles = left.y - left.x, items = (tiles + sizes.paired) >> sizes.paired;
     const u32 splits = P::kSplits ? sizes.splits : 1;
@@ -69,7 +71,7 @@ struct HopperTile {
     const u32 all = heads * (kPacked ? 1 : sizes.batch), count = items * all * splits;
     CK_LOOP
     for (u32 turn = 0;; ++turn) {
-      const u32 own = turn & sizes.snakes ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+      const u32 own = !kPacked && turn & sizes.snakes ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
       u32 item = own + (turn >> sizes.paired) * gridDim.x, part = 0;
       if (item >= count) return;
       part = item % splits, item /= splits;

@@ -100,7 +100,7 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
 
 
 def _decode_tiles(call: Heads) -> int:
-    """Of 16 rows, for each key head: enough for the mean sequence, or for a query if that is long."""
+    """Of 16 rows, for each key head: enough for the mean sequence, or one query of a long one."""
     rows = call.queries * call.group
     return ceil_div(max(rows * (rows <= MOST_DECODED_ROWS), call.group), 16)
 

@@ -73,7 +73,7 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     call, copying = repacking.repack(call, _hopper_copies(call))
     tile, schedule = tiles.hopper(call, target)
     depth, across = 128 // call["x"].itemsize, [not call.pitch(name) for name in _OPERANDS]
-    boxes = {}
+    boxes: dict[str, tuple[int, int]] = {}
     for name, count, box in (
         ("x", call.m, tile.rows // tile.across),
         ("weight", call.n, tile.columns // 2),
