@@ -212,7 +212,7 @@ def plans(like, dim=64, dtype="bfloat16", stored=None, regime=None, length=300, 
     ],
 )
 def test_regimes(like, dim, dtype, regimes):
-    assert [each.regime for each in plans(like, dim, dtype)] == regimes.split()
+    assert [each.regime for each in plans(like, dim, dtype, batch=5)] == regimes.split()
 
 
 def test_what_a_regime_cannot_take_is_refused():

@@ -156,7 +156,7 @@ def test_what_a_regime_cannot_take_is_refused():
     with pytest.raises(ValueError, match="hopper needs sm_90"):
         plan(X, W, like="sm_80", regime="hopper")
     with pytest.raises(ValueError, match="few_rows needs contiguous rows"):
-        plan(X[:, 1:], W[:, 1:], regime="few_rows")
+        plan(X[:, ::2], W[:, ::2], regime="few_rows")
     with pytest.raises(ValueError, match="has no regime 'wide'"):
         plan(X, W, regime="wide")
     with pytest.raises(ValueError, match="its tiles here"), ck.force("mma", like="sm_80", rows=96):

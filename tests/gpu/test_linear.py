@@ -46,7 +46,8 @@ def test_types(regime, x, weight, fast):
 def test_one_below_and_above_each_edge(regime, x, weight, tile):
     """Rows are padded, with poison, so that any size can take the regime."""
     depth = 128 // numpy_dtype(x).itemsize
-    near = 16 if regime == "few_rows" else 1
+    # The highest tile of few_rows takes only whole vectors.
+    near = 16 if regime == "few_rows" and tile.rows > 32 else 1
     sizes = [
         (times * tile.rows + off, times * tile.columns + off, times * depth + near * off)
         for times in (1, 2)
@@ -172,6 +173,35 @@ def test_unaligned_arrays(offset, types):
     arguments = everything((70,), 72, 80, *types)
     check(**arguments, offsets=[offset] * 8)
     check(**arguments, offsets=[0, 0, *[offset] * 6])
+
+
+@pytest.mark.parametrize(("x", "weight", "fast"), products.TYPES)
+@pytest.mark.parametrize("m", [3, 13])
+def test_few_rows_that_start_and_end_anywhere(x, weight, fast, m):
+    """From less than one vector in a row to several turns of all warps."""
+    offsets = [numpy_dtype(x).itemsize, 3 * numpy_dtype(weight).itemsize]
+    with ck.force("few_rows"):
+        for k in (2, 7, 17, 33, 2503):
+            check_whole(m, 21, k, x, weight, fast=fast, out_dtype="float32", offsets=offsets)
+
+
+@pytest.mark.parametrize("pad", [0, 3])
+@pytest.mark.parametrize("m", [1, 2, 5, 9, 16, 31, 40])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_few_ragged_rows_of_any_number(dtype, m, pad):
+    """With padding, the rows start at whole vectors and only their ends are ragged."""
+    with ck.force("few_rows"):
+        for n in (21, 13000):
+            check_whole(m, n, 93, dtype, pad=pad)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("types", [("bfloat16",), ("float16", "int8"), ("float32",)])
+def test_few_ragged_rows_in_exact_allocations(types):
+    for k in (5, 49, 1203):
+        arguments = everything((11,), 20, k, *types, activation="swiglu") | {"normalize": True}
+        with ck.force("few_rows"):
+            assert_product(ck.linear(**on_device(arguments)).numpy(), **arguments)
 
 
 def test_broadcast_operands_and_a_lone_vector():

@@ -93,6 +93,18 @@ def test_prefill_on_hopper_reads_no_unused_slot(page_size, dim):
     assert not np.isnan(y).any()
 
 
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize(("heads", "dim"), [(2, 32), (2, 64), (14, 64), (2, 80), (8, 96)])
+def test_prefill_with_two_and_three_warpgroups(groups, heads, dim):
+    new = [193, 1, 400]
+    q, pages = normal((sum(new), heads, dim), "bfloat16"), cache([193, 97, 641], 16, 2, dim)
+    for options in ({}, {"window": 150}):
+        arguments = {"query_start": offsets(new), **options}
+        with ck.force("hopper", groups=groups):
+            got = guarded.run(ck.paged_attention, q, *pages, return_lse=True, **arguments)
+        assert_attends(ck.paged_attention, got, q, *pages, **arguments)
+
+
 def test_many_short_sequences_on_hopper():
     """Blocks then take many tiles each."""
     lengths = np.random.default_rng(0).integers(0, 300, 200)
@@ -139,9 +151,9 @@ def test_decoding_in_small_blocks(warps, dim):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("new", [[2, 4, 3], [1, 300, 1], [1, 150, 1]])
+@pytest.mark.parametrize("new", [[2, 4, 3, 1, 1], [1, 300, 1, 0, 2], [1, 150, 1, 1, 1]])
 def test_long_sequences_beside_prefill_are_shared_out(new):
-    pages, starts = cache([5000, 400, 4100], 16, 1, 128), offsets(new)
+    pages, starts = cache([5000, 400, 4100, 7, 90], 16, 1, 128), offsets(new)
     q = normal((sum(new), 4, 128), "bfloat16")
     *placed, placed_starts = on_device(q, *pages, starts)
     plan = ck.explain(ck.paged_attention, *placed, query_start=placed_starts)

@@ -225,14 +225,14 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
   prefetch_lookups<typename H::P>(arguments_of(p));
 
   if (warp < 4) {
-    lower_registers<H::kGroups == 3 ? 32 : H::P::kPaged ? 56 : 24>();
+    lower_registers<H::P::kPaged ? 56 : H::kGroups == 3 ? 32 : 24>();
     if (warp == 0 || H::P::kPaged) {
       load_operands<H>(p, shared);
     } else if constexpr (H::kEightBits) {
       transpose_values<H>(arguments_of(p), shared, warp - 1);
     }
   } else {
-    raise_registers<H::kGroups == 3 ? 160 : H::P::kPaged ? 224 : 240>();
+    raise_registers<H::P::kPaged ? (H::kGroups == 3 ? 152 : 224) : H::kGroups == 3 ? 160 : 240>();
     attend<H>(arguments_of(p), shared, warp - 4);
   }
 }

@@ -16,7 +16,6 @@ from .heads import Heads
 
 MOST_BLOCKS = (1 << 31) - 1
 MOST_PARTS = 48  # of one sequence, which a single block merges
-DECODED_ROWS, MOST_DECODED_ROWS = 32, 64  # of a sequence and key head: by default, and if forced
 
 
 def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
@@ -100,9 +99,8 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
 
 
 def _decode_tiles(call: Heads) -> int:
-    """Of 16 rows, for each key head: enough for the mean sequence, or one query of a long one."""
-    rows = call.queries * call.group
-    return ceil_div(max(rows * (rows <= MOST_DECODED_ROWS), call.group), 16)
+    """Of 16 rows, for each key head. Each reads the keys again, so they are just enough."""
+    return ceil_div(call.group, 16)
 
 
 def _decode(call: Heads, target: Target) -> Steps:
@@ -183,12 +181,12 @@ def _only_decodes(call: Heads, gpu: Card) -> bool:
 
 
 def _mostly_decodes(call: Heads) -> bool:
-    return call.queries * call.group <= max(DECODED_ROWS, call.group)
+    return call.queries * call.group <= 16 * _decode_tiles(call)
 
 
 def _may_decode(call: Heads, gpu: Card) -> bool:
     """Beside prefill, a long sequence with few queries would keep a few blocks busy for long."""
-    return _mostly_decodes(call) or (call.batch > 1 and call.seen >= 4096)
+    return _mostly_decodes(call) or (call.batch > 4 and call.seen >= 4096)
 
 
 def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:

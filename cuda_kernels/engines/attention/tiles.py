@@ -118,9 +118,11 @@ def hopper(call: Heads, target: Target) -> HopperTile:
     tile = HOPPER[hopper_dim(call)]
     if eight_bits:
         tile = HOPPER_8_BITS if call.dim <= 128 else WIDE_8_BITS
+    if call.paged and tile.groups == 3:  # the warps that look pages up take more registers
+        tile = replace(tile, keys=tile.keys - 32)
     choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
-    # Three warpgroups leave no registers for a tile of the mask, or for looking pages up.
-    if call.paged or mask in ("tiles", "elements"):
+    # Three warpgroups leave no registers for a tile of the mask.
+    if mask in ("tiles", "elements"):
         choices = choices[-1:]
     if forced := target.tuning.get("groups"):
         choices = [each for each in choices if each.groups == forced]

@@ -10,24 +10,71 @@
 
 namespace ck::linear {
 
+// A lane's `Length` elements of a row, on their way. If the row may start anywhere, they come in a
+// window, which stays within the row for all chunks but those at its ends.
+template <class O, int Length, bool Once>
+class Chunk {
+ public:
+  using Values = Pack<typename O::Element, Length>;
+
+  CK_INLINE void load(const char* row, int chunk, bool wanted) {
+    const char* const from = row + Values::kBytes * i64{chunk};
+    if constexpr (Once && !kLoose) {
+      stream_chunk(held_.words, from, wanted);
+    } else {
+      held_ = {};
+      if (wanted) held_.load(from - shift(row));
+    }
+  }
+
+  CK_INLINE Values values(const char* row) const {
+    if constexpr (kLoose) {
+      return held_.pack(shift(row));
+    } else {
+      return held_;
+    }
+  }
+
+  static CK_INLINE Values gather(const char* row, int chunk, int count) {
+    Values made{};
+    const char* const from = row + Values::kBytes * i64{chunk};
+    CK_UNROLL
+    for (int i = 0; i < Length; ++i) {
+      if (i < count) made.insert(i, O::read(from + i * Values::kSize));
+    }
+    return made;
+  }
+
+ private:
+  static constexpr bool kLoose = O::kAccess == Access::kLoose;
+  static CK_INLINE int shift(const char* row) {
+    return kLoose ? reinterpret_cast<u64>(row) % Values::kChunk : 0;
+  }
+
+  Either<kLoose, Window<typename O::Element, Length>, Values> held_;
+};
+
 // A warp's accumulators for `Tiles` times 16 weight rows and `Groups` times 8 rows of x. Each lane
 // takes a chunk of 16 bytes from weight rows g and g + 8, so that four lanes make a step of 64
-// bytes.
-template <class P, int Tiles, int Groups>
+// bytes. `Ragged` rows do not both start and end at such chunks.
+template <class P, int Tiles, int Groups, bool Ragged>
 class WarpAccumulators {
   using X = typename P::XElement;
   using W = typename P::WeightElement;
   static constexpr int kLength = 16 / sizeof(W);
   static constexpr bool kOnCores =
       CK_ARCH >= 800 && (sizeof(W) < 4 || (P::kFast && sizeof(X) == 4));
-  // Without tensor cores a lane needs its chunk of every row of x, not only of row g.
+  // Without tensor cores a lane multiplies its chunk of every row of x, not only of row g.
   static constexpr int kXRows = kOnCores ? Groups : 8 * Groups;
-  using Weights = Pack<W, kLength>;
-  using Xs = Pack<X, kLength>;
+  using WeightChunk = Chunk<typename P::Weight, kLength, true>;
+  using XChunk = Chunk<typename P::X, kLength, false>;
+  using Weights = typename WeightChunk::Values;
+  using Xs = typename XChunk::Values;
 
  public:
   template <class WeightRow>
-  CK_INLINE WarpAccumulators(const Linear& p, u32 batch, i64 top, WeightRow weight_row) {
+  CK_INLINE WarpAccumulators(const Linear& p, u32 batch, i64 top, WeightRow weight_row)
+      : rows_(p.product.m - top) {
     const int g = threadIdx.x % 32 / 4;
     const char* x = p.x.data + batch_offset<P>(p.product, p.x, batch);
     const char* weight = p.weight.data + batch_offset<P>(p.product, p.weight, batch);
@@ -35,8 +82,8 @@ class WarpAccumulators {
     for (int i = 0; i < 2 * Tiles; ++i)
       weights_[i] = weight + weight_row(8 * i + g) * p.weight.strides[0];
     CK_UNROLL
-    for (int i = 0; i < kXRows; ++i) {
-      const i64 row = top + (kOnCores ? 8 * i + g : i);
+    for (int i = 0; i < Groups; ++i) {
+      const i64 row = top + 8 * i + g;
       xs_[i] = row < p.product.m ? x + row_offset(p.product.leading, p.x, row) : nullptr;
     }
   }
@@ -53,25 +100,25 @@ class WarpAccumulators {
   CK_INLINE void add(int first, int stride, int count, Meanwhile meanwhile) {
     Step steps[Steps];
     CK_UNROLL
-    for (int i = 0; i < Steps; ++i) load(steps[i], first + 4 * i, count);
+    for (int i = 0; i < Steps; ++i) load(steps[i], first + 4 * i, count - Ragged);
     meanwhile();
     CK_LOOP
     for (int chunk = first; chunk - int(threadIdx.x % 4) < count; chunk += stride) {
       CK_UNROLL
       for (int i = 0; i < Steps; ++i) {
-        CK_UNROLL
-        for (int row = 0; row < kXRows; ++row) {
-          if (!kOnCores && !xs_[row]) continue;
-          const Xs x = kOnCores ? steps[i].xs[row % Groups] : load_x(row, chunk + 4 * i, count);
-          CK_UNROLL
-          for (int tile = 0; tile < Tiles; ++tile)
-            multiply(acc_[tile][row], steps[i].weights[2 * tile], steps[i].weights[2 * tile + 1],
-                     x);
-          if constexpr (P::kNormalizes) square(squares_[row], x);
-        }
-        load(steps[i], chunk + stride + 4 * i, count);
+        add_step([&](int row) { return steps[i].weights[row].values(weights_[row]); },
+                 [&](int row) { return steps[i].xs[row].values(xs_[row]); });
+        load(steps[i], chunk + stride + 4 * i, count - Ragged);
       }
     }
+  }
+
+  // Sum what `add` leaves out of ragged rows: the first chunk, the last whole one, and the rest.
+  CK_INLINE void add_ends(int k) {
+    const int t = threadIdx.x % 4, chunk = t ? k / kLength - 2 + t : 0;
+    const int count = t && chunk <= 0 ? 0 : k - chunk * kLength;
+    add_step([&](int row) { return WeightChunk::gather(weights_[row], chunk, count); },
+             [&](int row) { return XChunk::gather(xs_[row], chunk, xs_[row] ? count : 0); });
   }
 
   // Call `take(row of x, row of the weight, sum)` once in the warp for each sum. A row's sum of
@@ -92,12 +139,12 @@ class WarpAccumulators {
       }
     }
     CK_UNROLL
-    for (int row = 0; row < P::kNormalizes * kXRows; ++row) {
+    for (int row = 0; row < P::kNormalizes * Groups; ++row) {
       if constexpr (kOnCores) {
         if (t == g / 2) take(8 * row + g, 16 * Tiles, g % 2 ? squares_[row][1] : squares_[row][0]);
       } else {
         const float sum = reduce_lanes(ck::Sum{}, squares_[row][0], 4);
-        if (g + t == 0) take(row, 16 * Tiles, sum);
+        if (t == 0) take(8 * row + g, 16 * Tiles, sum);
       }
     }
   }
@@ -106,22 +153,41 @@ class WarpAccumulators {
   static constexpr int kEach = kOnCores ? 4 : 2;
 
   struct Step {
-    Weights weights[2 * Tiles];
-    Xs xs[Groups];
+    WeightChunk weights[2 * Tiles];
+    XChunk xs[Groups];
   };
 
-  CK_INLINE Xs load_x(int row, int chunk, int count) const {
-    Xs x{};
-    if (xs_[row] && chunk < count) x.load(xs_[row] + Xs::kBytes * i64{chunk});
-    return x;
+  CK_INLINE void load(Step& step, int chunk, int count) const {
+    const bool wanted = chunk < count && (!Ragged || chunk > 0);
+    CK_UNROLL
+    for (int row = 0; row < 2 * Tiles; ++row) step.weights[row].load(weights_[row], chunk, wanted);
+    CK_UNROLL
+    for (int row = 0; row < Groups; ++row) step.xs[row].load(xs_[row], chunk, xs_[row] && wanted);
   }
 
-  CK_INLINE void load(Step& step, int chunk, int count) const {
+  template <class WeightsOf, class XsOf>
+  CK_INLINE void add_step(WeightsOf weights_of, XsOf xs_of) {
+    Weights weights[2 * Tiles];
     CK_UNROLL
-    for (int row = 0; row < 2 * Tiles; ++row)
-      stream_chunk(step.weights[row].words, weights_[row] + 16 * i64{chunk}, chunk < count);
+    for (int row = 0; row < 2 * Tiles; ++row) weights[row] = weights_of(row);
     CK_UNROLL
-    for (int row = 0; row < kOnCores * Groups; ++row) step.xs[row] = load_x(row, chunk, count);
+    for (int group = 0; group < Groups; ++group) {
+      const Xs own = xs_of(group);
+      CK_UNROLL
+      for (int i = 0; i < kXRows / Groups; ++i) {
+        const int row = group * kXRows / Groups + i;
+        // Rows go in fours, so that their shuffles are on their way together.
+        if (!kOnCores && row && (row < 4 ? 1 : row & -4) >= rows_) continue;
+        Xs x = own;
+        CK_UNROLL
+        for (int word = 0; word < !kOnCores * Xs::kWords; ++word)
+          x.words[word] = __shfl_sync(kAllLanes, own.words[word], 4 * i + threadIdx.x % 4);
+        CK_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile)
+          multiply(acc_[tile][row], weights[2 * tile], weights[2 * tile + 1], x);
+      }
+      if constexpr (P::kNormalizes) square(squares_[group], own);
+    }
   }
 
   static CK_INLINE void multiply(typename P::Sum* acc, const Weights& upper, const Weights& lower,
@@ -159,16 +225,17 @@ class WarpAccumulators {
   }
 
   const char* weights_[2 * Tiles];
-  const char* xs_[kXRows];  // null past the last row
+  const char* xs_[Groups];  // null past the last row
+  int rows_;                // of x, from the tile's first on
   typename P::Sum acc_[Tiles][kXRows][kEach] = {};
-  float squares_[kXRows][kEach] = {};
+  float squares_[Groups][kEach] = {};
 };
 
 }  // namespace ck::linear
 
 namespace ck::kernels {
 
-template <class P, int Rows, int Columns, int Warps, int Steps>
+template <class P, int Rows, int Columns, int Warps, int Steps, bool Ragged = false>
 __global__ __launch_bounds__(32 * Warps,
                              Rows == 8 && Steps <= 4 && !CK_SPILLED
                                  ? 2
@@ -185,7 +252,7 @@ __global__ __launch_bounds__(32 * Warps,
   const i64 top = i64{tile % row_tiles} * Rows;
   const i64 first = i64{tile / row_tiles} * Tile::kResults;
   const auto weight_row = [&](int column) { return Tile::weight_row(product, first, column); };
-  WarpAccumulators<P, Columns / 16, Rows / 8> acc(p, batch, top, weight_row);
+  WarpAccumulators<P, Columns / 16, Rows / 8, Ragged> acc(p, batch, top, weight_row);
   const int warp = threadIdx.x / 32, chunks = product.k * sizeof(typename P::WeightElement) / 16;
 
   // The first weights can be on their way while the kernel ahead is still running.
@@ -217,6 +284,7 @@ __global__ __launch_bounds__(32 * Warps,
   };
 
   await_earlier_kernels();
+  if (Ragged && warp == Warps - 1) acc.add_ends(product.k);
   acc.template add<Steps>(4 * Steps * warp + threadIdx.x % 4, 4 * Steps * Warps, chunks, [&] {
     if (threadIdx.x < items) load_terms(threadIdx.x);
   });

@@ -146,6 +146,12 @@ class Matrices:
         return 0 if any(each % 4 for each in starts) else in_words + 2 * along
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether some row of x or of the weight starts or ends within a vector."""
+        packed = self.access("x") == self.access("weight") == "kPacked"
+        return not packed or self.k * self["weight"].itemsize % 16 > 0
+
+    @property
     def stores_boxes(self) -> bool:
         """Whether TMA can write the result; see store_box."""
         return self["y"].itemsize == 2 and self.pitch("y") is not None and not self.n % 8

@@ -20,6 +20,7 @@ class Filler {
 
   // Take the elements from `start` on, of the `k` in a row.
   CK_INLINE void fill(u32 tile, int start, int k) const {
+    if (!kCopied && start >= k) return;  // nothing multiplies this pipeline stage
     Pack<Stored, kLength> packs[kChunks];
     CK_UNROLL
     for (int i = 0; i < kChunks; ++i) {
@@ -88,21 +89,29 @@ class Copier {
   CK_INLINE Copier(const Array& array, const char* first, i64 half, int2 counts)
       : array_(array), first_(first), half_(half), counts_(counts) {}
 
+  // A thread's lines are evenly spaced within each run: a panel, or else a half of the tile.
   CK_INLINE void fill(u32 tile, int start, int k) const {
+    constexpr int kRun = kAlong ? 64 : Rows / 2, kAtOnce = Threads / kInLine;
     const int along = threadIdx.x % kInLine * kBytes / 2, own = threadIdx.x / kInLine;
-    _Pragma("unroll 8") for (int i = 0; i < Rows; i += Threads / kInLine) {
-      const int line = i + own;
-      const int row = kAlong ? line / 64 * 64 + along : line,
-                at = start + (kAlong ? line % 64 : along);
-      const bool second = row >= Rows / 2;
+    const i64 pitch = kAlong ? array_.step : array_.strides[0];
+    CK_UNROLL
+    for (int run = 0; run < Rows; run += kRun) {
+      const int row = run + (kAlong ? along : own), depth = start + (kAlong ? own : along);
+      const bool second = (kAlong ? row : run) >= Rows / 2;
       const int within = row - second * Rows / 2, rows = (second ? counts_.y : counts_.x) - within;
-      if (rows <= 0) continue;  // what those rows give is never stored
-      const int count = min(kAlong ? (at < k ? rows : 0) : max(k - at, 0), kBytes / 2);
-      const i64 down = within + second * half_, across = count ? at : 0;
-      const char* from = first_ + (kAlong ? 2 * down + across * array_.step
-                                          : down * array_.strides[0] + 2 * across);
-      const u32 to = tile + swizzled<128>(line, along / 8) + along % 8 * 2;
-      kBytes == 4 ? copy_word(to, from, 2 * count) : copy_chunk(to, from, 2 * count);
+      const int lines = kAlong ? k - depth : rows, elements = kAlong ? rows : k - depth;
+      const int bytes = 2 * min(max(elements, 0), kBytes / 2);
+      const i64 down = within + second * half_;
+      const char* from = first_ + (kAlong ? 2 * down + depth * pitch : down * pitch + 2 * depth);
+      CK_UNROLL
+      for (int i = 0; i < kRun; i += kAtOnce, from += kAtOnce * pitch) {
+        // The swizzle repeats every 8 lines.
+        const u32 to = tile + swizzled<128>(own + i % 8, along / 8) + along % 8 * 2;
+        const u32 further = (run + i / 8 * 8) * 128;
+        const int present = i < lines ? bytes : 0;
+        kBytes == 4 ? copy_word(to + further, from, present)
+                    : copy_chunk(to + further, from, present);
+      }
     }
   }
 

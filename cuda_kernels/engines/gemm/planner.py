@@ -25,7 +25,6 @@ TUNING: dict[str, Collection[int]] = {
 }
 # On Hopper, TMA reads larger weights than this faster, but takes longer to start.
 SMALL_WEIGHTS = 24 << 20
-_ALIGNED = "contiguous rows of x and weight that start at multiples of 16 bytes"
 _OPERANDS = ("x", "weight")
 _WHOLE_LINES = 2  # kRowsAlong, and not kInWords
 
@@ -136,8 +135,9 @@ def _mma(call: Matrices, target: Target) -> Steps:
 def _few_rows(call: Matrices, target: Target) -> Steps:
     tile = tiles.few_rows(call, target)
     schedule = tiles.schedule(call, tile, 0, 1, target)
+    shape = spell(*astuple(tile), *[True] * call.is_ragged)
     launch = Launch(
-        f"ck::kernels::linear_few_rows<{call.problem}, {spell(*astuple(tile))}>",
+        f"ck::kernels::linear_few_rows<{call.problem}, {shape}>",
         (schedule.items, 1, 1),
         32 * tile.warps,
         shared_memory=tile.shared_memory,
@@ -168,8 +168,7 @@ def _tiled(call: Matrices) -> Need:
 
 def _few_rows_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     yield _tiled(call)
-    packed = all(call.access(name) == "kPacked" for name in ("x", "weight"))
-    yield packed and call.k * call["weight"].itemsize % 16 == 0, f"{_ALIGNED} and end at one"
+    yield all(call.arrays[name].is_dense for name in _OPERANDS), "contiguous rows of x and weight"
 
 
 def _mma_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
@@ -188,18 +187,19 @@ def _hopper_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
 
 def _has_few_rows(call: Matrices, gpu: Card) -> bool:
     if not call.suits_tensor_cores:
-        return call.m <= (16 if call.weight_rows >= 8192 else 8)
+        return call.m <= (32 if call["x"].dtype != "bfloat16" else 8)
     if REGIMES["hopper"].lacks(call, gpu):
-        return call.m <= tiles.FEW_ROWS
-    if call.upcasts:
+        return call.m <= (32 if call.is_ragged else tiles.FEW_ROWS)
+    if call.upcasts or _hopper_copies(call):
         return call.m <= 32
-    return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS
+    return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS // (1 if call.m <= 8 else 3)
 
 
 def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
     """Repacking, or splitting float32 into terms, takes a pass over an operand and a launch."""
     if call.suits_tensor_cores and (copies := _hopper_copies(call)):
-        return not all(_read_in_place(call, name) for name in copies) or call.m > 192
+        in_place = call.m <= 192 and all(_read_in_place(call, name) for name in copies)
+        return not in_place or (call.steps > 2 and sum(call[n].nbytes for n in copies) < 4 << 20)
     smallest, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
     size = call.count * call.m * call.weight_rows * call.k
     return call.suits_tensor_cores or (size > smallest and call.m > rows)

@@ -222,11 +222,13 @@ def mma(call: Matrices, target: Target) -> MmaTile:
 
 def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
-    choices = FEW_ROWS_TILES if on_cores else {8: FEW_ROWS_TILES[8]}
+    highest = (32 if call.is_ragged else 64) if on_cores else 16  # that the registers allow
+    choices = {rows: pair for rows, pair in FEW_ROWS_TILES.items() if rows <= highest}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
     fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
     every = [each for pair in choices.values() for each in pair]
-    return _forced(every, target) or (large if fills else small)
+    tile = _forced(every, target) or (large if fills else small)
+    return replace(tile, steps=tile.steps // 2) if call.is_ragged else tile
 
 
 def general(call: Matrices, target: Target) -> Tile:

@@ -7,6 +7,7 @@ every shape on an H100; other GPUs use them unmeasured.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from ...core.plan import Target, UnknownRegime
 from ...runtime import sizes
@@ -42,6 +43,7 @@ PACKS = {
     "exchanging": (4, 8),
     "tiled": (2,),
     "general": (4,),
+    "general, ragged": (8,),
     "general, unshared": (2,),
 }
 # Rows that pass through shared memory, as lanes for each and vectors for each of those.
@@ -151,7 +153,7 @@ def _shape(regime: str, packs: int, row: Demand, few: bool, target: Target) -> G
         return Geometry(regime, "kCluster", packs, threads, WARP, cluster) if cluster > 1 else None
     if regime == "general" and not row.exchanged:
         alone = not row.shares_rows and packs * row.words <= PREFERRED_WORDS
-        threads = tuning.get("threads", 512 if alone else 256)
+        threads = tuning.get("threads", 512 if alone else 128 if packs == 8 else 256)
         return Geometry(regime, "kLoop", packs, threads)
     # The general regime exchanges one element of each vector at a time.
     threads = WARP * ceil_div(threads, WARP)
@@ -183,8 +185,8 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
 def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
-    names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
-    names += [f"{regime}, unshared" * (not row.shares_rows), regime]
+    names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, ragged" * row.ragged]
+    names += [f"{regime}, several streams" * (row.streams > 1), regime]
     listed = next(PACKS[name] for name in names if name in PACKS)
     if regime == "tiled" and row.words < 4:
         listed = (4,)  # 8-bit input needs more loads in flight
@@ -228,8 +230,9 @@ def _staged_shapes(row: Demand, few: bool, target: Target) -> Iterator[Geometry]
     for lanes, packs in BANDS:
         if row.length <= lanes * packs <= (32 if row.reduces else 16):
             yield band("narrow" if row.reduces else "tiled", "kLanes", lanes, packs)
-    for lanes, packs in BANDS[5:] * row.reduces:
-        if 1 < (cluster := ceil_div(row.length, lanes * packs)) <= largest:
+    # Clusters of more than 8 blocks leave more SMs idle.
+    for most, (lanes, packs) in product((8, 16), BANDS[5:] * row.reduces):
+        if 1 < (cluster := ceil_div(row.length, lanes * packs)) <= min(most, largest):
             yield band("wide", "kCluster", lanes, packs, cluster)
     for regime, team, lanes in (("tiled", "kLanes", 4), ("general", "kLoop", 8)):
         for packs in (4, 2, 1) * (regime in row.regimes):
