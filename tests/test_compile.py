@@ -1,10 +1,11 @@
-"""Every regime compiles for every architecture, and keeps its row in registers."""
+"""Every regime compiles, and keeps its row in registers."""
 
 import os
 import shutil
 from dataclasses import replace
 from importlib import metadata
 
+import numpy as np
 import pytest
 from support import cases
 from support.projects import run
@@ -31,13 +32,27 @@ ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
-    plans = []
-    for regime, width in case.regimes.items():
+    """The other architectures take turns at an op's regimes, to keep CI short."""
+    plans, regimes = [], list(case.regimes.items())
+    if arch != "sm_90a":
+        turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(3, len(regimes))
+        regimes = regimes[turn::3]
+    for regime, width in regimes:
         if gpus.typical(arch).largest_cluster > 1 or "wide" not in regime:
             args, kwargs = case.arguments((2, width), "bfloat16")
             with ck.force(regime, like=arch):
                 plans.append(ck.explain(case.op, *args, **kwargs))
             assert plans[-1].regime == regime
+    assert_no_spills(plans, arch)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_rows_that_pass_through_shared_memory(arch):
+    inputs = [np.zeros((width, 64), "float16").T for width in (96, 3000, 70000)]
+    with ck.force(like=arch):
+        plans = [ck.explain(ck.layer_norm, x) for x in [*inputs, np.zeros((64, 10), "float16")]]
+    assert ["kTransposed" in plan.kernel for plan in plans] == [True, True, True, False]
+    assert "kJoined" in plans[-1].kernel
     assert_no_spills(plans, arch)
 
 

@@ -203,6 +203,14 @@ def test_types_compile(regime, x, weight, fast):
 
 
 @pytest.mark.one_major
+@pytest.mark.parametrize(("regime", "k"), [("few_rows", 61), ("mma", 62)])
+def test_unaligned_rows_are_read_in_place(regime, k):
+    each = plan(blank(8, k), blank(4096, k), regime=regime)
+    assert len(each.launches) == 1
+    assert_compiles(each, "sm_90a")
+
+
+@pytest.mark.one_major
 @pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES)
 def test_tiles_compile(regime, x, weight, tile):
     x, weight = blank(300, 64, dtype=x), blank(256, 64, dtype=weight)

@@ -117,6 +117,18 @@ def test_memory_is_freed_after_its_last_use(driver, bare):
     assert driver.ordered(driver.last("launch"), driver.last("free"))
 
 
+def test_a_small_block_is_used_again_only_on_its_stream_and_after_its_readers(driver):
+    own, other = ck.Stream(), ck.Stream()
+    x = ck.zeros((2, 8), stream=own)
+    address, y = x.ptr, ck.rms_norm(x, stream=other)
+    reading = driver.last("launch")
+    del x
+    kept = [y, ck.empty((2, 8), stream=other), ck.empty((3, 8), stream=own)]
+    assert address not in [each.ptr for each in kept]
+    assert ck.zeros((2, 8), stream=own).ptr == address
+    assert driver.ordered(reading, driver.last("clear"))
+
+
 @pytest.mark.parametrize("old", [False, True])
 def test_a_dlpack_input_is_asked_on_our_stream_and_held_until_done(driver, old):
     producer, stream = Producer(old), ck.Stream()
