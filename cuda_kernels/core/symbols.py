@@ -190,7 +190,7 @@ def _below(a: Any, b: Any) -> Any:
 
 def below(a: float, b: float) -> int:
     """1 if `a < b`, and else 0."""
-    return _below(a, b) if Symbol in (type(a), type(b)) else int(a < b)  # type: ignore[no-any-return,comparison-overlap]
+    return _below(a, b) if Symbol in (type(a), type(b)) else int(a < b)  # type: ignore[comparison-overlap]
 
 
 def least(a: N, b: N) -> N:

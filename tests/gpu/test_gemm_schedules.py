@@ -114,7 +114,7 @@ def test_a_gated_activation_on_a_transposed_weight(rows, n):
 @pytest.mark.parametrize("regime", ["hopper", "mma"])
 @pytest.mark.parametrize("dtype", ["bfloat16", E4, "float32"])
 def test_repacked_operands_in_exact_allocations(regime, dtype):
-    x, weight = matrix((131, 177), dtype), matrix((177, 69), dtype, 1)
+    x, weight = matrix((131, 305), dtype), matrix((305, 69), dtype, 1)
     with ck.force(regime):
         arguments = ck.to_device(x), ck.to_device(weight).T
         assert len(ck.explain(ck.linear, *arguments, fast=True).launches) == 3

@@ -125,3 +125,12 @@ def test_long_runs_and_many_of_them(run):
     with ck.force("general", run=run):
         check(ck.rms_norm, x)
         check(ck.rms_norm, np.ascontiguousarray(x))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_more_runs_than_a_block_totals_at_once_and_some_lanes_have_none(transposed):
+    """Most of the sum is in the last runs, which only some lanes of a warp load."""
+    x = normal((4, 1042 * 4096))
+    x[:, -18 * 4096 :] *= 30
+    with ck.force("general", run=1):
+        check(ck.rms_norm, np.asfortranarray(x) if transposed else x)

@@ -198,7 +198,7 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
 def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
     """Repacking, or splitting float32 into terms, takes a pass over an operand and a launch."""
     if call.suits_tensor_cores and (copies := _hopper_copies(call)):
-        in_place = call.m <= 192 and all(_read_in_place(call, name) for name in copies)
+        in_place = call.m <= 96 and all(_read_in_place(call, name) for name in copies)
         return not in_place or (call.steps > 2 and sum(call[n].nbytes for n in copies) < 4 << 20)
     smallest, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
     size = call.count * call.m * call.weight_rows * call.k

@@ -49,7 +49,7 @@ PACKS = {
 # Rows that pass through shared memory, as lanes for each and vectors for each of those.
 BAND_THREADS, JOINED_THREADS = 256, 128
 BANDS = ((4, 1), (4, 2), (4, 3), (4, 4), (8, 3), (8, 4), (8, 5), (8, 6), (8, 8), (16, 6), (16, 8))
-JOINED = (*((1, packs) for packs in range(1, 5)), (2, 3), (2, 4), (4, 3), (4, 4))
+JOINED = (*((1, packs) for packs in range(1, 5)), (2, 3), (2, 4), (2, 5), (4, 3), (4, 4))
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,12 @@ class Sweeps {
     if (totalling_) {
       if (threadIdx.x == 0) await(counters_->parts, (sweep_ + 1) * rows.runs);
       __syncthreads();
+      // All lanes take every turn: ptxas does not reconverge them between this loop and the
+      // shuffles.
       CK_LOOP
-      for (int i = 0, at = own; i == 0 || at < rows.runs; ++i, at += 4 * threads) {
+      for (int i = 0, at = 0; i == 0 || at < rows.runs; ++i, at += 4 * threads) {
         const auto part = [&](int j) {
-          const int which = at + j * threads;
+          const int which = at + j * threads + own;
           return which < rows.runs ? from_pair<State>(__ldcg(parts + which)) : op.identity();
         };
         const State four = op.combine(op.combine(part(0), part(1)), op.combine(part(2), part(3)));
