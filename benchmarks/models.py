@@ -9,8 +9,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 import cuda_kernels as ck
 
 from . import record, report
@@ -91,12 +89,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--results", type=Path, default=record.RESULTS)
     results = parser.parse_args().results
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     ours = f"cuda-fused-kernels[cu{ck.runtime.MAJOR}]"
     sizes = {"ours": installed_megabytes(ours), "torch": installed_megabytes("torch")}
-    figures = race(folder)
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        save = [sys.executable, "-m", "benchmarks.text", folder]
+        subprocess.run(save, cwd=record.ROOT, check=True)
+        figures = race(folder)
         first = {
             "ours, cold": first_token("ours", folder, cache),
             "ours, warm": first_token("ours", folder, cache),

@@ -19,6 +19,7 @@ TESTS = ("tests/gpu", "tests/test_released.py")
 STEPS = ("tests", "alone", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
+DEMO = '"$0" examples/block.py && { "$0" examples/generate.py || [ $? = 3 ]; }'  # as `make demo`
 Command = list[str]
 
 
@@ -43,7 +44,7 @@ def commands(step: str, seconds: int) -> list[Command]:
         workers = ["-n", "auto", "--maxprocesses", "12", "--maxschedchunk=1"]
         return [[*PYTEST, *workers, "-raP", "-m", "gpu", "tests/pipelines"]]
     if step == "demo":
-        return [["sh", "-c", '"$0" examples/block.py && "$0" examples/generate.py', sys.executable]]
+        return [["sh", "-c", DEMO, sys.executable]]
     if step == "tutorial":
         return [[sys.executable, "-m", "benchmarks.tutorial", *map(str, WHEELS.glob("*.whl"))]]
     listing = run([*PYTEST, "--collect-only", "-m", "sanitized", "tests/gpu"], seconds)

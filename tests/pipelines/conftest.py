@@ -45,6 +45,44 @@ def torch(on_gpu):
 
 
 @pytest.fixture
+def smollm2():
+    """The demo's model with its trained weights, which the hub may not give."""
+    pytest.importorskip("tokenizers")
+    from checkpoint import Checkpoint, NotFound
+    from generate import MODEL
+
+    try:
+        return Checkpoint(MODEL)
+    except NotFound as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def chat_model(torch, tmp_path):
+    """The folder of a small random Llama with a chat template; its model; its tokenizer."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    words = ["<s>", "?", "user", "assistant", "The", "capital", "of", "France", "is"]
+    words += [f"word{n}" for n in range(91)]
+    vocabulary = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "?")
+    plain = tokenizers.Tokenizer(vocabulary)
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ bos_token }} {{ m.role }} {{ m.content }} {% endfor %}"
+    template += "{% if add_generation_prompt %}assistant{% endif %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=plain, bos_token="<s>", chat_template=template
+    )
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(words), num_hidden_layers=2, initializer_range=0.2, **sizes
+    )
+    model, folder = transformers.LlamaForCausalLM(config).eval(), tmp_path / "chat"
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder, model, tokenizer
+
+
+@pytest.fixture
 def example(on_gpu):
     """Run an example as a user would, but `without` some packages, and return what it prints."""
 

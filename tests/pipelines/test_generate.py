@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 
 import cuda_kernels as ck
+from benchmarks import text
 
 pytestmark = pytest.mark.one_major
 pytest.importorskip("tokenizers")
 
 from checkpoint import Checkpoint, ModelError  # noqa: E402
-from generate import MODEL, encode, generate  # noqa: E402
+from generate import encode, generate  # noqa: E402
 from llama import Batch, Llama  # noqa: E402
 
 # On any logit; docs/models.md states them. transformers' own bfloat16 is 1.06 from its float32.
 BOUNDS = {"float32": 1e-3, "float16": 0.3, "bfloat16": 1.5}
+# With random weights the logits reach 2, and transformers' own bfloat16 is 0.03 away.
+RANDOM_BOUNDS = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.08}
 SMALL = {
     "vocab_size": 100,
     "hidden_size": 64,
@@ -40,7 +43,7 @@ KINDS = {
 }
 
 
-def compare(torch, judge, model, prompts, count):
+def compare(torch, judge, model, prompts, count, bounds=BOUNDS):
     """Generate greedily, then hold every logit and every clear choice to those of `judge`."""
     tokens = np.stack(list(generate(model, prompts, count, temperature=0)), 1)
     batch = Batch(model, prompts, count)
@@ -53,8 +56,8 @@ def compare(torch, judge, model, prompts, count):
 
     with torch.no_grad():
         texts = [torch.tensor([[*p, *t[:-1]]]) for p, t in zip(prompts, tokens, strict=True)]
-        wanted = np.stack([judge(text.to(judge.device)).logits[0, -count:].cpu() for text in texts])
-    error, bound = np.abs(logits - wanted).max(), BOUNDS[model.dtype]
+        wanted = np.stack([judge(ids.to(judge.device)).logits[0, -count:].cpu() for ids in texts])
+    error, bound = np.abs(logits - wanted).max(), bounds[model.dtype]
     print(f"Measured: {len(model.layers)} layers in {model.dtype}, logits within {error:.2g}")
     assert error <= bound
     second, best = np.sort(wanted)[..., -2:].transpose(2, 0, 1)
@@ -62,19 +65,29 @@ def compare(torch, judge, model, prompts, count):
     assert clear.mean() > 0.2 and np.array_equal(tokens[clear], wanted.argmax(-1)[clear])
 
 
-def test_smollm2(torch, on_gpu):
-    transformers = pytest.importorskip("transformers")
-    source = Checkpoint(MODEL)
+def test_smollm2(torch, on_gpu, smollm2):
+    transformers, source = pytest.importorskip("transformers"), smollm2
     judge = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder)
     texts = ["Hi", "Count from one to ten in French, and then in German.", "Où est 東京?"]
-    prompts = [encode(source, source.tokenizer(), text) for text in texts]
-    for text, ids in zip(texts, prompts, strict=True):
-        turn = [{"role": "user", "content": text}]
+    prompts = [encode(source, source.tokenizer(), each) for each in texts]
+    for each, ids in zip(texts, prompts, strict=True):
+        turn = [{"role": "user", "content": each}]
         assert ids == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
     judge.to("cuda" if on_gpu else "cpu")
     for dtype in BOUNDS if on_gpu else ["float16"]:
         compare(torch, judge, Llama(source, on_gpu, dtype), prompts, 30 if on_gpu else 3)
+
+
+def test_smollm2s_shape(torch, on_gpu, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    if not on_gpu:
+        monkeypatch.setitem(text.SMOLLM2, "num_hidden_layers", 2)
+    judge = text.save_random(tmp_path).to("cuda" if on_gpu else "cpu")
+    prompts = [np.random.default_rng(n).integers(0, 49152, n).tolist() for n in (31, 44, 37)]
+    for dtype in RANDOM_BOUNDS if on_gpu else ["float16"]:
+        model = Llama(Checkpoint(str(tmp_path)), on_gpu, dtype)
+        compare(torch, judge, model, prompts, 30 if on_gpu else 3, RANDOM_BOUNDS)
 
 
 def random_model(torch, folder, kind):
@@ -148,8 +161,18 @@ def test_damaged_files(saved, tmp_path, keep):
         Checkpoint(str(tmp_path))
 
 
-def test_the_demo(example, on_gpu, tmp_path):
-    printed = example("generate.py")
-    assert "Paris" in printed and ("No usable GPU" in printed) != on_gpu
+def test_the_demo_with_its_own_model(example, smollm2):
+    assert "Paris" in example("generate.py")
+
+
+def test_the_demo(example, on_gpu, chat_model, tmp_path):
+    (folder, judge, tokenizer), prompt = chat_model, "The capital of France is"
+    turn = [{"role": "user", "content": prompt}]
+    given = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+    wanted = judge.generate(**given, max_new_tokens=10, do_sample=False)[0, -10:]
+    options = ("--model", folder, "--temperature", 0, "--dtype", "float32", "--tokens", 10)
+    printed = example("generate.py", prompt, *options)
+    assert f"> {prompt}\n{tokenizer.decode(wanted)}\n" in printed
+    assert ("No usable GPU" in printed) != on_gpu
     complaint = example("generate.py", "--model", tmp_path, fails=True)
     assert "config.json" in complaint and "Traceback" not in complaint

@@ -196,9 +196,12 @@ def test_what_an_injection_would_get_wrong_is_refused(torch, ckt, on_gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("on_gpu", [True])
-def test_the_example(example, on_gpu):
-    printed = example("with_torch.py", "--backend", "aot_eager", without="")
-    assert "on cuda" in printed and "is Paris." in printed and "Undone: True" in printed
+def test_the_example(example, on_gpu, chat_model):
+    folder, model, tokenizer = chat_model
+    logits = model(tokenizer("The capital of France is", return_tensors="pt").input_ids).logits
+    printed = example("with_torch.py", folder, "--backend", "aot_eager", without="")
+    assert f"is{tokenizer.decode(logits[0, -1].argmax())}." in printed
+    assert "on cuda" in printed and "Undone: True" in printed
 
 
 def test_a_projects_op_with_two_passes(torch, ckt, compiled, device, tmp_path):
