@@ -73,6 +73,13 @@ def test_the_longest_rows_of_each_shape(case):
     assert_no_spills(plans, "sm_90a")
 
 
+def test_a_loop_over_gathered_rows():
+    table, ids = np.zeros((5, 2002), "float32")[:, ::2], np.zeros(2, "int32")
+    with ck.force("general", like="sm_90a"):
+        assert_no_spills([ck.explain(ck.embedding, table, ids)], "sm_90a")
+        assert_no_spills([ck.explain(ck.silu, table[:2])], "sm_90a")
+
+
 def test_a_layout_that_the_device_disagrees_with_does_not_compile():
     struct = registry.named("rms_norm").contract.struct
     moved = replace(struct, fields=(replace(struct.field("eps"), offset=4),))

@@ -96,6 +96,12 @@ class Packing:
         return sum(each.is_dense and not (each.shared or each.weight) for each in read)
 
     @property
+    def gathered(self) -> bool:
+        """Whether rows are read element by element, each from an address of its own."""
+        read = (each for each in self.arrays if each.role in ("row", "table") and not each.written)
+        return any(self.accesses[each.name] in ("kStrided", "kBytewise") for each in read)
+
+    @property
     def staged(self) -> list[RowArray]:
         return [a for a in self.arrays if self.accesses[a.name] in ("kTransposed", "kJoined")]
 

@@ -56,6 +56,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         (max((each.layout.itemsize for each in staged), default=0), vector),
         # A wheel that release 0.1 built has that release's engine.
         "rows.runs" in call.contract.struct.offsets,
+        packing.gathered,
     )
 
 

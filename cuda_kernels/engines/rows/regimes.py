@@ -44,6 +44,7 @@ PACKS = {
     "tiled": (2,),
     "general": (4,),
     "general, ragged": (8,),
+    "general, gathered": (4,),  # the loop keeps every element's offset in registers
     "general, unshared": (2,),
 }
 # Rows that pass through shared memory, as lanes for each and vectors for each of those.
@@ -70,6 +71,7 @@ class Demand:
     staged: str | None = None  # "transposed" or "joined"; see staging.cuh
     staged_bytes: tuple[int, int] = (0, 0)  # of such an element, and elements in a vector
     shares_rows: bool = True  # among blocks, in the general regime
+    gathered: bool = False
 
     @property
     def regimes(self) -> tuple[str, ...]:
@@ -185,8 +187,9 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
 def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None:
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
-    names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, ragged" * row.ragged]
-    names += [f"{regime}, several streams" * (row.streams > 1), regime]
+    names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, gathered" * row.gathered]
+    names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
+    names += [regime]
     listed = next(PACKS[name] for name in names if name in PACKS)
     if regime == "tiled" and row.words < 4:
         listed = (4,)  # 8-bit input needs more loads in flight
