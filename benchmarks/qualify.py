@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import cuda_kernels as ck
+from cuda_kernels.runtime import devices
 
 from . import record
 
@@ -81,7 +82,8 @@ def main() -> int:
         summary = [each for each in lines if step in ("demo", "tutorial") or KEPT.search(each)]
         failures = [each.stdout for each in runs if each.returncode or skipped_all(each)]
         print(step, "FAILED" if failures else "passed", *(failures or summary), sep="\n  ")
-        record.write(file, earlier(file) | {step: {"passed": not failures, "output": summary}})
+        result = {"passed": not failures, "card": devices.describe(0).name, "output": summary}
+        record.write(file, earlier(file) | {step: result})
         passed &= not failures
     return 0 if passed else 1
 
