@@ -4,6 +4,8 @@ PYTHON ?= python3
 override MODEL := $(value MODEL)
 export MODEL
 PYTEST_FLAGS ?= -n auto --dist worksteal
+# The tests start hundreds of processes, and each would compile what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += -j3  # the environments are set up while the wheel is built
 
 # CUDA 12 only where the driver is too old for 13.

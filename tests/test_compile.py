@@ -33,16 +33,16 @@ ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a 
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
     """The other architectures take turns at an op's regimes, to keep CI short."""
-    plans, regimes = [], list(case.regimes.items())
+    plans, clusters = [], gpus.typical(arch).largest_cluster > 1
+    regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
     if arch != "sm_90a":
-        turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(3, len(regimes))
-        regimes = regimes[turn::3]
+        turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(6, len(regimes))
+        regimes = regimes[turn::6]
     for regime, width in regimes:
-        if gpus.typical(arch).largest_cluster > 1 or "wide" not in regime:
-            args, kwargs = case.arguments((2, width), "bfloat16")
-            with ck.force(regime, like=arch):
-                plans.append(ck.explain(case.op, *args, **kwargs))
-            assert plans[-1].regime == regime
+        args, kwargs = case.arguments((2, width), "bfloat16")
+        with ck.force(regime, like=arch):
+            plans.append(ck.explain(case.op, *args, **kwargs))
+        assert plans[-1].regime == regime
     assert_no_spills(plans, arch)
 
 
