@@ -116,6 +116,7 @@ def write(source: Path) -> None:
     data = json.loads(source.read_text())
     plot_kernels(data["kernels"], PAGE.with_name("speed.png"))
     plot_widths(data["widths"], PAGE.with_name("widths.png"))
+    serving = [(name, f"{value:.1f}") for name, value in data.get("serving", {}).items()]
     parts = [
         "### Row ops\n",
         "![Time over a copy, for each op](speed.png)\n",
@@ -142,10 +143,7 @@ def write(source: Path) -> None:
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),
-        table(
-            ("As a server meets it", "Microseconds"),
-            ((k, f"{v:.1f}") for k, v in data["serving"].items()),
-        ),
+        *[table(("As a server meets it", "Microseconds"), serving)] * bool(serving),
         table(("Start-up", "Milliseconds"), ((k, f"{v:.0f}") for k, v in data["start"].items())),
     ]
     publish(PAGE, data, parts)
