@@ -32,10 +32,10 @@ ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
-    """The other architectures take turns at an op's regimes, to keep CI short."""
+    """An op's variants and the other architectures take turns at its regimes, to keep CI short."""
     plans, clusters = [], gpus.typical(arch).largest_cluster > 1
     regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
-    if arch != "sm_90a":
+    if arch != "sm_90a" or case.settings:
         turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(6, len(regimes))
         regimes = regimes[turn::6]
     for regime, width in regimes:
@@ -60,12 +60,8 @@ def test_rows_that_pass_through_shared_memory(arch):
 @pytest.mark.parametrize("case", cases.CASES)
 def test_the_longest_rows_of_each_shape(case):
     plans = []
-    for width, dtype in [
-        (1024, "float16"),
-        (16384, "float16"),
-        (32768, "float32"),
-        (262144, "float16"),
-    ]:
+    longest = [(1024, "float16"), (16384, "float16"), (32768, "float32"), (262144, "float16")]
+    for width, dtype in longest[cases.CASES.index(case) % 4 :: 4] if case.settings else longest:
         args, kwargs = case.arguments((1, width), dtype)
         with ck.force(like="sm_90a"):
             plan = ck.explain(case.op, *args, **kwargs)

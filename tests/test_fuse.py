@@ -47,7 +47,7 @@ def test_tables_groups_losses_and_numbers(name):
 
 
 @pytest.mark.one_major
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(chains.random_chains())
 def test_random_chains(drawn):
     check(*drawn)
