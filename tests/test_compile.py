@@ -32,13 +32,12 @@ ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("case", cases.CASES)
 def test_every_regime(case, arch):
-    """An op's variants and the other architectures take turns at its regimes, to keep CI short."""
+    """Ops and architectures take turns at the regimes, to keep CI short. The GPU tests run all."""
     plans, clusters = [], gpus.typical(arch).largest_cluster > 1
     regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
-    if arch != "sm_90a" or case.settings:
-        turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(6, len(regimes))
-        regimes = regimes[turn::6]
-    for regime, width in regimes:
+    step = 2 if arch == "sm_90a" and not case.settings else 6
+    turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(step, len(regimes))
+    for regime, width in regimes[turn::step]:
         args, kwargs = case.arguments((2, width), "bfloat16")
         with ck.force(regime, like=arch):
             plans.append(ck.explain(case.op, *args, **kwargs))
@@ -61,7 +60,8 @@ def test_rows_that_pass_through_shared_memory(arch):
 def test_the_longest_rows_of_each_shape(case):
     plans = []
     longest = [(1024, "float16"), (16384, "float16"), (32768, "float32"), (262144, "float16")]
-    for width, dtype in longest[cases.CASES.index(case) % 4 :: 4] if case.settings else longest:
+    step = 4 if case.settings else 2
+    for width, dtype in longest[cases.CASES.index(case) % step :: step]:
         args, kwargs = case.arguments((1, width), dtype)
         with ck.force(like="sm_90a"):
             plan = ck.explain(case.op, *args, **kwargs)
