@@ -1,4 +1,4 @@
-"""Every regime compiles, and keeps its row in registers."""
+"""The row regimes compile, and keep their rows in registers."""
 
 import os
 import shutil
