@@ -4,9 +4,9 @@
 // seal input cuda.h fda3285d055a9f05e40cd76352f9f073d0ab45d42fb5bb0db4bb33b0df506d28
 // seal input cudaTypedefs.h 52969c2b6053aa1645dd0cc1e786de4bc20eee962dab32503a9e8f1013fb31e1
 // seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-// seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
+// seal input cuda_kernels/include/ck/rows.h 170c6496181caffbb34587b66fc3afd34f44bee4f6cc91176c4fa584fd8e6033
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h 4e94fb8df3cd03ff2e59b6d9b37046afb4a2d02b600bc4239eb5cb0656d060ff
+// seal input cuda_kernels/ops/attention/contract.h cf77fda3d4846ae2e2abe6d1965047800e3d880377a2684b59e83b63b402e27b
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -18,10 +18,10 @@
 // seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 // seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-// seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
-// seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
+// seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+// seal input cuda_kernels/engines/gemm/sizes.h 4f613219a34dc2f4baf4e7e81ce738595b031e9fff945d7df9185a75e1dc9e0f
 // seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-// seal content 087eb11b4262489a369a9b44228cd3b9ee421465955577270a8ff31e8949c640
+// seal content 838b177ae2636a8e00fae36a8d681ade5bed521770bb878d39642b4e9837293d
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -106,7 +106,7 @@ static_assert(offsetof(ck::Gelu, y) == 424);
 static_assert(sizeof(ck::TensorMap) == 128);
 static_assert(offsetof(ck::TensorMap, opaque) == 0);
 
-static_assert(sizeof(ck::Heads) == 120);
+static_assert(sizeof(ck::Heads) == 152);
 static_assert(offsetof(ck::Heads, batch) == 0);
 static_assert(offsetof(ck::Heads, queries) == 4);
 static_assert(offsetof(ck::Heads, keys) == 8);
@@ -119,91 +119,96 @@ static_assert(offsetof(ck::Heads, window) == 32);
 static_assert(offsetof(ck::Heads, tiles) == 36);
 static_assert(offsetof(ck::Heads, paired) == 40);
 static_assert(offsetof(ck::Heads, ranges) == 44);
-static_assert(offsetof(ck::Heads, unit) == 48);
+static_assert(offsetof(ck::Heads, unit_bits) == 48);
+static_assert(offsetof(ck::Heads, tile_bits) == 52);
 static_assert(offsetof(ck::Heads, pages) == 56);
 static_assert(offsetof(ck::Heads, page_size) == 64);
-static_assert(offsetof(ck::Heads, ahead) == 88);
-static_assert(offsetof(ck::Heads, span) == 92);
-static_assert(offsetof(ck::Heads, box) == 96);
-static_assert(offsetof(ck::Heads, splits) == 100);
-static_assert(offsetof(ck::Heads, rows) == 104);
-static_assert(offsetof(ck::Heads, sequence_tokens) == 108);
-static_assert(offsetof(ck::Heads, snakes) == 112);
-static_assert(offsetof(ck::Heads, few) == 116);
+static_assert(offsetof(ck::Heads, by_group) == 88);
+static_assert(offsetof(ck::Heads, ahead) == 112);
+static_assert(offsetof(ck::Heads, span) == 116);
+static_assert(offsetof(ck::Heads, box) == 120);
+static_assert(offsetof(ck::Heads, cached_keys) == 124);
+static_assert(offsetof(ck::Heads, splits) == 128);
+static_assert(offsetof(ck::Heads, rows) == 132);
+static_assert(offsetof(ck::Heads, sequence_tokens) == 136);
+static_assert(offsetof(ck::Heads, snakes) == 140);
+static_assert(offsetof(ck::Heads, few) == 144);
 
 static_assert(sizeof(ck::Attention) == 1536);
 static_assert(offsetof(ck::Attention, q_map) == 0);
 static_assert(offsetof(ck::Attention, k_map) == 128);
 static_assert(offsetof(ck::Attention, v_map) == 256);
 static_assert(offsetof(ck::Attention, sizes) == 384);
-static_assert(offsetof(ck::Attention, parts) == 504);
-static_assert(offsetof(ck::Attention, q) == 512);
-static_assert(offsetof(ck::Attention, k) == 616);
-static_assert(offsetof(ck::Attention, v) == 720);
-static_assert(offsetof(ck::Attention, causal) == 824);
-static_assert(offsetof(ck::Attention, scale) == 828);
-static_assert(offsetof(ck::Attention, mask) == 832);
-static_assert(offsetof(ck::Attention, window) == 936);
-static_assert(offsetof(ck::Attention, softcap) == 944);
-static_assert(offsetof(ck::Attention, return_lse) == 948);
-static_assert(offsetof(ck::Attention, q_scale) == 952);
-static_assert(offsetof(ck::Attention, k_scale) == 1056);
-static_assert(offsetof(ck::Attention, v_scale) == 1160);
-static_assert(offsetof(ck::Attention, out_dtype) == 1264);
-static_assert(offsetof(ck::Attention, radius) == 1272);
-static_assert(offsetof(ck::Attention, fast) == 1280);
-static_assert(offsetof(ck::Attention, y) == 1288);
-static_assert(offsetof(ck::Attention, lse) == 1392);
+static_assert(offsetof(ck::Attention, parts) == 536);
+static_assert(offsetof(ck::Attention, q) == 544);
+static_assert(offsetof(ck::Attention, k) == 648);
+static_assert(offsetof(ck::Attention, v) == 752);
+static_assert(offsetof(ck::Attention, causal) == 856);
+static_assert(offsetof(ck::Attention, scale) == 860);
+static_assert(offsetof(ck::Attention, mask) == 864);
+static_assert(offsetof(ck::Attention, window) == 968);
+static_assert(offsetof(ck::Attention, softcap) == 976);
+static_assert(offsetof(ck::Attention, return_lse) == 980);
+static_assert(offsetof(ck::Attention, q_scale) == 984);
+static_assert(offsetof(ck::Attention, k_scale) == 1088);
+static_assert(offsetof(ck::Attention, v_scale) == 1192);
+static_assert(offsetof(ck::Attention, out_dtype) == 1296);
+static_assert(offsetof(ck::Attention, radius) == 1304);
+static_assert(offsetof(ck::Attention, fast) == 1312);
+static_assert(offsetof(ck::Attention, y) == 1320);
+static_assert(offsetof(ck::Attention, lse) == 1424);
 
-static_assert(sizeof(ck::VarlenAttention) == 1600);
+static_assert(sizeof(ck::VarlenAttention) == 1664);
 static_assert(offsetof(ck::VarlenAttention, q_map) == 0);
 static_assert(offsetof(ck::VarlenAttention, k_map) == 128);
 static_assert(offsetof(ck::VarlenAttention, v_map) == 256);
 static_assert(offsetof(ck::VarlenAttention, sizes) == 384);
-static_assert(offsetof(ck::VarlenAttention, parts) == 504);
-static_assert(offsetof(ck::VarlenAttention, q) == 512);
-static_assert(offsetof(ck::VarlenAttention, k) == 616);
-static_assert(offsetof(ck::VarlenAttention, v) == 720);
-static_assert(offsetof(ck::VarlenAttention, query_start) == 824);
-static_assert(offsetof(ck::VarlenAttention, key_start) == 928);
-static_assert(offsetof(ck::VarlenAttention, causal) == 1032);
-static_assert(offsetof(ck::VarlenAttention, scale) == 1036);
-static_assert(offsetof(ck::VarlenAttention, window) == 1040);
-static_assert(offsetof(ck::VarlenAttention, softcap) == 1048);
-static_assert(offsetof(ck::VarlenAttention, return_lse) == 1052);
-static_assert(offsetof(ck::VarlenAttention, q_scale) == 1056);
-static_assert(offsetof(ck::VarlenAttention, k_scale) == 1160);
-static_assert(offsetof(ck::VarlenAttention, v_scale) == 1264);
-static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1368);
-static_assert(offsetof(ck::VarlenAttention, radius) == 1376);
-static_assert(offsetof(ck::VarlenAttention, fast) == 1384);
-static_assert(offsetof(ck::VarlenAttention, y) == 1392);
-static_assert(offsetof(ck::VarlenAttention, lse) == 1496);
+static_assert(offsetof(ck::VarlenAttention, tickets) == 536);
+static_assert(offsetof(ck::VarlenAttention, parts) == 544);
+static_assert(offsetof(ck::VarlenAttention, q) == 552);
+static_assert(offsetof(ck::VarlenAttention, k) == 656);
+static_assert(offsetof(ck::VarlenAttention, v) == 760);
+static_assert(offsetof(ck::VarlenAttention, query_start) == 864);
+static_assert(offsetof(ck::VarlenAttention, key_start) == 968);
+static_assert(offsetof(ck::VarlenAttention, causal) == 1072);
+static_assert(offsetof(ck::VarlenAttention, scale) == 1076);
+static_assert(offsetof(ck::VarlenAttention, window) == 1080);
+static_assert(offsetof(ck::VarlenAttention, softcap) == 1088);
+static_assert(offsetof(ck::VarlenAttention, return_lse) == 1092);
+static_assert(offsetof(ck::VarlenAttention, q_scale) == 1096);
+static_assert(offsetof(ck::VarlenAttention, k_scale) == 1200);
+static_assert(offsetof(ck::VarlenAttention, v_scale) == 1304);
+static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1408);
+static_assert(offsetof(ck::VarlenAttention, radius) == 1416);
+static_assert(offsetof(ck::VarlenAttention, fast) == 1424);
+static_assert(offsetof(ck::VarlenAttention, y) == 1432);
+static_assert(offsetof(ck::VarlenAttention, lse) == 1536);
 
-static_assert(sizeof(ck::PagedAttention) == 1600);
+static_assert(sizeof(ck::PagedAttention) == 1664);
 static_assert(offsetof(ck::PagedAttention, q_map) == 0);
 static_assert(offsetof(ck::PagedAttention, k_map) == 128);
 static_assert(offsetof(ck::PagedAttention, v_map) == 256);
 static_assert(offsetof(ck::PagedAttention, sizes) == 384);
-static_assert(offsetof(ck::PagedAttention, counters) == 504);
-static_assert(offsetof(ck::PagedAttention, parts) == 512);
-static_assert(offsetof(ck::PagedAttention, q) == 520);
-static_assert(offsetof(ck::PagedAttention, k_cache) == 624);
-static_assert(offsetof(ck::PagedAttention, v_cache) == 728);
-static_assert(offsetof(ck::PagedAttention, block_table) == 832);
-static_assert(offsetof(ck::PagedAttention, seq_lens) == 936);
-static_assert(offsetof(ck::PagedAttention, query_start) == 1040);
-static_assert(offsetof(ck::PagedAttention, causal) == 1144);
-static_assert(offsetof(ck::PagedAttention, scale) == 1148);
-static_assert(offsetof(ck::PagedAttention, window) == 1152);
-static_assert(offsetof(ck::PagedAttention, softcap) == 1160);
-static_assert(offsetof(ck::PagedAttention, return_lse) == 1164);
-static_assert(offsetof(ck::PagedAttention, k_scale) == 1168);
-static_assert(offsetof(ck::PagedAttention, v_scale) == 1272);
-static_assert(offsetof(ck::PagedAttention, out_dtype) == 1376);
-static_assert(offsetof(ck::PagedAttention, fast) == 1384);
-static_assert(offsetof(ck::PagedAttention, y) == 1392);
-static_assert(offsetof(ck::PagedAttention, lse) == 1496);
+static_assert(offsetof(ck::PagedAttention, tickets) == 536);
+static_assert(offsetof(ck::PagedAttention, counters) == 544);
+static_assert(offsetof(ck::PagedAttention, parts) == 552);
+static_assert(offsetof(ck::PagedAttention, q) == 560);
+static_assert(offsetof(ck::PagedAttention, k_cache) == 664);
+static_assert(offsetof(ck::PagedAttention, v_cache) == 768);
+static_assert(offsetof(ck::PagedAttention, block_table) == 872);
+static_assert(offsetof(ck::PagedAttention, seq_lens) == 976);
+static_assert(offsetof(ck::PagedAttention, query_start) == 1080);
+static_assert(offsetof(ck::PagedAttention, causal) == 1184);
+static_assert(offsetof(ck::PagedAttention, scale) == 1188);
+static_assert(offsetof(ck::PagedAttention, window) == 1192);
+static_assert(offsetof(ck::PagedAttention, softcap) == 1200);
+static_assert(offsetof(ck::PagedAttention, return_lse) == 1204);
+static_assert(offsetof(ck::PagedAttention, k_scale) == 1208);
+static_assert(offsetof(ck::PagedAttention, v_scale) == 1312);
+static_assert(offsetof(ck::PagedAttention, out_dtype) == 1416);
+static_assert(offsetof(ck::PagedAttention, fast) == 1424);
+static_assert(offsetof(ck::PagedAttention, y) == 1432);
+static_assert(offsetof(ck::PagedAttention, lse) == 1536);
 
 static_assert(sizeof(ck::CacheSizes) == 40);
 static_assert(offsetof(ck::CacheSizes, tokens) == 0);

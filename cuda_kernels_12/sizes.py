@@ -4,9 +4,9 @@
 # seal input cuda.h fda3285d055a9f05e40cd76352f9f073d0ab45d42fb5bb0db4bb33b0df506d28
 # seal input cudaTypedefs.h 52969c2b6053aa1645dd0cc1e786de4bc20eee962dab32503a9e8f1013fb31e1
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
+# seal input cuda_kernels/include/ck/rows.h 170c6496181caffbb34587b66fc3afd34f44bee4f6cc91176c4fa584fd8e6033
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 4e94fb8df3cd03ff2e59b6d9b37046afb4a2d02b600bc4239eb5cb0656d060ff
+# seal input cuda_kernels/ops/attention/contract.h cf77fda3d4846ae2e2abe6d1965047800e3d880377a2684b59e83b63b402e27b
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -18,10 +18,10 @@
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
-# seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
+# seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+# seal input cuda_kernels/engines/gemm/sizes.h 4f613219a34dc2f4baf4e7e81ce738595b031e9fff945d7df9185a75e1dc9e0f
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content 30ebc3843b497f6ad22a56c6ee9051c25c9ab156a6777e4c323acdd6e8a93b75
+# seal content 3f2a07a6d8258e490d524ce55cb340db57ab298a33bf10a386e3794917d6cf32
 
 """Sizes in shared memory, from the engines' `sizes.h`, which explain them."""
 
@@ -42,8 +42,12 @@ def decode_stage_bytes(keys, dim, k_upcasts, v_upcasts):
     return keys * (landing_pitch(dim, 2, k_upcasts) + landing_pitch(dim, 2, v_upcasts))
 
 
-def decode_ring_bytes(keys, stages, dim, k_upcasts, v_upcasts):
-    return stages * decode_stage_bytes(keys, dim, k_upcasts, v_upcasts) + (k_upcasts + v_upcasts + 1) // 2 * keys * row_pitch(dim, 2)
+def decode_ring_bytes(keys, dim, k_upcasts, v_upcasts):
+    return 2 * decode_stage_bytes(keys, dim, k_upcasts, v_upcasts) + (k_upcasts + v_upcasts + 1) // 2 * (keys * row_pitch(dim, 2) + 256)
+
+
+def decode_part_bytes(dim):
+    return (dim // 8 + 1) * 512
 
 
 def part_floats(dim):
@@ -59,7 +63,7 @@ def value_tiles(stages, size):
 
 
 def hopper_attention_bytes(rows, keys, stages, dim, size):
-    return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 16 + 48 * stages
+    return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 152 + 48 * stages
 
 
 def stage_bytes(rows, columns):
@@ -74,8 +78,12 @@ def buffer_bytes():
     return 16 * 128
 
 
-def hopper_rest_bytes(columns, stages, buffers, upcasts):
-    return upcasts * stages * narrow_bytes(columns) + 8 * buffers * buffer_bytes() + 1024 * (buffers == 0)
+def hopper_warps(rows):
+    return 8 + 4 * (rows == 192)
+
+
+def hopper_rest_bytes(rows, columns, stages, buffers, upcasts):
+    return upcasts * stages * narrow_bytes(columns) + hopper_warps(rows) * buffers * buffer_bytes() + 1024 * (buffers == 0)
 
 
 def hopper_turns(rows):
@@ -83,7 +91,7 @@ def hopper_turns(rows):
 
 
 def hopper_gemm_bytes(rows, columns, stages, buffers, upcasts):
-    return stages * (stage_bytes(rows, columns) + 32) + hopper_rest_bytes(columns, stages, buffers, upcasts) + hopper_turns(rows) * (8 * columns + 4 * rows + 32)
+    return stages * (stage_bytes(rows, columns) + 32) + hopper_rest_bytes(rows, columns, stages, buffers, upcasts) + hopper_turns(rows) * (8 * columns + 4 * rows + 32)
 
 
 def partial_row_bytes(columns):

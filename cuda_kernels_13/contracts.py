@@ -4,9 +4,9 @@
 # seal input cuda.h 64025f81a9d6d2b10e9e11654f3523e5b046d01b883f0b9ca474e463274b80d4
 # seal input cudaTypedefs.h da2352ecb06115c252394c9ba72472d1dc525569d30f9c83e2da300fce788f2f
 # seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-# seal input cuda_kernels/include/ck/rows.h 6143184255cb9c7a06342885a7790447b3c017756d336a8a582e5736f47e90fb
+# seal input cuda_kernels/include/ck/rows.h 170c6496181caffbb34587b66fc3afd34f44bee4f6cc91176c4fa584fd8e6033
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 4e94fb8df3cd03ff2e59b6d9b37046afb4a2d02b600bc4239eb5cb0656d060ff
+# seal input cuda_kernels/ops/attention/contract.h cf77fda3d4846ae2e2abe6d1965047800e3d880377a2684b59e83b63b402e27b
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 # seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -18,10 +18,10 @@
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 5e3e67f4f321a11b9a824f1fad4bfbaa71bf1d1501fd1833014f578b88c55fb6
-# seal input cuda_kernels/engines/gemm/sizes.h 4773b5d96bdfb8ca29ed9c74592dc70d02bc8690e231c76acb4ee13c61050dff
+# seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+# seal input cuda_kernels/engines/gemm/sizes.h 4f613219a34dc2f4baf4e7e81ce738595b031e9fff945d7df9185a75e1dc9e0f
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content 9adbab1988f4ddde3639d632eb642f3e5084aa15eb7efa827e992210ae6373b1
+# seal content 590366930b63fddcb68f3f27138509101f44527cefcc9d9d58f86806a8f25696
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -96,7 +96,7 @@ STRUCTS["ck::Gelu"] = params.Struct("ck::Gelu", 528, (
 STRUCTS["ck::TensorMap"] = params.Struct("ck::TensorMap", 128, (
     params.Field("opaque", 0, 'Q', 16),
 ))
-STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 120, (
+STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 152, (
     params.Field("batch", 0, 'i', None),
     params.Field("queries", 4, 'i', None),
     params.Field("keys", 8, 'i', None),
@@ -109,91 +109,96 @@ STRUCTS["ck::Heads"] = params.Struct("ck::Heads", 120, (
     params.Field("tiles", 36, 'i', None),
     params.Field("paired", 40, 'i', None),
     params.Field("ranges", 44, 'i', None),
-    params.Field("unit", 48, 'i', None),
+    params.Field("unit_bits", 48, 'i', None),
+    params.Field("tile_bits", 52, 'i', None),
     params.Field("pages", 56, 'q', None),
     params.Field("page_size", 64, STRUCTS["ck::Divisor"], None),
-    params.Field("ahead", 88, 'i', None),
-    params.Field("span", 92, 'i', None),
-    params.Field("box", 96, 'i', None),
-    params.Field("splits", 100, 'i', None),
-    params.Field("rows", 104, 'i', None),
-    params.Field("sequence_tokens", 108, 'i', None),
-    params.Field("snakes", 112, 'i', None),
-    params.Field("few", 116, 'i', None),
+    params.Field("by_group", 88, STRUCTS["ck::Divisor"], None),
+    params.Field("ahead", 112, 'i', None),
+    params.Field("span", 116, 'i', None),
+    params.Field("box", 120, 'i', None),
+    params.Field("cached_keys", 124, 'i', None),
+    params.Field("splits", 128, 'i', None),
+    params.Field("rows", 132, 'i', None),
+    params.Field("sequence_tokens", 136, 'i', None),
+    params.Field("snakes", 140, 'i', None),
+    params.Field("few", 144, 'i', None),
 ))
 STRUCTS["ck::Attention"] = params.Struct("ck::Attention", 1536, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("parts", 504, 'Q', None),
-    params.Field("q", 512, STRUCTS["ck::Array"], None),
-    params.Field("k", 616, STRUCTS["ck::Array"], None),
-    params.Field("v", 720, STRUCTS["ck::Array"], None),
-    params.Field("causal", 824, '?', None),
-    params.Field("scale", 828, 'f', None),
-    params.Field("mask", 832, STRUCTS["ck::Array"], None),
-    params.Field("window", 936, 'q', None),
-    params.Field("softcap", 944, 'f', None),
-    params.Field("return_lse", 948, '?', None),
-    params.Field("q_scale", 952, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1056, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1160, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1264, 'q', None),
-    params.Field("radius", 1272, 'q', None),
-    params.Field("fast", 1280, '?', None),
-    params.Field("y", 1288, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1392, STRUCTS["ck::Array"], None),
+    params.Field("parts", 536, 'Q', None),
+    params.Field("q", 544, STRUCTS["ck::Array"], None),
+    params.Field("k", 648, STRUCTS["ck::Array"], None),
+    params.Field("v", 752, STRUCTS["ck::Array"], None),
+    params.Field("causal", 856, '?', None),
+    params.Field("scale", 860, 'f', None),
+    params.Field("mask", 864, STRUCTS["ck::Array"], None),
+    params.Field("window", 968, 'q', None),
+    params.Field("softcap", 976, 'f', None),
+    params.Field("return_lse", 980, '?', None),
+    params.Field("q_scale", 984, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1088, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1192, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1296, 'q', None),
+    params.Field("radius", 1304, 'q', None),
+    params.Field("fast", 1312, '?', None),
+    params.Field("y", 1320, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1424, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::VarlenAttention"] = params.Struct("ck::VarlenAttention", 1600, (
+STRUCTS["ck::VarlenAttention"] = params.Struct("ck::VarlenAttention", 1664, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("parts", 504, 'Q', None),
-    params.Field("q", 512, STRUCTS["ck::Array"], None),
-    params.Field("k", 616, STRUCTS["ck::Array"], None),
-    params.Field("v", 720, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 824, STRUCTS["ck::Array"], None),
-    params.Field("key_start", 928, STRUCTS["ck::Array"], None),
-    params.Field("causal", 1032, '?', None),
-    params.Field("scale", 1036, 'f', None),
-    params.Field("window", 1040, 'q', None),
-    params.Field("softcap", 1048, 'f', None),
-    params.Field("return_lse", 1052, '?', None),
-    params.Field("q_scale", 1056, STRUCTS["ck::Array"], None),
-    params.Field("k_scale", 1160, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1264, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1368, 'q', None),
-    params.Field("radius", 1376, 'q', None),
-    params.Field("fast", 1384, '?', None),
-    params.Field("y", 1392, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1496, STRUCTS["ck::Array"], None),
+    params.Field("tickets", 536, 'Q', None),
+    params.Field("parts", 544, 'Q', None),
+    params.Field("q", 552, STRUCTS["ck::Array"], None),
+    params.Field("k", 656, STRUCTS["ck::Array"], None),
+    params.Field("v", 760, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 864, STRUCTS["ck::Array"], None),
+    params.Field("key_start", 968, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1072, '?', None),
+    params.Field("scale", 1076, 'f', None),
+    params.Field("window", 1080, 'q', None),
+    params.Field("softcap", 1088, 'f', None),
+    params.Field("return_lse", 1092, '?', None),
+    params.Field("q_scale", 1096, STRUCTS["ck::Array"], None),
+    params.Field("k_scale", 1200, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1304, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1408, 'q', None),
+    params.Field("radius", 1416, 'q', None),
+    params.Field("fast", 1424, '?', None),
+    params.Field("y", 1432, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1536, STRUCTS["ck::Array"], None),
 ))
-STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1600, (
+STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1664, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
     params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
     params.Field("sizes", 384, STRUCTS["ck::Heads"], None),
-    params.Field("counters", 504, 'Q', None),
-    params.Field("parts", 512, 'Q', None),
-    params.Field("q", 520, STRUCTS["ck::Array"], None),
-    params.Field("k_cache", 624, STRUCTS["ck::Array"], None),
-    params.Field("v_cache", 728, STRUCTS["ck::Array"], None),
-    params.Field("block_table", 832, STRUCTS["ck::Array"], None),
-    params.Field("seq_lens", 936, STRUCTS["ck::Array"], None),
-    params.Field("query_start", 1040, STRUCTS["ck::Array"], None),
-    params.Field("causal", 1144, '?', None),
-    params.Field("scale", 1148, 'f', None),
-    params.Field("window", 1152, 'q', None),
-    params.Field("softcap", 1160, 'f', None),
-    params.Field("return_lse", 1164, '?', None),
-    params.Field("k_scale", 1168, STRUCTS["ck::Array"], None),
-    params.Field("v_scale", 1272, STRUCTS["ck::Array"], None),
-    params.Field("out_dtype", 1376, 'q', None),
-    params.Field("fast", 1384, '?', None),
-    params.Field("y", 1392, STRUCTS["ck::Array"], None),
-    params.Field("lse", 1496, STRUCTS["ck::Array"], None),
+    params.Field("tickets", 536, 'Q', None),
+    params.Field("counters", 544, 'Q', None),
+    params.Field("parts", 552, 'Q', None),
+    params.Field("q", 560, STRUCTS["ck::Array"], None),
+    params.Field("k_cache", 664, STRUCTS["ck::Array"], None),
+    params.Field("v_cache", 768, STRUCTS["ck::Array"], None),
+    params.Field("block_table", 872, STRUCTS["ck::Array"], None),
+    params.Field("seq_lens", 976, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 1080, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1184, '?', None),
+    params.Field("scale", 1188, 'f', None),
+    params.Field("window", 1192, 'q', None),
+    params.Field("softcap", 1200, 'f', None),
+    params.Field("return_lse", 1204, '?', None),
+    params.Field("k_scale", 1208, STRUCTS["ck::Array"], None),
+    params.Field("v_scale", 1312, STRUCTS["ck::Array"], None),
+    params.Field("out_dtype", 1416, 'q', None),
+    params.Field("fast", 1424, '?', None),
+    params.Field("y", 1432, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1536, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::CacheSizes"] = params.Struct("ck::CacheSizes", 40, (
     params.Field("tokens", 0, 'q', None),

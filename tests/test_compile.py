@@ -110,7 +110,7 @@ print(nvrtc.find().version.split()[0])
 for case in sys.argv[2:]:
     arch, q, stored = case.split()
     pages, table = np.zeros((8, 16, 2, 64), numpy_dtype(stored)), np.zeros((2, 400), "i4")
-    with ck.force(like=arch):
+    with ck.force(like=arch, warps=2):
         q = np.zeros((2, 8, 64), numpy_dtype(q))
         plan = ck.explain(ck.paged_attention, q, pages, pages, table, table[:, 0])
     open("a.cubin", "wb").write(nvrtc.compile_unit(plan.unit, arch).cubin)

@@ -4,15 +4,16 @@ Arithmetic goes on a tape. Anything else that looks at a symbol, such as a compa
 format, adds a guard on what it saw. So any sizes that pass the guards take the same way through the
 planner, and the tape gives their numbers. `runtime/plans.pyx` replays it.
 
-Each guard that many sizes fail costs a further trace. `below`, `least`, `most` and `cheapest` add
-none, and take plain numbers too.
+Each guard that many sizes fail costs a further trace. `below`, `least`, `most`, `root` and
+`cheapest` add none, and take plain numbers too.
 """
 
+import math
 import operator
 import struct
 from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 N = TypeVar("N", bound=float)
 LONGEST_TAPE = 8192
@@ -20,9 +21,9 @@ LONGEST_TAPE = 8192
 # As in plans.pyx. Those from REAL_ADD on take floats.
 Code = IntEnum(
     "Code",
-    "CONSTANT GUARD ADD SUBTRACT MULTIPLY DIVIDE MODULO AND OR LEFT RIGHT BELOW EQUAL LEAST BITS "
-    "MULTIPLIER TO_REAL REAL_ADD REAL_SUBTRACT REAL_MULTIPLY REAL_DIVIDE REAL_BELOW REAL_EQUAL "
-    "REAL_LEAST POWER ROUND",
+    "CONSTANT GUARD ADD SUBTRACT MULTIPLY DIVIDE MODULO AND OR LEFT RIGHT BELOW EQUAL LEAST MOST "
+    "BITS MULTIPLIER TO_REAL REAL_ADD REAL_SUBTRACT REAL_MULTIPLY REAL_DIVIDE REAL_BELOW "
+    "REAL_EQUAL REAL_LEAST REAL_MOST ROOT ROUND",
     start=0,
 )
 
@@ -120,9 +121,7 @@ class Symbol:
     __rshift__, __rrshift__ = _arithmetic(operator.rshift, Code.RIGHT)
 
     def __pow__(self, exponent: Any) -> Any:
-        if type(self.value) is not float and not isinstance(exponent, float):
-            return self.pin() ** exponent
-        return _apply(operator.pow, None, Code.POWER, self, exponent)
+        return self.pin() ** exponent
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -193,19 +192,31 @@ def below(a: float, b: float) -> int:
     return _below(a, b) if Symbol in (type(a), type(b)) else int(a < b)  # type: ignore[comparison-overlap]
 
 
+def _extreme(pick: Callable[[Any, Any], Any], whole: int, real: int, a: Any, b: Any) -> Any:
+    if Symbol not in (type(a), type(b)):
+        return pick(a, b)
+
+    def of_one_kind(x: float, y: float) -> Any:
+        return float(pick(x, y)) if float in (type(x), type(y)) else pick(x, y)
+
+    return _apply(of_one_kind, whole, real, a, b)
+
+
 def least(a: N, b: N) -> N:
     """Of two ints, or of two floats."""
-    if Symbol in (type(a), type(b)):  # type: ignore[comparison-overlap]
-        return _apply(_same_kind_min, Code.LEAST, Code.REAL_LEAST, a, b)  # type: ignore[no-any-return]
-    return b if b < a else a
-
-
-def _same_kind_min(a: float, b: float) -> float:
-    return float(min(a, b)) if float in (type(a), type(b)) else min(a, b)
+    return cast(N, _extreme(min, Code.LEAST, Code.REAL_LEAST, a, b))
 
 
 def most(a: N, b: N) -> N:
-    return -least(-a, -b)  # type: ignore[return-value]
+    return cast(N, _extreme(max, Code.MOST, Code.REAL_MOST, a, b))
+
+
+def root(number: float) -> float:
+    """The square root of a float."""
+    symbol: Any = number
+    if type(symbol) is Symbol:
+        return cast(float, symbol._unary(Code.ROOT, math.sqrt(symbol.value)))
+    return math.sqrt(number)
 
 
 def cheapest(choices: Iterable[tuple[float, int]]) -> int:

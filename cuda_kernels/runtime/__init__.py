@@ -16,7 +16,7 @@ _OWNER = __name__.rpartition(".")[0]
 _BESIDE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _MODULES = (
     *("devices", "streams", "memory", "views", "ordering", "buffers", "graphs", "launch"),
-    *("programs", "workspaces", "plans", "call", "ops", "callers", "xla", "sizes"),
+    *("programs", "workspaces", "plans", "turns", "call", "ops", "callers", "xla", "sizes"),
 )
 
 

@@ -23,6 +23,7 @@ from .ordering cimport Work, begin, choose_stream, end, is_written, listed
 from .plans cimport Checks, Prepared, Templates
 from .programs cimport MAX_OPERANDS, Program
 from .streams cimport Stream
+from .turns cimport make_way, traffic
 from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
 from .workspaces cimport queue_with_workspaces
 
@@ -139,6 +140,8 @@ cdef class Op:
             passes_out = out is not None or stream is not None
             return asked.tracer.record(self.operation, arrays, self.values(scalars), passes_out)
 
+        if traffic.launching:
+            make_way()
         call.work.views, call.work.count, call.work.written = views, 0, self.inputs
         call.work.changed = self.changed
         call.inputs, call.scalars, call.first = inputs, scalars, -1
@@ -363,6 +366,8 @@ cdef inline int launch(Program program, Work *work, Scalar *scalars) except -1:
     for index in range(program.arrays):
         arrays[index] = 0 if work.views[index] == NULL else (<View>work.views[index]).ptr
     begin(work)
+    traffic.launching += 1
+    traffic.launches += 1
     try:
         queued = program.later is not None  # after an error, its earlier launches may be
         if program.workspaces:
@@ -371,5 +376,6 @@ cdef inline int launch(Program program, Work *work, Scalar *scalars) except -1:
             program.queue(arrays, scalars, 0, 0, (<Stream>work.stream).ptr)
         queued = True
     finally:
+        traffic.launching -= 1
         end(work, queued)
     return 0

@@ -29,7 +29,7 @@ cdef class Launch:
     cdef size_t params_size
     cdef Map maps[MAX_MAPS]
     cdef int map_count
-    cdef int offsets[MAX_ARGUMENTS]
+    cdef unsigned short offsets[MAX_ARGUMENTS]
     cdef int argument_count
 
     cdef Launch clone(self)

@@ -116,7 +116,7 @@ cdef class Launch:
         memcpy(<char *>made.params_data, self.params_data, self.params_size)
         memcpy(made.attributes, self.attributes, sizeof(self.attributes))
         memcpy(made.maps, self.maps, self.map_count * sizeof(Map))
-        memcpy(made.offsets, self.offsets, self.argument_count * sizeof(int))
+        memcpy(made.offsets, self.offsets, self.argument_count * sizeof(short))
         return made
 
     cdef int write_maps(self, char *params) except -1:

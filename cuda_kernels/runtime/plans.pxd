@@ -8,10 +8,10 @@ ctypedef struct Checks:
     Py_ssize_t count  # of inputs and results
     int64_t low[MAX_OPERANDS]  # the range of each array's bytes
     int64_t high[MAX_OPERANDS]
-    int stand_ins[MAX_OPERANDS]  # for a result, the input that is returned in its place
+    signed char stand_ins[MAX_OPERANDS]  # for a result, the input that is returned in its place
     unsigned in_place[MAX_OPERANDS]  # for a result, a bit for each input that it may be
     int idle_count  # scalars that have no effect, and so must keep their defaults
-    int idle[MAX_SCALARS]
+    unsigned char idle[MAX_SCALARS]
     float defaults[MAX_SCALARS]
 
 

@@ -5,7 +5,7 @@ Templates of one op form a tree: where a guard fails, another with the same star
 """
 
 cimport cython
-from libc.math cimport isfinite, pow, rint
+from libc.math cimport isfinite, rint, sqrt
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
@@ -34,8 +34,8 @@ cdef enum:
 
 cdef enum Code:
     CONSTANT, GUARD, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, AND, OR, LEFT, RIGHT, BELOW, EQUAL
-    LEAST, BITS, MULTIPLIER, TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE
-    REAL_BELOW, REAL_EQUAL, REAL_LEAST, POWER, ROUND
+    LEAST, MOST, BITS, MULTIPLIER, TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE
+    REAL_BELOW, REAL_EQUAL, REAL_LEAST, REAL_MOST, ROOT, ROUND
 
 cdef enum Kind:
     GRID, MAP_SIZE, MAP_STRIDE, MAP_BOX, MAP_OFFSET, WORKSPACE, LOW, HIGH
@@ -106,6 +106,8 @@ cdef inline bint step(int code, Register a, Register b, Register *to) noexcept:
         to.whole = a.whole == b.whole
     elif code == LEAST:
         to.whole = min(a.whole, b.whole)
+    elif code == MOST:
+        to.whole = max(a.whole, b.whole)
     elif code == BITS:
         to.whole = bit_length(a.whole)
         return a.whole >= 0
@@ -134,8 +136,10 @@ cdef inline bint step(int code, Register a, Register b, Register *to) noexcept:
             to.real = a.real / b.real
         elif code == REAL_LEAST:
             to.real = min(a.real, b.real)
+        elif code == REAL_MOST:
+            to.real = max(a.real, b.real)
         else:
-            to.real = pow(a.real, b.real)
+            to.real = sqrt(a.real)
         return isfinite(to.real)
     return True
 

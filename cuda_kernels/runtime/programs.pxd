@@ -13,9 +13,9 @@ cdef enum Source:
 
 
 ctypedef struct Filling:
-    int slot  # in the parameter
-    Source source
-    size_t index  # among the arrays, the scalars or the workspaces
+    unsigned short slot  # in the parameter
+    unsigned char source
+    unsigned char index  # among the arrays, the scalars or the workspaces
 
 
 ctypedef struct Space:

@@ -243,6 +243,15 @@ def test_packed_sequences(regime, dtype, lengths, options):
     assert not np.isnan(y).any()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", E4])
+@pytest.mark.parametrize("batch", [12, 70])
+def test_more_packed_tiles_than_blocks(dtype, batch):
+    starts = offsets(np.random.default_rng(0).integers(0, 5000 // batch, batch))
+    q, k, v = (a[0] for a in dense(1, starts[-1], starts[-1], 12, 12, 32, dtype))
+    for causal in (False, True):
+        check(q, k, v, starts, starts, op=ck.varlen_attention, regime="hopper", causal=causal)
+
+
 @every_regime
 def test_offsets_out_of_range(regime):
     q, k, v = (a[0] for a in dense(1, 30, 30, 3, 1, 64))

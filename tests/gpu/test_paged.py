@@ -93,6 +93,30 @@ def test_prefill_on_hopper_reads_no_unused_slot(page_size, dim):
     assert not np.isnan(y).any()
 
 
+@pytest.mark.parametrize(
+    ("page_size", "dim", "dtype", "stored"),
+    [
+        (1, 128, "bfloat16", "bfloat16"),
+        (100, 72, "float16", "float16"),
+        (3, 256, "bfloat16", "bfloat16"),
+        (16, 32, "bfloat16", E5),
+        (5, 64, "float16", E4),
+        (16, 128, "bfloat16", E4),
+        (64, 192, "float16", E5),
+    ],
+)
+def test_prefill_on_hopper_gathers_what_tma_cannot_load(page_size, dim, dtype, stored):
+    new = [3, 140, 1, 4, 20]
+    k, v, table, lengths = cache([page_size + 3, 385, 64, 1001, 300], page_size, 2, dim, stored)
+    table[4, 290 // page_size] = len(k)
+    q, options = normal((sum(new), 8, dim), dtype), {"query_start": offsets(new), "k_scale": 0.5}
+    check(q, k, v, table, lengths, regime="hopper", **options)
+    table[3, : (1001 - 3 - 300) // page_size] = -1
+    y, _ = check(q, k, v, table, lengths, regime="hopper", window=300, **options)
+    assert not np.isnan(y[:-20]).any()
+    assert np.isnan(y[-10:]).all()
+
+
 @pytest.mark.parametrize("groups", [2, 3])
 @pytest.mark.parametrize(("heads", "dim"), [(2, 32), (2, 64), (14, 64), (2, 80), (8, 96)])
 def test_prefill_with_two_and_three_warpgroups(groups, heads, dim):
@@ -111,6 +135,17 @@ def test_many_short_sequences_on_hopper():
     new = np.minimum(lengths, np.arange(200) % 7)
     q = normal((new.sum(), 4, 64), "bfloat16")
     check(q, *cache(lengths.tolist(), 16, 2, 64), regime="hopper", query_start=offsets(new))
+
+
+@pytest.mark.parametrize(("batch", "longest"), [(1, 900), (9, 400), (30, 200), (7, 4000)])
+def test_blocks_draw_each_tile_once_and_reset_their_counter(batch, longest):
+    """The tiles go by their keys, except in the last batch, which is too large for the L2 cache."""
+    rng = np.random.default_rng(batch)
+    lengths = rng.integers(longest // 2, longest, batch)
+    new = rng.integers(0, np.minimum(lengths, 500 if longest < 1000 else 130)) + 600 * (batch == 1)
+    q, pages = normal((new.sum() + 5, 32, 32), "float16"), cache(lengths, 16, 16, 32, "float16")
+    first, second = (check(q, *pages, regime="hopper", query_start=offsets(new) + 2) for _ in "12")
+    assert first[0].tobytes() == second[0].tobytes()
 
 
 @pytest.mark.sanitized
@@ -139,6 +174,29 @@ def test_speculative_decoding(regime, warps, heads, dim, stored):
             arguments = {"query_start": offsets(new) + 20, **options}
             got = guarded.run(ck.paged_attention, q, *pages, return_lse=True, **arguments)
         assert_attends(ck.paged_attention, got, q, *pages, **arguments)
+
+
+@pytest.mark.parametrize("queries", [3, 5, 8])
+@pytest.mark.parametrize(
+    ("dim", "stored"), [(32, "bfloat16"), (64, E5), (128, "bfloat16"), (128, E4), (256, "bfloat16")]
+)
+def test_warps_share_the_keys_of_up_to_64_rows(queries, dim, stored):
+    lengths, starts = [*UNEVEN, 9000], offsets([queries] * 12)
+    q, pages = normal((12 * queries, 14, dim), "bfloat16", 9, 3), cache(lengths, 16, 2, dim, stored)
+    first, second = (check(q, *pages, regime="decode", query_start=starts) for _ in "12")
+    assert first[0].tobytes() == second[0].tobytes()
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("stored", ["bfloat16", E4])
+@pytest.mark.parametrize(("regime", "queries"), [("decode", 3), ("decode", 8), ("hopper", 40)])
+def test_several_queries_in_exact_allocations(regime, queries, stored):
+    pages, starts = cache([2100, 70, 300], 16, 1, 128, stored), offsets([queries] * 3)
+    q = normal((3 * queries, 8, 128), "bfloat16")
+    *placed, placed_starts = on_device(q, *pages, starts)
+    with ck.force(regime):
+        y = ck.paged_attention(*placed, query_start=placed_starts).numpy()
+    assert_attends(ck.paged_attention, y, q, *pages, query_start=starts)
 
 
 @pytest.mark.parametrize("warps", [1, 2, 4])

@@ -29,7 +29,7 @@ def test_transposed_inputs_of_every_op(case, shape):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("width", [2, 32, 100, 256, 257, 4096, 4099, 8192, 16384])
+@pytest.mark.parametrize("width", [17, 32, 100, 256, 257, 4096, 4099, 8192, 16384])
 def test_each_band_at_each_alignment(width, dtype):
     weight = normal(width, dtype, 1)
     for rows, offset in [(4, 0), (33, 4), (131, 12)]:
@@ -98,8 +98,30 @@ def test_joined_rows_of_every_width(dtype):
         check(ck.add_rms_norm, x, residual)
 
 
+@pytest.mark.parametrize("width", [1, 2, 7, 16])
+def test_a_thread_takes_several_tiny_rows(width):
+    x, targets = normal((1_200_003, width), "bfloat16"), np.arange(1_200_003) % width
+    with ck.force(like="sm_90a"):
+        assert ck.explain(ck.softmax, x).params["rows"]["run"] > 1
+    check(ck.softmax, x)
+    check(ck.cross_entropy, by_columns(x), targets)
+
+
+@pytest.mark.parametrize("width", [3, 8, 12])
+def test_tiny_rows_in_place_and_in_slices(width):
+    x, weight = normal((1001, width), "float16"), normal(width, "float16", 1)
+    x[5] += 300
+    wide = ck.zeros((1001, 24), "float16")
+    for placed in (ck.to_device(x), wide[:, 8 : 8 + width], wide[:, 1 : 1 + width]):
+        wide[...] = ck.zeros(wide.shape, "float16")
+        placed[...] = ck.to_device(x)
+        ck.layer_norm(placed, ck.to_device(weight), out=placed)
+        assert_within_bound(ck.layer_norm, placed.numpy(), x, weight)
+    assert not wide.numpy()[:, 1 + width :].any()
+
+
 @pytest.mark.sanitized
-@pytest.mark.parametrize("shape", [(37, 13), (37, 700), (5, 17001)])
+@pytest.mark.parametrize("shape", [(37, 13), (37, 21), (37, 700), (5, 17001)])
 def test_staging_in_exact_allocations(shape):
     x = normal(shape, "bfloat16")
     for placed in (ck.to_device(x), ck.to_device(x.T.copy()).T):

@@ -1,229 +1,164 @@
 // Few queries for each sequence of a paged cache, where reading the cache is all the cost.
 //
-// A block takes one range of keys (shares.cuh) for up to 16 rows, which are queries with heads that
-// share a key head. Its warps take turns along the keys, each through a ring of its own. Where
-// ranges split a sequence, each leaves its part in a workspace, and the last to finish merges them
-// in a fixed order.
+// A block takes one range of keys (shares.cuh) for up to `Slabs` times 16 rows, which are queries
+// with heads that share a key head. A team has a warp for each slab, and a ring of two pipeline
+// stages that they fill together. The teams take turns along the keys; parts.cuh joins their sums.
+#include "attention/parts.cuh"
 #include "attention/products.cuh"
 #include "attention/results.cuh"
 #include "attention/shares.cuh"
 #include "ck/cache.cuh"
 
-namespace ck::attention {
-
-// Four columns of a row's weighted values over some of its keys.
-struct Part {
-  float4 values = {};
-  float row_max = -infinity(), sum = 0.0f;
-
-  CK_INLINE void add(const Part& other) {
-    const float higher = fmaxf(row_max, other.row_max),
-                base = higher == -infinity() ? 0.0f : higher;
-    const float own = quick_exp2((row_max - base) * kLog2E);
-    const float theirs = quick_exp2((other.row_max - base) * kLog2E);
-    values = {values.x * own + other.values.x * theirs, values.y * own + other.values.y * theirs,
-              values.z * own + other.values.z * theirs, values.w * own + other.values.w * theirs};
-    row_max = higher, sum = sum * own + other.sum * theirs;
-  }
-};
-
-// A row's part as it is kept, in shared memory and in the workspace.
-template <int Dim>
-struct StoredPart {
-  float4 values[Dim / 4];
-  float2 max_and_sum;
-};
-
-}  // namespace ck::attention
-
 namespace ck::kernels {
 
-template <class P, class T, int Dim, int Warps, int Keys, int Stages>
+// `Keys` is what each warp loads of a step.
+template <class P, class T, int Dim, int Warps, int Keys, int Slabs>
 __global__ __launch_bounds__(32 * Warps,
                              1) void attention_decode(const __grid_constant__ PagedAttention p) {
   using namespace attention;
-  using QLoader = Loader<typename P::Q, T, Dim, 16, 32 * Warps>;
+  constexpr int kTeams = Warps / Slabs, kKeys = Slabs * Keys, kStride = Warps * Keys;
+  using QLoader = Loader<typename P::Q, T, Dim, 16 * Slabs, 32 * Warps>;
   using KLoader = Loader<typename P::K, T, Dim, Keys, 32, true>;
   using VLoader = Loader<typename P::V, T, Dim, Keys, 32, true>;
-  using OwnSoftmax = Softmax<P, T, Keys>;
-  using Stored = StoredPart<Dim>;
+  using Own = Part<Dim>;
   constexpr int kStageBytes = decode_stage_bytes(Keys, Dim, KLoader::kUpcasts, VLoader::kUpcasts);
-  constexpr int kRingBytes =
-      decode_ring_bytes(Keys, Stages, Dim, KLoader::kUpcasts, VLoader::kUpcasts);
-  constexpr int kStride = Warps * Keys;
-  constexpr bool kPacked = Shares<P>::kPacked;
-  static_assert(16 * sizeof(Stored) <= kRingBytes);
+  constexpr int kRingBytes = decode_ring_bytes(Keys, Dim, KLoader::kUpcasts, VLoader::kUpcasts);
+  static_assert(sizeof(Own) == decode_part_bytes(Dim) && kStageBytes + sizeof(Own) <= kRingBytes);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int team = u32(warp) % kTeams, slab = Slabs > 1 ? u32(warp) / kTeams : 0;
   char* const queries = &dynamic_shared<char>();
-  const auto ring_of = [&](int which) {
-    return queries + QLoader::kTileBytes + which * kRingBytes;
+  char* const rings = queries + QLoader::kTileBytes;
+  char *const ring = rings + team * Slabs * kRingBytes, *const spare = ring + 2 * Slabs * kStageBytes;
+  const auto await_team = [&] {
+    Slabs == 1 ? __syncwarp() : kTeams == 1 ? __syncthreads() : await_numbered(1 + team, 32 * Slabs);
   };
-  char *const ring = ring_of(warp), *const spare = ring + Stages * kStageBytes;
 
   const Arguments a = arguments_of(p);
   const Heads& sizes = a.sizes;
   // Neighbouring blocks read the same pages, for different heads.
-  const int lanes = sizes.kv_heads * sizes.tiles, range = blockIdx.x / lanes,
-            own = blockIdx.x % lanes;
-  const int kv_head = own / sizes.tiles;
-  // The workspaces hold a counter and two parts for each block.
-  u32* const counters = reinterpret_cast<u32*>(p.counters);
-  const auto part_of = [&](int which_range, bool starts) {
-    const i64 slot = (i64{which_range} * lanes + own) * 2 + starts;
-    return reinterpret_cast<Stored*>(p.parts) + slot * (kPacked ? 16 : min(sizes.group, 16));
-  };
+  const int lanes = sizes.kv_heads << sizes.tile_bits;
+  const int run = __shfl_sync(kAllLanes, blockIdx.x / lanes, 0), own = blockIdx.x - run * lanes;
+  const int kv_head = own >> sizes.tile_bits, tile = own - (kv_head << sizes.tile_bits);
   // The first keys wait on these, one after another.
   const auto prefetch = [](const Array& array) {
     const i64 at = array.begin + (i64{threadIdx.x} * gridDim.x + blockIdx.x) * 128;
     if (at < array.end) prefetch_line(array.data + at);
   };
   prefetch(a.key_places), prefetch(a.table), prefetch(a.q);
-  if (kPacked) prefetch(a.query_start);
+  if (P::kPacked) prefetch(a.query_start);
   await_earlier_kernels();
   prefetch_lookups<P>(a);
 
-  Shares<P> shares(a, range);
-  CK_LOOP
-  for (int unit = shares.begin; unit < shares.end;) {
-    const Sequence sequence = shares.sequence(shares.index);
-    const int units = shares.units(sequence), passes = shares.passes(sequence);
-    if (passes == 0) {
-      ++shares.index;
-      continue;
+  const auto row_at = [&](const Share& share, int row) {
+    const u32 index = share.top + min(row, share.rows - 1);
+    const u32 query = P::kPacked ? divided(index, sizes.by_group) : 0;
+    return Row{int(query), int((kv_head - query) * sizes.group + index), row < share.rows};
+  };
+  const auto look_up = [&](const Share& share, int key) {
+    return Slot<P>(a, share.sequence, key + slab * Keys + lane % Keys, share.end);
+  };
+  // Each page is looked up a turn before it is needed.
+  const auto fetch = [&](const Share& share, Slot<P>& slot, int stage, int key) {
+    char* const keys = ring + stage * Slabs * kStageBytes;
+    char* const values = keys + Slabs * KLoader::kLandingBytes;
+    if (key < share.end) {
+      const RowSource k = slot.in(a, a.k, true, kv_head), v = slot.in(a, a.v, false, kv_head);
+      slot = look_up(share, key + kStride);
+      KLoader::start_scattered(keys + slab * KLoader::kLandingBytes, a.k, sizes.dim, k);
+      VLoader::start_scattered(values + slab * VLoader::kLandingBytes, a.v, sizes.dim, v);
     }
-    const int pass = kPacked ? (unit - shares.at) / u32(units) : 0,
-              start = shares.at + pass * units;
-    const int seen = shares.first_key(sequence);
-    const int first = seen + (unit - start) * sizes.unit + warp * Keys;
-    const int end = min(seen + min(units, shares.end - start) * sizes.unit, sequence.keys);
-    unit = start + units;
-    if (pass + 1 == passes) shares.at = unit, ++shares.index;
-
-    const int skipped = 16 * (pass * sizes.tiles + own % sizes.tiles);
-    const int rows = min(sequence.queries * sizes.group - skipped, 16);
-    if (kPacked && rows <= 0) continue;
-    const auto row_at = [&](int row) {
-      const u32 index = skipped + min(row, rows - 1), query = kPacked ? index / sizes.group : 0;
-      return Row{int(query), int((kv_head - query) * sizes.group + index), row < rows};
-    };
-    // Each page is looked up a turn before it is needed.
-    Slot<P> slot(a, sequence, first + lane % Keys, end);
-    const auto fetch = [&](int stage, int key) {
-      char* landing = ring + stage * kStageBytes;
-      if (key < end) {
-        const RowSource k = slot.in(a, a.k, true, kv_head), v = slot.in(a, a.v, false, kv_head);
-        slot = Slot<P>(a, sequence, key + kStride + lane % Keys, end);
-        KLoader::start_scattered(landing, a.k, sizes.dim, k);
-        VLoader::start_scattered(landing + KLoader::kLandingBytes, a.v, sizes.dim, v);
-      }
-      commit_copies();
-    };
-
-    QLoader::start(queries, a.q, sizes.dim, [&](int, int row) {
-      return RowSource{row_start(a.q, sequence, row_at(row)), row < rows};
-    });
     commit_copies();
-    CK_LOOP
-    for (int stage = 0; stage < Stages; ++stage) fetch(stage, first + stage * kStride);
-    const Row own_rows[2] = {row_at(lane / 4), row_at(lane / 4 + 8)};
-    const float scale = value_scale<P>(a, sequence, kv_head);
-    OwnSoftmax softmax(a, sequence, own_rows, kv_head);
-    await_copies<Stages>();
-    __syncthreads();
-    const Products<T, Dim, 1, Keys> products(queries);
+  };
+  const auto start = [&](const Share& share, Slot<P>& slot) {
+    const Row row = row_at(share, QLoader::own_row());
+    QLoader::start_scattered(queries, a.q, sizes.dim,
+                             {row_start(a.q, share.sequence, row), row.exists});
+    commit_copies();
+    fetch(share, slot, 0, share.first + team * kKeys);
+  };
+  // Return the team's tile, once this warp's rows are in it.
+  const auto settle = [&](auto loader, char* landing) {
+    loader.settle(landing + slab * loader.kLandingBytes, spare + slab * loader.kTileBytes);
+    return loader.kUpcasts ? spare : landing;
+  };
 
+  // A range waits only for later ones, so those come first in the grid.
+  Shares<P, 16 * Slabs> shares(a, sizes.ranges - 1 - run, tile);
+  Share next = shares.next();
+  if (!next.rows) return;
+  Slot<P> next_slot = look_up(next, next.first + team * kKeys);
+  start(next, next_slot);
+  CK_LOOP
+  while (next.rows) {
+    const Share share = next;
+    Slot<P> slot = next_slot;
+    fetch(share, slot, 1, share.first + team * kKeys + kStride);
+    const Row rows[2] = {row_at(share, 16 * slab + lane / 4),
+                         row_at(share, 16 * slab + lane / 4 + 8)};
+    Softmax<P, T, kKeys> softmax(a, share.sequence, rows, kv_head);
+    next = shares.next();
+    next_slot = look_up(next, next.first + team * kKeys);
+    await_copies<2>();
+    __syncthreads();
+    const Products<T, Dim, 1, kKeys> products(queries + 16 * slab * kPitch<T, Dim>);
+
+    const bool works = Slabs == 1 || 16 * slab < share.rows;  // or else it only helps to load
     float acc[1][Dim / 2] = {};
-    int stage = 0;
     CK_LOOP
-    for (int key = first; key < end; key += kStride) {
-      char* landing = ring + stage * kStageBytes;
-      await_copies<Stages - 1>();
-      const char* keys = KLoader::settle(landing, spare);
-      __syncwarp();
-      float scores[1][Keys / 2] = {};
-      softmax.look_ahead(key);
-      products.score(scores, keys);
-      rescale_rows(acc[0], softmax.weigh(scores[0], key));
-      __syncwarp();
-      const char* values = VLoader::settle(landing + KLoader::kLandingBytes, spare);
-      __syncwarp();
-      products.add_values(acc, scores, values);
-      __syncwarp();
-      fetch(stage, key + Stages * kStride);
-      stage = stage + 1 < Stages ? stage + 1 : 0;
+    for (int key = share.first + team * kKeys, stage = 0; key < share.end;
+         key += kStride, stage ^= 1) {
+      char* const landing = ring + stage * Slabs * kStageBytes;
+      await_copies<1>();
+      const char* const keys = settle(KLoader{}, landing);
+      await_team();
+      float scores[1][kKeys / 2] = {};
+      if (works) {
+        softmax.look_ahead(key);
+        products.score(scores, keys);
+        rescale_rows(acc[0], softmax.weigh(scores[0], key));
+      }
+      if (VLoader::kUpcasts) await_team();
+      const char* const values = settle(VLoader{}, landing + Slabs * KLoader::kLandingBytes);
+      if (VLoader::kUpcasts) await_team();
+      if (works) products.add_values(acc, scores, values);
+      await_team();
+      fetch(share, slot, stage, key + 2 * kStride);
     }
 
-    softmax.close();
-    CK_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      Stored& stored = reinterpret_cast<Stored*>(ring)[lane / 4 + 8 * r];
-      if (!own_rows[r].exists) continue;
-      if (lane % 4 == 0) stored.max_and_sum = {softmax.row_maxes[r], softmax.sums[r]};
-      CK_UNROLL
-      for (int j = 0; j < Dim / 8; ++j) {
-        const float* pair = acc[0] + 4 * j + 2 * r;
-        reinterpret_cast<float2*>(stored.values)[4 * j + lane % 4] = {pair[0], pair[1]};
+    // The workspaces hold a counter for each block, and a part for each of its slabs.
+    u32* const counter = reinterpret_cast<u32*>(p.counters) + blockIdx.x;
+    Own* const kept = reinterpret_cast<Own*>(p.parts) + blockIdx.x * Slabs + slab;
+    if (share.later) {
+      await_parts(counter, Warps * share.later);
+      if (rows[0].exists) {
+        add_parts(softmax, acc[0], kept - (1 + team) * lanes * Slabs, -kTeams * lanes * Slabs,
+                  (share.later + kTeams - 1 - team) / kTeams);
       }
     }
-    __syncthreads();
-
-    const auto for_each_item = [&](auto visit) {
-      CK_LOOP
-      for (int i = threadIdx.x; i < rows * Dim / 4; i += 32 * Warps)
-        visit(i / (Dim / 4), i % (Dim / 4));
+    // The teams' parts pass through their second pipeline stages, so the first can be filled again.
+    const auto part_of = [&](int which) -> Own& {
+      return reinterpret_cast<Own*>(rings + Slabs * (which * kRingBytes + kStageBytes))[slab];
     };
-    const auto finish = [&](int row, int four, const Part& part) {
-      const float factor = scale * quick_inverse(part.sum);
-      const float all[4] = {part.values.x, part.values.y, part.values.z, part.values.w};
-      store_run<4>(typename P::Y{a.y}, row_start(a.y, sequence, row_at(row)), 4 * four,
-                   sizes.dim - 4 * four,
-                   [&](int i) { return part.sum == 0.0f ? 0.0f : all[i] * factor; });
-      if (a.lse.data && four == 0)
-        P::Lse::write(row_start(a.lse, sequence, row_at(row)),
-                      OwnSoftmax::log_sum(part.row_max, part.sum));
-    };
-    const int first_range = start / shares.quota, last_range = (unit - 1) / shares.quota;
-    for_each_item([&](int row, int four) {
-      Part part;
-      CK_UNROLL
-      for (int w = 0; w < Warps; ++w) {
-        const Stored& stored = reinterpret_cast<const Stored*>(ring_of(w))[row];
-        part.add({stored.values[four], stored.max_and_sum.x, stored.max_and_sum.y});
-      }
-      if (first_range == last_range) return finish(row, four, part);
-      Stored& kept = part_of(range, range == first_range)[row];
-      kept.values[four] = part.values;
-      if (four == 0) kept.max_and_sum = {part.row_max, part.sum};
-    });
+    if (kTeams > 1 && rows[0].exists) part_of(team).put(softmax, acc[0]);
     __syncthreads();
-    if (first_range == last_range) continue;
+    if (next.rows) start(next, next_slot);
 
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-      // The counter wraps to zero with the last arrival.
-      const u32 others = last_range - first_range;
-      __threadfence();
-      is_last = atomicInc(counters + first_range * lanes + own, others) == others;
-      __threadfence();
-    }
-    if (!__syncthreads_or(is_last)) continue;
-    for_each_item([&](int row, int four) {
-      Part part;
-      CK_LOOP
-      for (int base = first_range; base <= last_range; base += 16) {
-        Part parts[16];
+    constexpr int kCount = most(Dim / 2 / kTeams, 4);
+    const int first = 2 * kCount * team;
+    float slice[kCount] = {};
+    if (first < Dim) {
+      if constexpr (kTeams == 1) {
         CK_UNROLL
-        for (int i = 0; i < 16; ++i) {
-          if (base + i > last_range) continue;
-          const Stored& kept = part_of(base + i, base + i == first_range)[row];
-          const float2 max_and_sum = __ldcg(&kept.max_and_sum);
-          parts[i] = {__ldcg(kept.values + four), max_and_sum.x, max_and_sum.y};
-        }
-        CK_UNROLL
-        for (const Part& each : parts) part.add(each);
+        for (int i = 0; i < kCount; ++i) slice[i] = acc[0][i];
+      } else if (rows[0].exists) {
+        join_parts<kTeams>(softmax, slice, first, part_of);
       }
-      finish(row, four, part);
-    });
+      if (!share.earlier && works)
+        store_rows<P, (kTeams > 1)>(a, share.sequence, rows, kv_head, softmax, slice, 0, first);
+      if (share.earlier && rows[0].exists) kept->put(softmax, slice, first);
+    }
+    if (share.earlier) announce_part(counter + share.earlier * lanes);
+    if (kTeams > 1 && next.rows) __syncthreads();
   }
 }
 

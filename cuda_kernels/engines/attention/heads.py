@@ -48,6 +48,11 @@ class Heads:
         return self.call.arrays.get("query_start") is not None
 
     @property
+    def gathers(self) -> bool:
+        """Whether TMA cannot bring the cache's pages as wgmma needs them."""
+        return self.paged and (self.layout("k").itemsize == 1 or self.sizes["page_size"] % 8 > 0)
+
+    @property
     def batch(self) -> int:
         return self.sizes["offsets"] - 1 if self.packed else self.sizes["batch"]
 
@@ -165,6 +170,7 @@ class Heads:
         pages = {
             "pages": self.sizes.get("pages", 0),
             "page_size": divisor(self.sizes.get("page_size", 1)),
+            "by_group": divisor(self.group),
         }
         return {"sizes": {**sizes, **{n: getattr(self, n) for n in derived}, **pages, **shares}} | {
             each.name: self._array(each.name, each.shape)

@@ -172,9 +172,10 @@ class Attender {
 };
 
 template <class H>
-CK_INLINE void attend(const Arguments& a, const typename H::Storage& shared, int warp) {
+CK_INLINE void attend(const typename H::P::Params& p, typename H::Storage& shared, int warp) {
+  const Arguments a = arguments_of(p);
   Attender<H> attender(shared, warp / 4);
-  H::for_each(a, [&](const typename H::Work& work) {
+  for_each_tile<H>(p, shared, false, [&](const Work& work) {
     const Sequence& sequence = work.tile.sequence;
     const auto row_at = [&](int below) {
       const u32 row = 16 * warp + threadIdx.x % 32 / 4 + below, down = row / H::pack(a.sizes);
@@ -205,12 +206,15 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // so that it is known as uniform
 
   if (threadIdx.x == 0) {
-    prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
+    prefetch_map(p.q_map);
+    if (!H::kGathers) prefetch_map(p.k_map), prefetch_map(p.v_map);
     shared.q_ring.init(1, 4 * H::kGroups);
-    constexpr int kLoaders = H::P::kPaged ? 4 : 1;
+    constexpr int kLoaders = H::P::kPaged ? 2 : 1;
     shared.k_ring.init(kLoaders, 4 * H::kGroups);
     shared.v_ring.init(kLoaders, H::kEightBits ? 3 : 4 * H::kGroups);
     shared.transposed_ring.init(3, 4 * H::kGroups);
+    if (H::P::kPacked)
+      shared.work_ring.init(1, 4 * H::kGroups + (H::P::kPaged || H::kEightBits ? 4 : 1));
     publish_barriers();
   }
   if (H::pack(p.sizes) * H::span(p.sizes) < H::kRows) {  // TMA leaves the last rows as they are
@@ -225,15 +229,17 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
   prefetch_lookups<typename H::P>(arguments_of(p));
 
   if (warp < 4) {
-    lower_registers<H::P::kPaged ? 56 : H::kGroups == 3 ? 32 : 24>();
-    if (warp == 0 || H::P::kPaged) {
-      load_operands<H>(p, shared);
+    lower_registers<H::kFewRegisters>();
+    if constexpr (H::P::kPaged) {
+      load_paged_operands<H>(p, shared, warp);
+    } else if (warp == 0) {
+      load_even_operands<H>(p, shared);
     } else if constexpr (H::kEightBits) {
-      transpose_values<H>(arguments_of(p), shared, warp - 1);
+      transpose_values<H>(p, shared, warp - 1);
     }
   } else {
-    raise_registers<H::P::kPaged ? (H::kGroups == 3 ? 152 : 224) : H::kGroups == 3 ? 160 : 240>();
-    attend<H>(arguments_of(p), shared, warp - 4);
+    raise_registers<H::kManyRegisters>();
+    attend<H>(p, shared, warp - 4);
   }
 }
 

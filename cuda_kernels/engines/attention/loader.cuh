@@ -25,8 +25,7 @@ struct Slot {
 
   CK_INLINE Slot(const Arguments& a, const Sequence& sequence, int key, int end)
       : exists(key < end) {
-    const u32 size = a.sizes.page_size.value;
-    const u32 entry = size == 1 ? key : quotient(u32(key), a.sizes.page_size);
+    const u32 size = a.sizes.page_size.value, entry = divided(key, a.sizes.page_size);
     const char* table = a.table.data + sequence.index * a.table.strides[2];
     page = exists ? P::Table::read(table + entry * a.table.step) : 0;
     offset = key - entry * size;
@@ -41,8 +40,9 @@ struct Slot {
 };
 
 // `Threads` threads fill a tile of `Rows` rows of T. Aligned rows are copied asynchronously; if
-// they have 8 bits, they land apart and are upcast afterwards.
-template <class O, class T, int Dim, int Rows, int Threads, bool Once = false>
+// they have 8 bits, they land apart and are upcast afterwards. Given `PanelRows`, the tile is part
+// of swizzled panels of that height, as wgmma reads them, and is upcast in place.
+template <class O, class T, int Dim, int Rows, int Threads, bool Once = false, int PanelRows = 0>
 class Loader {
   using Stored = typename O::Element;
   static constexpr bool kAsynchronous = CK_ARCH >= 800 && O::kAccess == Access::kPacked &&
@@ -77,15 +77,18 @@ class Loader {
   // For rows that are evenly spaced from `first` on, of which `count` exist.
   static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
                                    int count) {
-    if (!kWhole || dim % kLength || count < Rows) {
+    if (!kWhole || dim % kLength) {
       return start(landing, array, dim, [&](int, int row) {
         return RowSource{first + row * array.strides[0], row < count};
       });
     }
     const char* from = first + row(0) * array.strides[0] + chunk() * 16;
-    CK_UNROLL
-    for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
-      copy_whole_chunk<Once>(place(landing, i), from, chunk() * kLength < dim);
+    const auto copy = [&](auto exists) {
+      CK_UNROLL
+      for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
+        copy_whole_chunk<false>(place(landing, i), from, chunk() * kLength < dim && exists(i));
+    };
+    count < Rows ? copy([&](int i) { return row(i) < count; }) : copy([](int) { return true; });
   }
 
   // For rows that must be looked up. Each lane does that for `own_row()`, one of its warp's.
@@ -102,35 +105,40 @@ class Loader {
     const auto start_of = [&](int i) {
       return reinterpret_cast<const char*>(from(i, u64(own.start)));
     };
-    if (!kWhole || dim % kLength || !__all_sync(kAllLanes, own.present)) {
+    if (!kWhole || dim % kLength || __any_sync(kAllLanes, own.broken)) {
       return start(landing, array, dim, [&](int i, int) {
         return RowSource{start_of(i), from(i, +own.present) != 0, from(i, +own.broken) != 0};
       });
     }
+    const u32 rows = __ballot_sync(kAllLanes, own.present) >> threadIdx.x % 32 / kChunks;
+    const u32 present = chunk() * kLength < dim ? rows : 0;
+    const u32 first = Once ? hidden(place(landing, 0)) : place(landing, 0);
     CK_UNROLL
-    for (int i = 0; i < kEach; ++i)
-      copy_whole_chunk<Once>(place(landing, i), start_of(i) + chunk() * 16,
-                             chunk() * kLength < dim);
+    for (int i = 0; i < kEach; ++i) {
+      copy_whole_chunk<Once>(first + (offset(i) - offset(0)), start_of(i) + chunk() * 16,
+                             present & 1u << i * kInWarp);
+    }
   }
 
-  // Call once this thread's copies have landed, and before the barrier that shares them. It returns
-  // where the tile is, which is `spare` if it was upcast.
-  static CK_INLINE char* settle(char* landing, char* spare) {
+  // Call once this thread's copies have landed, and before the barrier that shares them. If the tile
+  // is upcast, it goes to `spare`.
+  static CK_INLINE void settle(char* landing, char* spare) {
     if constexpr (kUpcasts) {
       CK_UNROLL
       for (int i = 0; i < kEach; ++i) {
         if (kStride > Rows && row(0) >= Rows) continue;
         u32 words[4], wide[4];
-        load_chunk<16>(words, landing + row(i) * kLandedPitch + chunk() * 16);
+        load_chunk<16>(words, landing + offset(i));
         CK_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          widen_eight<T, Stored>(wide, words + 2 * half);
-          store_shared(shared_address(spare) + row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16,
-                       wide);
+        for (int turn = 0; turn < 2; ++turn) {
+          const int half = turn ^ flipped();
+          const u32 own[2] = {half ? words[2] : words[0], half ? words[3] : words[1]};
+          widen_eight<T, Stored>(wide, own);
+          const u32 padded = row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16;
+          store_shared(shared_address(spare) + (PanelRows ? offset(i) ^ 16 * turn : padded), wide);
         }
       }
     }
-    return kUpcasts ? spare : landing;
   }
 
  private:
@@ -142,10 +150,14 @@ class Loader {
   static constexpr int kInWarp = most(32 / kChunks, 1);  // rows that a warp copies at once
   static constexpr bool kWhole = kAsynchronous && kStride <= Rows;  // whole tiles have a quick way
 
-  static CK_INLINE u32 place(char* landing, int i) {
-    return shared_address(landing) + row(0) * kLandedPitch + chunk() * 16 +
-           i * kStride * kLandedPitch;
+  static CK_INLINE u32 place(char* landing, int i) { return shared_address(landing) + offset(i); }
+  static CK_INLINE u32 offset(int i) {
+    if (!PanelRows) return row(0) * kLandedPitch + chunk() * 16 + i * kStride * kLandedPitch;
+    const u32 own = kUpcasts ? 2 * chunk() + flipped() : chunk();
+    return own / 8 * PanelRows * 128 + swizzled<128>(row(i), own % 8);
   }
+  // Every other panel takes the halves of a chunk in the other order, against bank conflicts.
+  static CK_INLINE int flipped() { return PanelRows ? chunk() / 4 % 2 : 0; }
   static CK_INLINE int chunk() { return threadIdx.x % kChunks; }
   static CK_INLINE int row(int i) { return threadIdx.x % Threads / kChunks + i * kStride; }
 };

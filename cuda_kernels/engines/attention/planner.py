@@ -8,6 +8,8 @@ from ...core.contract import Call
 from ...core.dtypes import DEVICE_TYPES
 from ...core.gpus import Card
 from ...core.plan import Launch, Plan, Target, TensorMap, Workspace
+from ...core.symbols import least
+from ...runtime import sizes
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..rows.regimes import ceil_div
 from ..simple import spell, unit_of
@@ -15,7 +17,8 @@ from . import splitting, tiles
 from .heads import Heads
 
 MOST_BLOCKS = (1 << 31) - 1
-MOST_PARTS = 48  # of one sequence, which a single block merges
+CACHED_BYTES = 24 << 20  # that stay in the L2 cache
+REREAD_BYTES = 64 << 20  # that decoding may risk reading, to save a launch
 
 
 def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
@@ -26,7 +29,7 @@ def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
     )
     last, offset = outer[0] if outer else (1, 16), 0
     axes = [heads, tokens, last] if role == "q" else [tokens, heads, last]
-    if call.packed and role != "q":  # `EvenKeys` explains
+    if call.packed and role != "q":  # hopper_loads.cuh explains
         ends, offset = (tokens[0] + 1, tokens[1]), -tokens[0] * tokens[1]
         axes = [tokens, ends, heads, last] if call.paged else [tokens, heads, ends]
     box = (128 // layout.itemsize, *box, *[1] * (len(axes) - len(box)))
@@ -37,7 +40,7 @@ def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
 def _snakes(call: Heads, pairs: int, target: Target) -> bool:
     multiprocessors = target.card.multiprocessors
     idle = -pairs % multiprocessors
-    usual = 12 * idle > pairs and call.layout("k").nbytes <= 24 << 20
+    usual = 12 * idle > pairs and call.layout("k").nbytes <= CACHED_BYTES
     return bool(target.tuning.get("snakes", usual))
 
 
@@ -52,23 +55,26 @@ def _hopper(call: Heads, target: Target) -> Steps:
     snakes = paired and _snakes(call, heads * call.batch * ceil_div(count, 2), target)
     paired = paired and not snakes
     items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
-    box = math.gcd(call.sizes["page_size"], tile.keys, 128) if call.paged else tile.keys
-    # Packed tiles differ in cost, so the hardware shares them out, unless they are many and short.
-    sparse = call.few and call.queries <= call.few
-    persistent = (
-        sparse or not call.packed or (call.seen <= 8 * tile.keys and busy > 2 * multiprocessors)
-    )
+    box = math.gcd(call.sizes["page_size"], tile.keys // 2, 64) if call.paged else tile.keys
+    boxes = {"q": (pack, span)} | ({} if call.gathers else {"k": (box,), "v": (box,)})
+    order = {"tiles": count, "paired": paired, "snakes": snakes}
+    if call.packed:
+        key_bytes = call.sizes["kv_heads"] * call.sizes["dim"] * call.layout("k").itemsize
+        order["cached_keys"] = CACHED_BYTES // (2 * key_bytes)
     shared = tile.shared_memory(call)
-    shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), pack > 1)
+    flags = pack > 1, *[True] * call.gathers
+    shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), *flags)
     launch = Launch(
         f"ck::kernels::attention_hopper<ck::attention::HopperTile<{shape}>, {shared}>",
-        (min(items, multiprocessors) if persistent and items <= MOST_BLOCKS else items, 1, 1),
+        (least(items, multiprocessors) if items <= MOST_BLOCKS else items, 1, 1),
         128 * (tile.groups + 1),
         shared_memory=shared,
-        params=call.params(splits, tiles=count, paired=paired, snakes=snakes, span=span, box=box),
-        maps=tuple(_tensor_map(call, n, (pack, span) if n == "q" else (box,)) for n in "qkv"),
+        params=call.params(splits, span=span, box=box, **order),
+        maps=tuple(_tensor_map(call, *each) for each in boxes.items()),
     )
-    return [launch, *splitting.merging(call, splits)]
+    # Offsets that decrease can make more tiles than `count`, so it is there even for a few.
+    tickets = [Workspace("tickets", 4, "counters")] * call.packed
+    return [launch, *tickets, *splitting.merging(call, splits)]
 
 
 def _half(call: Heads) -> str:
@@ -98,52 +104,49 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     return [launch, *splitting.merging(call, splits)]
 
 
-def _decode_tiles(call: Heads) -> int:
-    """Of 16 rows, for each key head. Each reads the keys again, so they are just enough."""
-    return ceil_div(call.group, 16)
-
-
 def _decode(call: Heads, target: Target) -> Steps:
     if "splits" in target.tuning and not call.few:
         raise ValueError("the regime decode shares its keys out on the device; it takes no splits")
-    count = _decode_tiles(call)
+    tile, resident = tiles.decode(call, target)
+    count, unit = tile.count(call), tile.unit
     lanes = call.sizes["kv_heads"] * count
-    tile, resident = tiles.decode(call, target, lanes)
-    shared, unit = tile.shared_memory(call), tile.unit
     queries = call.few or call.sizes["queries"] if call.packed else 1  # the most of one sequence
     seen, passes = max(min(call.keys, call.window + queries - 1), 1), _most_passes(call)
     while passes * ceil_div(seen, unit) >= 1 << 30:
         unit *= 2
-    parts = min(ceil_div(seen, unit), MOST_PARTS)
+    parts = min(ceil_div(seen, unit), tile.most_parts(call))
     ranges = max(min(resident * target.card.multiprocessors // lanes, call.batch * parts), 1)
-    kept = 2 * ranges * lanes * (16 if call.packed else min(call.group, 16)) * (4 * call.dim + 16)
-    shape = spell(call.problem(mixes_heads=True), _half(call), call.dim, *astuple(tile)[:3])
+    problem = call.problem(mixes_heads=True)
+    shape = spell(problem, _half(call), call.dim, tile.warps, tile.keys, tile.slabs)
     kernel = f"ck::kernels::attention_decode<{shape}>"
     launch = Launch(
         kernel,
         (ranges * lanes, 1, 1),
         32 * tile.warps,
-        shared_memory=shared,
+        shared_memory=tile.shared_memory(call),
         unit=unit_of(call.call, "attention/decode.cu", kernel),
-        params=call.params(tiles=count, ranges=ranges, unit=unit),
+        params=call.params(
+            ranges=ranges, unit_bits=unit.bit_length() - 1, tile_bits=count.bit_length() - 1
+        ),
         sources={"parts": "decoded"},
     )
     if min(parts, ranges) == 1:
         return [replace(launch, sources={})]
-    counters = Workspace("counters", 4 * ranges * lanes, "counters")
-    return [launch, counters, Workspace("decoded", kept)]
+    kept = ranges * lanes * tile.slabs * sizes.decode_part_bytes(call.dim)
+    return [launch, Workspace("counters", 4 * ranges * lanes, "counters"), Workspace("decoded", kept)]
 
 
 def _most_passes(call: Heads) -> int:
     """Of all sequences together, whatever the offsets hold; see shares.cuh."""
-    if call.few or not call.packed:
+    if not call.packed:
         return call.batch
-    return (call.batch + 2) * ceil_div(call.sizes["queries"] * call.group, 16)
+    return (call.batch + 2) * ceil_div((call.few or call.sizes["queries"]) * call.group, 16)
 
 
 def _mixed(call: Heads, target: Target) -> Steps:
     """The device gives each sequence to one of two launches, by its queries."""
-    call = replace(call, few=16 * _decode_tiles(call) // call.group)
+    tile = tiles.decode(call, target)[0]
+    call = replace(call, few=16 * tile.slabs * tile.count(call) // call.group)
     other = REGIMES["mma" if REGIMES["hopper"].lacks(call, target.card) else "hopper"]
     first = [
         replace(each, unit=each.unit or unit_of(call.call, other.file, each.kernel))
@@ -176,17 +179,21 @@ def _mixed_needs(call: Heads, gpu: Card) -> Iterator[Need]:
 
 
 def _only_decodes(call: Heads, gpu: Card) -> bool:
-    """With so few queries in all, no sequence can have enough to repay another launch."""
-    return not call.packed or (_mostly_decodes(call) and call.sizes["queries"] <= 128)
+    """Even if one sequence had all the queries, it would not repay another launch."""
+    if not call.packed:
+        return True
+    passes = call.sizes["queries"] * call.group // (16 * tiles.decode_slabs(call))
+    reread = passes * call.seen * call.sizes["kv_heads"] * call.sizes["dim"] * 4
+    return _mostly_decodes(call, gpu) and (call.sizes["queries"] <= 128 or reread <= REREAD_BYTES)
 
 
-def _mostly_decodes(call: Heads) -> bool:
-    return call.queries * call.group <= 16 * _decode_tiles(call)
+def _mostly_decodes(call: Heads, gpu: Card) -> bool:
+    return call.queries * call.group <= max(64, call.group) and call.queries * 4 <= call.seen
 
 
 def _may_decode(call: Heads, gpu: Card) -> bool:
     """Beside prefill, a long sequence with few queries would keep a few blocks busy for long."""
-    return _mostly_decodes(call) or (call.batch > 4 and call.seen >= 4096)
+    return _mostly_decodes(call, gpu) or (call.batch > 4 and call.seen >= 4096)
 
 
 def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
@@ -195,8 +202,6 @@ def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield call.keys > 0, "keys"
     if call.paged:
         yield call.packed, "query_start, for a paged cache"
-        yield call.layout("k").itemsize == 2, "a paged cache of 16 bits"
-        yield call.sizes["page_size"] % 8 == 0, "pages of a multiple of 8 tokens"
         yield 0 < call.sizes["pages"] < 1 << 31, "from 1 to 2^31 pages"
     for role in "qkv":
         strides = all(0 < stride < 1 << 40 for _, stride in call.layout(role).axes)

@@ -27,6 +27,7 @@ struct Problem {
   using Y = Y_;
   using Lse = Lse_;
   static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
+  static constexpr bool kPacked = kPresent<QueryStart>;
   static constexpr bool kTwoSided = TwoSided, kSplits = Splits, kTf32 = Tf32;
 };
 
@@ -58,9 +59,17 @@ CK_INLINE i64 offset_of(const Array& array, i64 token, int head, i64 sequence) {
   return token * array.strides[0] + head * array.strides[1] + sequence * array.strides[2];
 }
 
+CK_INLINE u32 divided(u32 dividend, const Divisor& divisor) {
+  return u32(divisor.value) == 1 ? dividend : quotient(dividend, divisor);
+}
+
+// Or 0, unless it is `wanted`.
 template <class O>
-CK_INLINE i64 read_index(const Array& array, int index) {
-  return O::read(array.data + index * array.step);
+CK_INLINE auto read_index(const Array& array, u32 index, bool wanted) {
+  const char* from = array.data + index * array.step;
+  asm("" : "+l"(from));  // or the compiler branches around the arithmetic
+  __builtin_assume(__isGlobal(from));
+  return wanted ? O::read(from) : 0;
 }
 
 // A paged kernel's first keys wait on three lookups, one after another. Where those arrays are
@@ -116,37 +125,38 @@ struct KeyRange {
   }
 };
 
-// Fill in a sequence's keys.
+// Fill in a sequence's keys, of which it has none unless it is `real`. This and the next two have no
+// branches, so that their loads are on their way together.
 template <class P>
-CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence) {
+CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence, bool real = true) {
   i64 first = 0, end = a.sizes.keys;
   if constexpr (kPresent<typename P::KeyPlaces>) {
-    first = P::kPaged ? 0 : read_index<typename P::KeyPlaces>(a.key_places, sequence.index);
-    end = read_index<typename P::KeyPlaces>(a.key_places, sequence.index + !P::kPaged);
-    sequence.broken = first < 0 || end < first || end > a.sizes.keys;
+    using Places = typename P::KeyPlaces;
+    first = P::kPaged ? 0 : read_index<Places>(a.key_places, sequence.index, real);
+    end = read_index<Places>(a.key_places, sequence.index + !P::kPaged, real);
+    sequence.broken = (first < 0) | (end < first) | (end > a.sizes.keys);
   }
-  if (!sequence.broken) sequence.first_key = first, sequence.keys = end - first;
+  sequence.first_key = sequence.broken ? 0 : first, sequence.keys = sequence.broken ? 0 : end - first;
   return sequence;
 }
 
 // Packed queries are cut into pieces: before the first sequence, each sequence, and after the last.
 template <class P>
 CK_INLINE int piece_start(const Arguments& a, int piece) {
-  if (piece == 0 || piece > a.sizes.batch + 1) return piece ? a.sizes.queries : 0;
-  const i64 offset = read_index<typename P::QueryStart>(a.query_start, piece - 1);
-  return min(max(offset, i64{0}), i64{a.sizes.queries});
+  using Offset = typename P::QueryStart::Element;
+  const bool listed = u32(piece - 1) <= a.sizes.batch;
+  const Offset offset = read_index<typename P::QueryStart>(a.query_start, piece - 1, listed);
+  const int start = min(max(offset, Offset{0}), Offset(a.sizes.queries));
+  return piece > a.sizes.batch + 1 ? a.sizes.queries : start;
 }
 
 // A piece that is no sequence has no keys. One that the other of two launches takes has no queries.
 template <class P, bool Decoding>
 CK_INLINE Sequence piece_at(const Arguments& a, int piece) {
-  const int start = piece_start<P>(a, piece);
-  Sequence found{piece - 1, start, max(piece_start<P>(a, piece + 1) - start, 0)};
-  const bool real = piece > 0 && piece <= a.sizes.batch;
-  if (real) found = with_keys<P>(a, found);
-  if (P::kPaged && a.sizes.few && (real && found.queries <= a.sizes.few) != Decoding)
-    found.queries = 0;
-  return found;
+  const int start = piece_start<P>(a, piece), queries = max(piece_start<P>(a, piece + 1) - start, 0);
+  const bool real = u32(piece - 1) < a.sizes.batch;
+  const bool others = P::kPaged & (a.sizes.few > 0) & ((real & (queries <= a.sizes.few)) != Decoding);
+  return with_keys<P>(a, {piece - 1, start, others ? 0 : queries}, real);
 }
 
 // Numbering a piece's tiles from this one on leaves room for them, with no sum over the pieces.
@@ -163,7 +173,7 @@ struct Tile {
 // Find a tile of `rows` rows, of which each query has `group`. The whole warp must call this.
 template <class P>
 CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int rows, int group) {
-  if constexpr (!kPresent<typename P::QueryStart>) {
+  if constexpr (!P::kPacked) {
     return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * rows};
   } else {
     int piece = 0;

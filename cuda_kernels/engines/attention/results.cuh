@@ -57,9 +57,11 @@ CK_INLINE void store_part(const Arguments& a, const Sequence& sequence, const Ro
   }
 }
 
-template <class P, class S, int Count>
+// `Sliced` values are only some of the columns, from `first` on.
+template <class P, bool Sliced = false, class S, int Count>
 CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows,
-                          int kv_head, S& softmax, float (&values)[Count], int part) {
+                          int kv_head, S& softmax, float (&values)[Count], int part,
+                          int first = 0) {
   using Y = typename P::Y;
   const int t = threadIdx.x % 4;
   const float scale = value_scale<P>(a, sequence, kv_head);
@@ -73,12 +75,13 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
   }
   CK_UNROLL
   for (int r = 0; r < 2; ++r) {
-    if (a.lse.data && t == 0 && rows[r].exists) {
+    if (a.lse.data && t == 0 && first == 0 && rows[r].exists) {
       P::Lse::write(row_start(a.lse, sequence, rows[r]),
                     S::log_sum(softmax.row_maxes[r], softmax.sums[r]));
     }
-    char* start = row_start(a.y, sequence, rows[r]);
-    const int dim = rows[r].exists ? a.sizes.dim : 0;
+    char* start = row_start(a.y, sequence, rows[r]) + first * Y{a.y}.step();
+    const int columns = Sliced ? min(a.sizes.dim - first, 2 * Count) : a.sizes.dim;
+    const int dim = rows[r].exists ? columns : 0;
     if constexpr (Y::kAccess == Access::kPacked && sizeof(typename Y::Element) == 2) {
       CK_UNROLL
       for (int column = 0; column < 2 * Count; column += 32) {

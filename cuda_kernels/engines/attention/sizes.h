@@ -22,11 +22,15 @@ constexpr int decode_stage_bytes(int keys, int dim, int k_upcasts, int v_upcasts
   return keys * (landing_pitch(dim, 2, k_upcasts) + landing_pitch(dim, 2, v_upcasts));
 }
 
-// A warp's pipeline stages, and a tile to upcast into.
-constexpr int decode_ring_bytes(int keys, int stages, int dim, int k_upcasts, int v_upcasts) {
-  return stages * decode_stage_bytes(keys, dim, k_upcasts, v_upcasts) +
-         (k_upcasts + v_upcasts + 1) / 2 * keys * row_pitch(dim, 2);
+// A warp's share of two pipeline stages and of a tile to upcast into, with room for its part in all
+// but the first.
+constexpr int decode_ring_bytes(int keys, int dim, int k_upcasts, int v_upcasts) {
+  return 2 * decode_stage_bytes(keys, dim, k_upcasts, v_upcasts) +
+         (k_upcasts + v_upcasts + 1) / 2 * (keys * row_pitch(dim, 2) + 256);
 }
+
+// A warp's sums over some keys; see parts.cuh.
+constexpr int decode_part_bytes(int dim) { return (dim / 8 + 1) * 512; }
 
 // Split-KV keeps this many floats for each row of each part, in global memory.
 constexpr int part_floats(int dim) { return (dim + 7) / 8 * 8 + 4; }
@@ -37,9 +41,9 @@ constexpr int panels(int dim, int size) { return (dim * size + 127) / 128; }
 // 8-bit values are kept twice: as they were loaded, and transposed.
 constexpr int value_tiles(int stages, int size) { return stages * (1 + (size == 1)); }
 
-// The barriers take 16 bytes for the queries, and 48 for each pipeline stage.
+// The barriers take 48 bytes for each pipeline stage. The others, and the work, take 152.
 constexpr int hopper_attention_bytes(int rows, int keys, int stages, int dim, int size) {
-  return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 16 +
+  return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 152 +
          48 * stages;
 }
 

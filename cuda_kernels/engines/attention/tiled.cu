@@ -42,7 +42,7 @@ __global__ __launch_bounds__(32 * Warps,
   const int count = sequence.queries * group - tile.top;  // of rows from the tile's first on
   if (count <= 0) return;
   const auto row_at = [&](int row) {
-    const u32 index = tile.top + min(row, count - 1), query = index / group;
+    const u32 index = tile.top + min(row, count - 1), query = divided(index, sizes.by_group);
     return Row{int(query), kv_head * group + int(index - query * group), row < count};
   };
   KeyRange<P> range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
@@ -59,9 +59,8 @@ __global__ __launch_bounds__(32 * Warps,
     commit_rows();
   };
 
-  QLoader::start(queries, a.q, sizes.dim, [&](int, int row) {
-    return RowSource{row_start(a.q, sequence, row_at(row)), true};
-  });
+  QLoader::start_scattered(queries, a.q, sizes.dim,
+                           {row_start(a.q, sequence, row_at(QLoader::own_row())), true});
   commit_rows();
   start(KLoader{}, k_landing, a.k, true, range.first);
 

@@ -62,14 +62,26 @@ class Tile:
 @dataclass(frozen=True)
 class DecodeTile:
     warps: int
-    keys: int  # that a warp takes at a time
-    stages: int
-    unit: int  # keys that are never split between blocks
+    keys: int  # that a warp loads at a time
+    slabs: int = 1  # of 16 rows
+
+    @property
+    def unit(self) -> int:
+        """The keys that are never split between blocks: those of both pipeline stages."""
+        return 2 * self.warps * self.keys
+
+    def count(self, call: Heads) -> int:
+        """For each key head. Each reads the keys again, so they are just enough for one query."""
+        return 1 << ((call.group - 1) // (16 * self.slabs)).bit_length()
+
+    def most_parts(self, call: Heads) -> int:
+        """Of one sequence, since a single block adds them."""
+        return 8 * self.warps // self.slabs * max(128 // call.dim, 1)
 
     def shared_memory(self, call: Heads) -> int:
         upcasts = [call.layout(role).itemsize == 1 and call.is_packed(role) for role in "kv"]
-        ring = sizes.decode_ring_bytes(self.keys, self.stages, call.dim, *upcasts)
-        return 16 * sizes.row_pitch(call.dim, 2) + self.warps * ring
+        ring = sizes.decode_ring_bytes(self.keys, call.dim, *upcasts)
+        return 16 * self.slabs * sizes.row_pitch(call.dim, 2) + self.warps * ring
 
 
 HOPPER = {
@@ -82,20 +94,16 @@ HOPPER = {
     256: HopperTile(2, 64, 2),
 }
 HOPPER_8_BITS, WIDE_8_BITS = HopperTile(3, 128, 3), HopperTile(2, 128, 2)
+GATHERING = HopperTile(2, 128, 3)  # the loading warps need a third warpgroup's registers
 MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
 TF32 = {32: Tile(4, 2, 64), 64: Tile(4, 2, 32), 128: Tile(4, 1, 32), 256: Tile(4, 1, 16)}
 GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
-DECODE = {
-    32: DecodeTile(8, 32, 2, 512),
-    64: DecodeTile(8, 32, 2, 512),
-    128: DecodeTile(8, 16, 2, 256),
-    256: DecodeTile(4, 16, 2, 256),
-}
+DECODE = {32: DecodeTile(8, 32), 64: DecodeTile(8, 32), 128: DecodeTile(8, 16), 256: DecodeTile(4, 16)}
 
 
 def hopper_dim(call: Heads) -> int:
     """The size of head that the Hopper kernel is made for."""
-    if call.layout("q").itemsize == 1:
+    if call.layout("q").itemsize == 1 or call.gathers:
         return call.dim
     return next(size for size in HOPPER if call.sizes["dim"] <= size)
 
@@ -118,8 +126,8 @@ def hopper(call: Heads, target: Target) -> HopperTile:
     tile = HOPPER[hopper_dim(call)]
     if eight_bits:
         tile = HOPPER_8_BITS if call.dim <= 128 else WIDE_8_BITS
-    if call.paged and tile.groups == 3:  # the warps that look pages up take more registers
-        tile = replace(tile, keys=tile.keys - 32)
+    if call.gathers and call.dim <= 128:
+        tile = GATHERING
     choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
     # Three warpgroups leave no registers for a tile of the mask.
     if mask in ("tiles", "elements"):
@@ -149,16 +157,27 @@ def mma(call: Heads, target: Target) -> Tile:
     return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)
 
 
-def decode(call: Heads, target: Target, lanes: int) -> tuple[DecodeTile, int]:
-    """The tile, and how many blocks of it an SM holds. A sequence has `lanes` blocks at a time."""
-    tile, gpu = DECODE[call.dim], target.card
+def decode_slabs(call: Heads) -> int:
+    """Enough for a sequence with the mean number of queries, unless that is more than any tile."""
+    rows = call.queries * call.group
+    rows = rows if rows <= 64 else call.group
+    return 1 if rows <= 16 else 2 if rows <= 32 else 4
+
+
+def decode(call: Heads, target: Target) -> tuple[DecodeTile, int]:
+    """The tile, and how many blocks of it an SM holds."""
+    tile, gpu = replace(DECODE[call.dim], slabs=decode_slabs(call)), target.card
+
+    def with_warps(warps: int) -> DecodeTile:
+        return replace(tile, warps=warps, slabs=min(tile.slabs, warps))
+
     while tile.shared_memory(call) > gpu.shared_memory:
-        tile = replace(tile, warps=tile.warps // 2)
-    # A block loads nothing between two sequences. Where they are many, small blocks take turns.
-    crowd = call.batch * lanes // gpu.multiprocessors
-    warps = 1 if crowd >= 4 and call.seen <= 256 else 2 if crowd >= 2 and call.seen <= 2048 else 8
-    warps = min(target.tuning.get("warps", warps), tile.warps)
+        tile = with_warps(tile.warps // 2)
+    # A block loads little between two sequences. Where they are many, small blocks take turns.
+    crowd = call.batch * call.sizes["kv_heads"] * tile.count(call) // gpu.multiprocessors
+    teams = 1 if crowd >= 4 and call.seen <= 256 else 2 if crowd >= 2 and call.seen <= 2048 else 8
+    warps = min(target.tuning.get("warps", teams * tile.slabs), tile.warps)
     if warps == tile.warps:
         return tile, 1
-    small = replace(tile, warps=warps, unit=tile.unit * warps // DECODE[call.dim].warps)
+    small = with_warps(warps)
     return small, min(gpu.shared_memory // (small.shared_memory(call) + 1024), 8 // warps)

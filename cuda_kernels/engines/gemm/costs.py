@@ -5,9 +5,9 @@ sweep, on an H100. All rates but the memory's are for one SM, so other numbers o
 Nothing here branches on the number of rows; see core/symbols.py.
 """
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from ...core.symbols import below, least, most
+from ...core.symbols import below, least, most, root
 from .matrices import Matrices
 from .schedules import Schedule
 
@@ -30,8 +30,14 @@ class Shape(NamedTuple):
     step: float  # the tensor cores' time for a line of k
 
 
+def _together(*limits: float) -> float:
+    """Limits of about one size do not hide entirely, so they add as a 4-norm."""
+    first, *others = ((each * each) * (each * each) for each in limits)
+    return root(root(sum(others, first)))
+
+
 class Costs:
-    """For one call. Limits of about one size do not hide entirely, so they add as a 4-norm."""
+    """For one call."""
 
     def __init__(self, call: Matrices, multiprocessors: int) -> None:
         self.m, self.steps, self.multiprocessors = call.m, call.steps, multiprocessors
@@ -49,9 +55,7 @@ class Costs:
 
     def best_splits(self, shape: Shape, tiles: int) -> int:
         """Parts shorten the main loop, but one block must add them all."""
-        best = round(
-            (self.steps * shape.step / (PART + PART_RESULTS * self._results(shape))) ** 0.5
-        )
+        best = round(root(self.steps * shape.step / (PART + PART_RESULTS * self._results(shape))))
         return most(least(best, Schedule.most_splits(tiles, self.slots(shape), self.steps)), 1)
 
     def microseconds(self, shape: Shape, tiles: int, splits: int) -> float:
@@ -61,8 +65,7 @@ class Costs:
         into_sm = SM_LINE * (loaded + columns)
 
         def each_step(busy: float) -> float:
-            limits = (step * (1 - POWER * (1 - busy))) ** 4 + (busy * from_l2) ** 4 + into_sm**4
-            return cast(float, limits**0.25)
+            return _together(step * (1 - POWER * (1 - busy)), busy * from_l2, into_sm)
 
         waves, rest = divmod(tiles, slots)
         alone = UNSHARED * (down * across == 1) * least(waves, 8) / 8
@@ -72,4 +75,4 @@ class Costs:
         ends = (waves - below(rest, 1)) * (rows > 64) * TILE_END * rows * columns / 32768
         parts = SPLIT + SPLIT_RESULTS * results + (splits - 1) * (PART + PART_RESULTS * results)
         overheads = LAUNCH + ends + LAST_END * results + below(1, splits) * parts
-        return cast(float, (main**4 + self.memory**4) ** 0.25) + overheads
+        return _together(main, self.memory) + overheads

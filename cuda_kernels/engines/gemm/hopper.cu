@@ -135,7 +135,7 @@ __global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_con
       load_operands<T>(p, shared);
     }
   } else {
-    raise_registers<T::P::kUpcasts ? 216 : 232>();
+    raise_registers<T::kRows == 192 ? 152 : T::P::kUpcasts ? 216 : 232>();
     multiply<T>(p, shared, warp - 1 - T::kHelperWarps);
   }
 }

@@ -1,7 +1,7 @@
 // The shape of the Hopper kernel, its shared memory, and which tiles a block takes.
 //
-// One thread loads operands, and a few warps help with the rest that comes in. Two warpgroups
-// multiply: both on one tile, or if it has only 64 rows, each on every other tile.
+// One thread loads operands, and a few warps help with the rest that comes in. Two or three
+// warpgroups multiply: all on one tile, or if it has only 64 rows, each on every other tile.
 #pragma once
 
 #include "ck/shared.cuh"
@@ -31,9 +31,10 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr bool kMMajor = MMajor, kNMajor = NMajor, kLooseResults = LooseResults;
   static constexpr int kPanelBytes = 64 * 128;
   static constexpr bool kAlternate = hopper_turns(Rows) == 2;
-  static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3, kThreads = 32 * (1 + kHelperWarps + 8);
+  static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3;
+  static constexpr int kThreads = 32 * (1 + kHelperWarps + hopper_warps(Rows));
   static constexpr int kTurns = hopper_turns(Rows);
-  static constexpr int kWarps = 8 / kTurns;                                // that multiply one tile
+  static constexpr int kWarps = hopper_warps(Rows) / kTurns;                                // that multiply one tile
   static constexpr int kReaders = kWarps + P::kNormalizes * kHelperWarps;  // of each pipeline stage
   static constexpr int kSlabs = Rows / kWarps / 16;  // of 64 rows, for each warpgroup
   static constexpr int kDepth = 128 / sizeof(typename P::XElement);  // of a pipeline stage
@@ -61,7 +62,7 @@ struct HopperTile : TileColumns<Problem, Columns> {
       char x[Rows * 128], weight[Columns * 128];
     } stages[Stages];
     // 8-bit weights before they are upcast, and then the buffers.
-    char rest[hopper_rest_bytes(Columns, Stages, Buffers, P::kUpcasts)];
+    char rest[hopper_rest_bytes(Rows, Columns, Stages, Buffers, P::kUpcasts)];
     Terms terms[kTurns];
     Ring<Stages> operands, upcast;
     Ring<kTurns> terms_ring, turns;

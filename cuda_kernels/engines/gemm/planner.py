@@ -9,6 +9,7 @@ from ...core.contract import Call
 from ...core.gpus import Card
 from ...core.plan import Launch, Plan, Target, TensorMap
 from ...core.symbols import least
+from ...runtime import sizes
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..simple import spell
 from . import repacking, tiles
@@ -94,7 +95,7 @@ def _hopper(call: Matrices, target: Target) -> Steps:
     launch = Launch(
         f"ck::kernels::linear_hopper<ck::linear::HopperTile<{call.problem}, {shape}>, {shared}>",
         (clusters * tile.cluster, 1, 1),
-        512 if call.upcasts else 384,
+        32 * (8 if call.upcasts else 4) + 32 * sizes.hopper_warps(tile.rows),
         tile.cluster,
         shared,
         maps=tuple(_tensor_map(call, name, box) for name, box in boxes.items()),
@@ -162,8 +163,8 @@ def _general(call: Matrices, target: Target) -> Steps:
 
 def _tiled(call: Matrices) -> Need:
     count = call.count * (call.m + 8) * (call.weight_rows + 16) // 128
-    sizes = (call.m, call.weight_rows, call.k, count)
-    return call.k > 0 and max(sizes) <= LARGEST_TILED, "k above 0, and sizes within 2^30"
+    largest = max(call.m, call.weight_rows, call.k, count)
+    return call.k > 0 and largest <= LARGEST_TILED, "k above 0, and sizes within 2^30"
 
 
 def _few_rows_needs(call: Matrices, gpu: Card) -> Iterator[Need]:

@@ -13,18 +13,21 @@ constexpr int narrow_bytes(int columns) { return columns * 64; }
 // A warp's 16 rows by 64 results, on their way out.
 constexpr int buffer_bytes() { return 16 * 128; }
 
-constexpr int hopper_rest_bytes(int columns, int stages, int buffers, int upcasts) {
-  return upcasts * stages * narrow_bytes(columns) + 8 * buffers * buffer_bytes() +
+// That multiply: two warpgroups, or three for 192 rows.
+constexpr int hopper_warps(int rows) { return 8 + 4 * (rows == 192); }
+
+constexpr int hopper_rest_bytes(int rows, int columns, int stages, int buffers, int upcasts) {
+  return upcasts * stages * narrow_bytes(columns) + hopper_warps(rows) * buffers * buffer_bytes() +
          1024 * (buffers == 0);
 }
 
-// Tiles in progress. Two warpgroups share a tile, unless it has only 64 rows.
+// Tiles in progress. The warpgroups share a tile, unless it has only 64 rows.
 constexpr int hopper_turns(int rows) { return 1 + (rows == 64); }
 
 // Each pipeline stage and each turn has 32 bytes of barriers. A turn has its scales and biases too.
 constexpr int hopper_gemm_bytes(int rows, int columns, int stages, int buffers, int upcasts) {
   return stages * (stage_bytes(rows, columns) + 32) +
-         hopper_rest_bytes(columns, stages, buffers, upcasts) +
+         hopper_rest_bytes(rows, columns, stages, buffers, upcasts) +
          hopper_turns(rows) * (8 * columns + 4 * rows + 32);
 }
 

@@ -189,9 +189,9 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
 
 
 def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target) -> Schedule:
-    """For the regimes with a block for each item: split k while the GPU has room for the parts."""
+    """For the regimes with a block for each item: split k where a wave has room for the parts."""
     count = tile.count(call)
-    able = can_split(call, tile) and count < slots
+    able = can_split(call, tile) and count < 4 * slots
     most, wanted = Schedule.most_splits(count, slots, steps * able), target.tuning.get("splits")
     if wanted and wanted > most:
         raise _unsplittable(target)

@@ -11,6 +11,7 @@ from .regimes import ceil_div
 LEAST_BAND = 4  # rows. Fewer are gathered, since most of a block would have none
 WIDEST_BAND = 1 << 27  # beyond which the totals of sweeps.cuh would lose digits
 WIDEST_JOINED = 16  # vectors
+WIDEST_TINY = 16  # columns. Such rows have a kernel for each width
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Packing:
     ragged: bool
     phase_mask: int
     accesses: Mapping[str, str]
+    tiny: bool = False
 
     @classmethod
     def of(cls, op: str, job: Job, ragged: bool) -> "Packing":
@@ -46,7 +48,12 @@ class Packing:
         accesses = _accesses(job, arrays, vector, anchor if phase_mask else None)
         return cls(arrays, leading, width, vector, ragged, phase_mask, accesses)
 
-    def transposed(self, job: Job) -> "Packing | None":
+    def staging(self, job: Job) -> "Packing | None":
+        """For rows that should not simply be loaded and stored in vectors."""
+        short = self._short(job)
+        return short if short and short.tiny else self._transposed(job) or short
+
+    def _transposed(self, job: Job) -> "Packing | None":
         """With a leading axis along which some inputs are contiguous, made the innermost."""
         inputs = [
             each
@@ -67,9 +74,10 @@ class Packing:
                 return replace(self, arrays=arrays, leading=leading, accesses=accesses)
         return None
 
-    def joined(self, job: Job) -> "Packing | None":
-        """For short ragged rows, whose results would be stored mostly in pieces of vectors."""
-        if not self.ragged or len(self.leading) > 1 or self.width > WIDEST_JOINED * self.vector:
+    def _short(self, job: Job) -> "Packing | None":
+        """For tiny rows, and for short ones whose results would be stored mostly in pieces."""
+        tiny = self.width <= WIDEST_TINY and job.half is None
+        if len(self.leading) > 1 or self.width > WIDEST_JOINED * self.vector:
             return None
         if job.joinable and self.leading[0] == 1:  # its rows have become one, of any length
             return None
@@ -80,11 +88,11 @@ class Packing:
             whole = 8 * layout.strides[0] % 16 == 0  # a warp has 8 rows, or a multiple
             return array.role == "row" and tight and whole and not layout.misalignment
 
-        names = [each.name for each in self.arrays if each.written and joins(each)]
-        if find_anchor(self.arrays).name not in names:
+        names = [each.name for each in self.arrays if self.ragged and each.written and joins(each)]
+        if find_anchor(self.arrays).name not in names and not tiny:
             return None
         accesses = _accesses(job, self.arrays, self.vector, None) | dict.fromkeys(names, "kJoined")
-        return replace(self, phase_mask=0, accesses=accesses)
+        return replace(self, phase_mask=0, accesses=accesses, tiny=tiny)
 
     @property
     def length(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.contract import Call
 from ...core.plan import Plan, Target, Workspace
+from ...core.symbols import least, most
 from ...core.units import Unit
 from . import regimes
 from .arrays import divisor, operand_type
@@ -18,6 +19,7 @@ __all__ = ["Packing", "find_anchor", "plan_kernel", "plan_rows"]
 
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
+TINY_RUN, TINY_BLOCKS = 8, 32  # a thread's rows at most, while an SM gets so many blocks
 FEW_IN_A_BAND = 48  # rows, up to which bands are low
 # The Traits of tile.cuh.
 _RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (1 << bit for bit in range(7))
@@ -52,7 +54,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         ceil_div(job.lane_columns, vector),
         vector * job.exchanges,
         job.whole_packs,
-        packing.accesses[staged[0].name][1:].lower() if staged else None,
+        "tiny" if packing.tiny else packing.accesses[staged[0].name][1:].lower() if staged else None,
         (max((each.layout.itemsize for each in staged), default=0), vector),
         # A wheel that release 0.1 built has that release's engine.
         "rows.runs" in call.contract.struct.offsets,
@@ -65,7 +67,7 @@ def _choose(call: Call, target: Target, job: Job) -> tuple[Packing, Demand, list
     ragged = (target.regime or "").endswith("_ragged")
     packing = Packing.of(call.contract.name, job, ragged)
     stages = job.stages and not job.exchanges and target.tuning.get("staged", 1)
-    if staged := stages and (packing.transposed(job) or packing.joined(job)):
+    if staged := stages and packing.staging(job):
         demand = _demand(call, job, staged)
         many, few = (regimes.choose_staged(demand, each, target) for each in (False, True))
         if many:
@@ -83,8 +85,8 @@ def _sweeps(geometry: Geometry, units: int, segments: int, target: Target) -> tu
     the pause between sweeps, and neighbouring bands share sectors.
     """
     slots = 1024 // geometry.threads * target.card.multiprocessors
-    most = max(slots // min(units, 4 if geometry.band else 2), 1)
-    helpers = target.tuning.get("helpers") or min(ceil_div(segments, 4), most)
+    limit = max(slots // min(units, 4 if geometry.band else 2), 1)
+    helpers = target.tuning.get("helpers") or min(ceil_div(segments, 4), limit)
     run = target.tuning.get("run") or min(max(ceil_div(segments, 4 * helpers), 2), 256)
     return helpers, run, ceil_div(segments, run)
 
@@ -123,10 +125,11 @@ def plan_kernel(
             each.registers(demand, target),
             traits
             | _FRUGAL * each.frugal
-            | _PREFETCH * bool(each.ahead)
+            | _PREFETCH * bool(each.ahead or packing.tiny)
             | _FEW * each.few
             | _FULL * (full and each.team == "kBlock"),
             *[each.lanes] * each.band,
+            *[0, width] * packing.tiny,
         )
         shape = f"ck::Shape<ck::Team::{each.team}, {', '.join(map(str, sizes))}>"
         constants = [str(constant).lower() for constant in job.constants]
@@ -158,6 +161,10 @@ def plan_kernel(
         each_unit = 1
     teams = units * each_unit
     blocks = teams if geometry.band else ceil_div(teams * geometry.team_size, geometry.threads)
+    if packing.tiny:
+        full = TINY_BLOCKS * target.card.multiprocessors
+        more |= {"count": count, "run": most(least(blocks // full, TINY_RUN), 1)}
+        blocks = ceil_div(blocks, more["run"])
     rows: dict[str, Any] = {
         "teams": teams,
         "width": width,

@@ -68,7 +68,7 @@ class Demand:
     least_lanes: int = 1
     exchanged: int = 0  # elements in a vector, if the row passes through shared memory
     whole_packs: bool = False  # which the general regime cannot exchange
-    staged: str | None = None  # "transposed" or "joined"; see staging.cuh
+    staged: str | None = None  # "transposed" or "joined" (staging.cuh), or "tiny"
     staged_bytes: tuple[int, int] = (0, 0)  # of such an element, and elements in a vector
     shares_rows: bool = True  # among blocks, in the general regime
     gathered: bool = False
@@ -218,9 +218,10 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
 def _staged_shapes(row: Demand, few: bool, target: Target) -> Iterator[Geometry]:
     """Each layout of a row that passes through shared memory, the best first."""
     size, vector = row.staged_bytes
-    if row.staged == "joined":
+    if row.staged != "transposed":
         regime = "narrow" if row.reduces else "tiled"
-        for lanes, packs in (each for each in JOINED if math.prod(each) >= row.length):
+        shapes = [(1, row.length)] if row.staged == "tiny" else JOINED
+        for lanes, packs in (each for each in shapes if math.prod(each) >= row.length):
             shared = JOINED_THREADS * packs * vector * size
             yield Geometry(regime, "kLanes", packs, JOINED_THREADS, lanes, shared_memory=shared)
         return

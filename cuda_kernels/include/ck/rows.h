@@ -25,7 +25,8 @@ struct Rows {
   Divisor bands;                // of that axis
   int down_first;               // blocks go through those bands before they go on along the rows
   Divisor helpers;              // sweeping: the blocks that share a row, or a band of rows
-  int run, runs;                // sweeping: the segments that a block takes at once, and such runs
+  int run;                      // the segments that a sweeping block takes at once; a thread's tiny rows
+  int runs;                     // sweeping: such runs in a row
   char *counters, *parts;       // sweeping: the workspaces
 };
 

@@ -65,27 +65,31 @@ CK_INLINE void copy_word(u32 to, const char* from, int bytes) {
 }
 
 // Before 13.4, NVRTC may compile a cp.async that has a cache policy into an LDGSTS whose descriptor
-// register nothing writes. For sm_90 that began with 13.1.
+// register nothing writes. It does where the shared address has a term that is known as uniform, so
+// pass one from `hidden`. Only the compilers on which that has run take the policy.
 constexpr int kCompiler = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__;
 constexpr bool kCopiesTakePolicies =
     kCompiler >= 1304 || (__CUDA_ARCH__ == 900 && kCompiler <= 1300);
 
+// The same number, of which the compiler then knows nothing. The whole warp must call this.
+CK_INLINE u32 hidden(u32 value) { return __shfl_sync(kAllLanes, value, threadIdx.x % 32); }
+
 // As `copy_chunk`, for a chunk that is whole, or else all zeros. This takes fewer instructions.
 // `Once` means that it will not be read again soon.
 template <bool Once>
-CK_INLINE void copy_whole_chunk(u32 to, const char* from, bool exists) {
+CK_INLINE void copy_whole_chunk(u32 to, const char* from, u32 exists) {
   if constexpr (Once && kCopiesTakePolicies) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
         "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
             to),
-        "l"(from), "r"(int{exists}), "l"(ReadOnce{}.bits)
+        "l"(from), "r"(exists), "l"(ReadOnce{}.bits)
         : "memory");
   } else {
     asm volatile(
         "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
         "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
-        "l"(from), "r"(int{exists})
+        "l"(from), "r"(exists)
         : "memory");
   }
 }

@@ -14,12 +14,14 @@ struct Heads {
   int causal, window;  // the window is 2^30 if there is none
   int tiles;           // of queries, for each head: in each sequence, or in all where packed
   int paired;          // Hopper: a block takes a late tile and an early one together
-  int ranges, unit;    // decoding: the keys are shared out in this many ranges of whole units
+  int ranges, unit_bits;  // decoding: the keys are shared out in ranges of units of 2^bits
+  int tile_bits;       // decoding: 2^bits blocks read the same keys, for different rows
   long long pages;
-  Divisor page_size;
+  Divisor page_size, by_group;
   int ahead;                  // under `radius`, the keys by which a causal window is moved on
   int span;                   // Hopper: the queries of a tile that has a whole group of heads
   int box;                    // Hopper: the keys of a page that TMA loads at once
+  int cached_keys;            // Hopper: how many, with their values, the L2 cache is sure to keep
   int splits;                 // split-KV: the blocks that share a tile's keys
   int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
   int snakes;  // Hopper: blocks take the longest tiles first, every other wave from the last block
@@ -78,6 +80,7 @@ struct CK_OP(name="attention") Attention {
 struct CK_OP(name="varlen_attention") VarlenAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
+  char* tickets;  // Hopper: the counter by which blocks draw tiles
   char* parts;  // the workspace of split-KV
   /// The queries.
   In q CK(shape="queries heads dim", dtype="floats float8_e4m3fn");
@@ -125,6 +128,7 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
 struct CK_OP(name="paged_attention") PagedAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
+  char* tickets;  // Hopper: the counter by which blocks draw tiles
   char *counters, *parts;  // the workspaces of split-KV
   /// The new tokens' queries: one for each sequence, unless `query_start` is given.
   In q CK(shape="queries heads dim", dtype="floats");

@@ -35,7 +35,9 @@ class Row : public Segment<S> {
   // Combine each thread's `state` over the row.
   template <class Op>
   CK_INLINE typename Op::State reduce(Op op, typename Op::State state) {
-    if constexpr (S::kTeam == Team::kLanes) {
+    if constexpr (S::kWidth) {
+      return state;
+    } else if constexpr (S::kTeam == Team::kLanes) {
       return reduce_lanes(op, state, S::kBandLanes ? S::kBandLanes : this->rows.lanes);
     } else if constexpr (S::kTeam == Team::kLoop) {
       return reducer.reduce(this->rows, op, state);
@@ -71,7 +73,7 @@ class Row : public Segment<S> {
 
   template <i64 Group, class To, class Values>
   CK_INLINE void store_groups(const To& to, const Values& tile) const {
-    if (storing()) Segment<S>::template store_groups<Group>(to, tile);
+    if (storing() && this->exists()) Segment<S>::template store_groups<Group>(to, tile);
   }
 
   // False while a sweep only feeds a reduction.
@@ -81,11 +83,28 @@ class Row : public Segment<S> {
   }
 };
 
+// For rows so short that finding one would cost more than its arithmetic. They have one leading axis.
+template <class S, class Body>
+CK_INLINE void for_each_tiny_row(const Rows& rows, Body body) {
+  const int lane = threadIdx.x % 32;
+  u64 own = (u64{blockIdx.y} * gridDim.x + blockIdx.x) * rows.run * kJoinedThreads + threadIdx.x;
+  int left = max(min(rows.count - i64(own - lane), i64{rows.run} * kJoinedThreads - threadIdx.x / 32 * 32), 0ll);
+  await_earlier_kernels();
+  CK_LOOP
+  for (bool first = true; left > 0; left -= kJoinedThreads, own += kJoinedThreads, first = false) {
+    const int height = min(left, 32), down = min(lane, height - 1);
+    Row<S> row(rows, own - (lane - down), 0, 1, {lane, height});
+    row.take_whole(first && threadIdx.x == 0);
+    body(row);
+  }
+}
+
 // With few rows, the `early` arrays are asked into the L2 cache while the kernel ahead is ending.
 // That is safe whatever it writes, since all writes pass through that cache.
 template <class S, class Anchor, class Body, class... Early>
 CK_INLINE void for_each_row(const Rows& rows, const Anchor& anchor, Body body,
                             const Early&... early) {
+  if constexpr (S::kWidth) return for_each_tiny_row<S>(rows, body);
   constexpr bool kByLanes = S::kTeam == Team::kLanes && !S::kBandLanes;
   const int lanes = S::kBandLanes ? S::kBandLanes : kByLanes ? rows.lanes : 32;
   const int shift = 31 - __clz(lanes);

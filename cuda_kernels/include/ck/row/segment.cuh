@@ -30,7 +30,7 @@ class Segment {
         inner_(row),
         pitch_(lanes * V),
         first_(((thread & -lanes) * (S::kPaired ? P / 2 : P) + (thread & (lanes - 1))) * V) {
-    if (!S::kDeep && rows.axes > 1) {
+    if (!S::kDeep && !S::kWidth && rows.axes > 1) {
       const u64 above = quotient(row, rows.sizes[0]);
       inner_ = row - above * rows.sizes[0].value;
       outer_ = rows.axes > 2 ? quotient(above, rows.sizes[1]) : 0;
@@ -63,12 +63,18 @@ class Segment {
     }
   }
 
+  // In place of `seek`, for a Shape with a width. A thread past the last row reads that one again.
+  CK_INLINE void take_whole(bool prefetches) { leads_ = true, prefetches_ = prefetches; }
+  CK_INLINE bool exists() const { return !S::kWidth || band_.down < band_.height; }
+
   // The column that spans count from.
   CK_INLINE i64 origin() const { return origin_; }
   CK_INLINE i64 column(int slot) const { return origin_ + span(slot).offset; }
 
   CK_INLINE Span<V, S::kRagged> span(int slot) const {
-    if constexpr (!S::kPaired) {
+    if constexpr (S::kWidth) {
+      return {slot * V, 0, S::kWidth - slot * V};
+    } else if constexpr (!S::kPaired) {
       const int offset = first_ + slot * pitch_;
       return {offset, slot == 0 ? low_ - offset : 0, S::kFull ? 32 * P * V : high_ - offset};
     } else {
@@ -91,7 +97,8 @@ class Segment {
       return array.data;
     } else if constexpr (!S::kDeep) {
       char* place = array.data + inner_ * array.strides[0];
-      if (S::kTeam == Team::kLanes && rows.axes == 1) return place;  // each thread pays for this
+      // Each thread pays for this.
+      if (S::kWidth || (S::kTeam == Team::kLanes && rows.axes == 1)) return place;
       return place + middle_ * array.strides[1] + outer_ * array.strides[2];
     } else {
       char* place = array.data;
@@ -169,11 +176,17 @@ class Segment {
   CK_INLINE auto load(const From& from, Pick row) const {
     Loaded<S, typename From::Element> tile{};
     constexpr bool kOneTest = !S::kPaired && !From::kShared;
-    load_packs<kOneTest>(tile.packs, from, row.start + origin_ * from.step(), [&](int slot) {
+    const auto span_of = [&](int slot) {
       auto place = span(slot);
       if (!row.valid) place.high = 0;
       return place;
-    });
+    };
+    if constexpr (S::kWidth && (S::kRagged || From::kAccess != Access::kPacked)) {
+      CK_UNROLL
+      for (int slot = 0; slot < P; ++slot) tile.packs[slot] = gather(from, row.start, span_of(slot));
+    } else {
+      load_packs<kOneTest>(tile.packs, from, row.start + origin_ * from.step(), span_of);
+    }
     if (Now) hold_loads_here();
     return tile;
   }
@@ -202,9 +215,9 @@ class Segment {
   template <class To, class Values>
   CK_INLINE void store(const To& to, const Values& tile) const {
     if constexpr (To::kAccess == Access::kJoined) {
-      store_joined(rounded_to<typename To::Element>(tile), start(to), band_, rows.width,
-                   [&](int slot) { return span(slot); });
-    } else {
+      store_joined(rounded_to<typename To::Element>(tile), start(to), band_,
+                   S::kWidth ? S::kWidth : rows.width, [&](int slot) { return span(slot); });
+    } else if (exists()) {
       char* origin = start(to) + origin_ * to.step();
       CK_UNROLL
       for (int slot = 0; slot < P; ++slot) {
@@ -279,7 +292,9 @@ class Segment {
     for (int slot = 0; slot < P; ++slot) {
       if (!S::kRagged && !span(slot).any()) continue;
       CK_UNROLL
-      for (int i = 0; i < V; ++i) state = f(state, tile(slot, i));
+      for (int i = 0; i < V; ++i) {
+        if (!S::kWidth || span(slot).has(i)) state = f(state, tile(slot, i));
+      }
     }
     return state;
   }
@@ -299,7 +314,10 @@ class Segment {
   template <class From>
   CK_INLINE void prefetch_ahead(const From& from) const {
     const i64 stride = from.array.strides[0], size = from.step();
-    if constexpr (S::kTeam == Team::kLanes) {
+    if constexpr (S::kWidth) {
+      if (prefetches_ && stride <= 32 * size)
+        prefetch(from.array, start(from), rows.run * kJoinedThreads * stride);
+    } else if constexpr (S::kTeam == Team::kLanes) {
       if (threadIdx.x != 0 || stride != rows.width * size) return;
       prefetch(from.array, start(from) + rows.ahead * stride,
                (blockDim.x >> (31 - __clz(rows.lanes))) * stride);
@@ -318,6 +336,7 @@ class Segment {
   i64 origin_ = 0;   // the segment's first column; paired rows count from column 0
   int skipped_ = 0;  // pairs in the segments before this one
   bool leads_;       // whether this is the row's first thread
+  bool prefetches_;  // all the block's tiny rows
 };
 
 }  // namespace ck

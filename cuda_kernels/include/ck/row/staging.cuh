@@ -15,20 +15,24 @@ struct Band {
   int height;  // how many exist
 };
 
-constexpr int kJoinedThreads = 128;  // in a block that stores joined rows
+constexpr int kJoinedThreads = 128;  // in a block that stores joined rows, or takes tiny ones
 
-// Copy the chunk at an aligned address, as far as it lies within the array.
-CK_INLINE void stage_chunk(char* to, const char* from, const Array& array) {
-  const i64 at = from - array.data;
-  if (at < array.begin || at + 16 > array.end) {
-    CK_LOOP
-    for (int i = 0; i < 16; ++i) {
-      if (at + i >= array.begin && at + i < array.end) to[i] = from[i];
-    }
-  } else if constexpr (CK_ARCH >= 800) {
+// Copy the chunk at an aligned address.
+CK_INLINE void stage_chunk(char* to, const char* from) {
+  if constexpr (CK_ARCH >= 800) {
     copy_chunk(shared_address(to), from, 16);
   } else {
     *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+  }
+}
+
+// The same, as far as it lies within the array.
+CK_INLINE void stage_chunk(char* to, const char* from, const Array& array) {
+  const i64 at = from - array.data;
+  if (at >= array.begin && at + 16 <= array.end) return stage_chunk(to, from);
+  CK_LOOP
+  for (int i = 0; i < 16; ++i) {
+    if (at + i >= array.begin && at + i < array.end) to[i] = from[i];
   }
 }
 
@@ -50,14 +54,27 @@ CK_INLINE auto load_transposed(const From& from, const char* row, Band band, i64
   const char* const corner = row - band.down * kSize + (first - kEarly) * step;
   const int low = first ? 0 : kEarly, high = min(width - first + kEarly, i64{kColumns});
 
+  // A thread copies the same chunk of columns so far apart that they are aligned alike.
+  constexpr int kPeriod = most(V, 16 / kSize), kApart = S::kThreads / kChunks / kPeriod * kPeriod;
+  const int start = threadIdx.x / kChunks + low, chunk = 16 * (threadIdx.x % kChunks);
+  const char* const top = corner + start * step;
+  const int offset = reinterpret_cast<u64>(top) % 16;
+  const bool copies = threadIdx.x < kApart * kChunks && chunk < offset + band.height * kSize;
+  const char* source = top - offset + chunk;
+  const i64 near = source - from.array.data, far = near + (high - 1 - start) * step;
+  const auto copy_all = [&](auto copy) {
+    char* to = staged + place(start) + chunk;
+    CK_LOOP
+    for (int column = copies ? start : high; column < high; column += kApart) {
+      copy(to);
+      to += kApart / V * kPitch, source += kApart * step;
+    }
+  };
   __syncthreads();
-  CK_LOOP
-  for (u32 item = threadIdx.x + low * kChunks; int(item) < high * kChunks; item += S::kThreads) {
-    const u32 column = item / kChunks, chunk = 16 * (item % kChunks);
-    const char* const top = corner + column * step;
-    const u32 shift = reinterpret_cast<u64>(top) % 16;
-    if (chunk < shift + band.height * kSize)
-      stage_chunk(staged + place(column) + chunk, top - shift + chunk, from.array);
+  if (min(near, far) >= from.array.begin && max(near, far) + 16 <= from.array.end) {
+    copy_all([&](char* to) { stage_chunk(to, source); });
+  } else {
+    copy_all([&](char* to) { stage_chunk(to, source, from.array); });
   }
   if constexpr (CK_ARCH >= 800) commit_copies(), await_copies<0>();
   __syncthreads();
@@ -80,7 +97,7 @@ CK_INLINE auto load_transposed(const From& from, const char* row, Band band, i64
 template <class S, class T, class Spans>
 CK_INLINE void store_joined(const Loaded<S, T>& tile, char* row, Band band, int width,
                             Spans span_of) {
-  constexpr int kEach = S::kPacks * S::kVector * sizeof(T);
+  constexpr int kEach = (S::kWidth ? S::kWidth : S::kPacks * S::kVector) * sizeof(T);
   const int lane = threadIdx.x % 32, bytes = max(band.height, 0) * width * sizeof(T);
   u32 all;  // results of different sizes must agree on each warp's share
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(all));

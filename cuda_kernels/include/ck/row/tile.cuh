@@ -28,11 +28,12 @@ enum Traits {
 constexpr i64 kWholeRow = 0;  // as a number of columns in a group
 
 // With a transposed input a block takes a band of rows, each with `BandLanes` of its lanes, which
-// then stand for the block in what `Team` says.
+// then stand for the block in what `Team` says. Given the rows' `Width`, a thread takes whole rows,
+// one after another.
 template <Team Sharing, int Vector, int Packs, int Threads, int Registers, int With = kPlain,
-          int BandLanes = 0>
+          int BandLanes = 0, int Width = 0>
 struct Shape {
-  static constexpr int kBandLanes = BandLanes;
+  static constexpr int kBandLanes = BandLanes, kWidth = Width;
   static constexpr Team kTeam = Sharing;
   static constexpr int kVector = Vector;
   static constexpr int kPacks = Packs;
