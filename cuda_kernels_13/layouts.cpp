@@ -4,9 +4,9 @@
 // seal input cuda.h 64025f81a9d6d2b10e9e11654f3523e5b046d01b883f0b9ca474e463274b80d4
 // seal input cudaTypedefs.h da2352ecb06115c252394c9ba72472d1dc525569d30f9c83e2da300fce788f2f
 // seal input cuda_kernels/include/ck/contract.h 05e33ce84c3598de45e32d86a195bfcb01cc4885458418fecdd8b61ef3e286a2
-// seal input cuda_kernels/include/ck/rows.h 170c6496181caffbb34587b66fc3afd34f44bee4f6cc91176c4fa584fd8e6033
+// seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h cf77fda3d4846ae2e2abe6d1965047800e3d880377a2684b59e83b63b402e27b
+// seal input cuda_kernels/ops/attention/contract.h 1230f4ad36a21cb9351894c260ca8d4a56af53a82adb206405f796c75238d0af
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -21,7 +21,7 @@
 // seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
 // seal input cuda_kernels/engines/gemm/sizes.h 4f613219a34dc2f4baf4e7e81ce738595b031e9fff945d7df9185a75e1dc9e0f
 // seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-// seal content 345f06967b873d5e6d1dcda2bd5c2b70e8dbba823e03daa85a7636c75712b882
+// seal content dbdcfddca8b4cd3f9a2cdfbc12aacdcfcb698141f96234dbd0d5dc9bb4da11fe
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.

@@ -28,9 +28,12 @@ __global__ __launch_bounds__(32 * Warps,
   const int team = u32(warp) % kTeams, slab = Slabs > 1 ? u32(warp) / kTeams : 0;
   char* const queries = &dynamic_shared<char>();
   char* const rings = queries + QLoader::kTileBytes;
-  char *const ring = rings + team * Slabs * kRingBytes, *const spare = ring + 2 * Slabs * kStageBytes;
+  char *const ring = rings + team * Slabs * kRingBytes, *const spare =
+                                                            ring + 2 * Slabs * kStageBytes;
   const auto await_team = [&] {
-    Slabs == 1 ? __syncwarp() : kTeams == 1 ? __syncthreads() : await_numbered(1 + team, 32 * Slabs);
+    Slabs == 1    ? __syncwarp()
+    : kTeams == 1 ? __syncthreads()
+                  : await_numbered(1 + team, 32 * Slabs);
   };
 
   const Arguments a = arguments_of(p);

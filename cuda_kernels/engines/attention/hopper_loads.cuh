@@ -81,7 +81,8 @@ CK_INLINE void load_paged_operands(const PagedAttention& p, typename H::Storage&
 // wgmma needs 8-bit values with a row for each column. Within each 16 keys, word `t` of such a row
 // gets keys 2t, 2t + 1, 2t + 8 and 2t + 9, since those are the weights that lane `t` holds.
 template <class H>
-CK_INLINE void transpose_values(const typename H::P::Params& p, typename H::Storage& shared, int helper) {
+CK_INLINE void transpose_values(const typename H::P::Params& p, typename H::Storage& shared,
+                                int helper) {
   const int lane = threadIdx.x % 32;
   // A lane's word has two columns of two keys. Its two stores take them in an order that spreads
   // the eight rows of each store over all banks.

@@ -111,7 +111,8 @@ CK_INLINE void gather_pages(const PagedAttention& p, PageRing<H>& own, const Wor
   const Array& cache = own.of_keys ? a.k : a.v;
   const int end = min(work.first_key + work.steps * H::kKeys, work.tile.sequence.keys);
   const auto place = [&](int stage, int run) {
-    return static_cast<char*>(__cvta_shared_to_generic(own.tile(stage) + (2 * run + own.half) * 32 * 128));
+    return static_cast<char*>(
+        __cvta_shared_to_generic(own.tile(stage) + (2 * run + own.half) * 32 * 128));
   };
   int key = work.first_key + 32 * own.half + threadIdx.x % 32;
   Slot<typename H::P> slot(a, work.tile.sequence, key, end);

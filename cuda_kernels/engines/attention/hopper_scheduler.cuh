@@ -97,10 +97,7 @@ struct PackedOrder {
     index -= __reduce_add_sync(kAllLanes, from(level + 1));
     const u32 having = __ballot_sync(kAllLanes, from(level) > from(level + 1));
     const int piece = __popc(__ballot_sync(kAllLanes, __popc(having << 31 - lane) <= index));
-    const auto its = [&](int value) { return __shfl_sync(kAllLanes, value, piece); };
-    return {{piece - 1, its(own.first_query), its(own.queries), its(own.first_key), its(own.keys),
-             its(own.broken) != 0},
-            its(tiles - from(level)) * H::span(a.sizes)};
+    return of_lane({own, (tiles - from(level)) * H::span(a.sizes)}, piece);
   }
 
  private:
@@ -159,7 +156,8 @@ CK_INLINE void for_each_tile(const typename H::P::Params& p, typename H::Storage
       // After a shuffle its fields are known as uniform, and take none of a thread's registers.
       const int word = reinterpret_cast<int*>(shared.works + at.stage)[threadIdx.x % 32 % kWords];
       const auto field = [=](int i) { return __shfl_sync(kAllLanes, word, i); };
-      const Sequence sequence{field(0), field(1), field(2), field(3), field(4), (field(5) & 1) != 0};
+      const Sequence sequence{field(0), field(1), field(2),
+                              field(3), field(4), (field(5) & 1) != 0};
       const Work work{{sequence, field(6)}, field(7), field(8), field(9), field(10), field(11)};
       static_assert(kWords == 12);
       arrive_as_warp(shared.work_ring.empty(at.stage));

@@ -120,8 +120,8 @@ class Loader {
     }
   }
 
-  // Call once this thread's copies have landed, and before the barrier that shares them. If the tile
-  // is upcast, it goes to `spare`.
+  // Call once this thread's copies have landed, and before the barrier that shares them. If the
+  // tile is upcast, it goes to `spare`.
   static CK_INLINE void settle(char* landing, char* spare) {
     if constexpr (kUpcasts) {
       CK_UNROLL

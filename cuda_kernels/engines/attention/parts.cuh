@@ -33,7 +33,8 @@ CK_INLINE void add_weighted(S& softmax, float (&acc)[Count], const float4 (&tota
   const auto weight = [](float row_max, float base) {
     return row_max == -infinity() ? 0.0f : quick_exp2((row_max - base) * kLog2E);
   };
-  const float2 own{weight(softmax.row_maxes[0], highest.x), weight(softmax.row_maxes[1], highest.y)};
+  const float2 own{weight(softmax.row_maxes[0], highest.x),
+                   weight(softmax.row_maxes[1], highest.y)};
   softmax.sums[0] *= own.x, softmax.sums[1] *= own.y;
   softmax.row_maxes[0] = highest.x, softmax.row_maxes[1] = highest.y;
   float2 weights[Parts];
@@ -55,7 +56,8 @@ CK_INLINE void add_weighted(S& softmax, float (&acc)[Count], const float4 (&tota
   }
 }
 
-// Sum the columns from `first` on over `part_of(0)` and on, which take the place of `softmax`'s own.
+// Sum the columns from `first` on over `part_of(0)` and on, which take the place of `softmax`'s
+// own.
 template <int Parts, class S, int Count, class PartOf>
 CK_INLINE void join_parts(S& softmax, float (&slice)[Count], int first, PartOf part_of) {
   const int lane = threadIdx.x % 32;

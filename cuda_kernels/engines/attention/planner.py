@@ -133,7 +133,11 @@ def _decode(call: Heads, target: Target) -> Steps:
     if min(parts, ranges) == 1:
         return [replace(launch, sources={})]
     kept = ranges * lanes * tile.slabs * sizes.decode_part_bytes(call.dim)
-    return [launch, Workspace("counters", 4 * ranges * lanes, "counters"), Workspace("decoded", kept)]
+    return [
+        launch,
+        Workspace("counters", 4 * ranges * lanes, "counters"),
+        Workspace("decoded", kept),
+    ]
 
 
 def _most_passes(call: Heads) -> int:
@@ -210,9 +214,11 @@ def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
 
 def _fills_a_hopper_tile(call: Heads, gpu: Card) -> bool:
     """Short sequences are quicker in the mma regime, whose small blocks share an SM."""
+    if call.dim > 128:
+        return call.seen > 32 or call.queries * call.group > 64
     if call.queries * call.group > 64:
-        return not call.paged or call.keys > 64 or call.dim > 128
-    return call.seen > (192 if call.paged else 64) or call.dim > 128
+        return not call.paged or call.keys > (96 if call.dim <= 64 else 64)
+    return call.seen > (192 if call.paged else 64)
 
 
 # In order of preference.

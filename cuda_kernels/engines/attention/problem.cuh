@@ -125,8 +125,8 @@ struct KeyRange {
   }
 };
 
-// Fill in a sequence's keys, of which it has none unless it is `real`. This and the next two have no
-// branches, so that their loads are on their way together.
+// Fill in a sequence's keys, of which it has none unless it is `real`. This and the next two have
+// no branches, so that their loads are on their way together.
 template <class P>
 CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence, bool real = true) {
   i64 first = 0, end = a.sizes.keys;
@@ -136,7 +136,8 @@ CK_INLINE Sequence with_keys(const Arguments& a, Sequence sequence, bool real = 
     end = read_index<Places>(a.key_places, sequence.index + !P::kPaged, real);
     sequence.broken = (first < 0) | (end < first) | (end > a.sizes.keys);
   }
-  sequence.first_key = sequence.broken ? 0 : first, sequence.keys = sequence.broken ? 0 : end - first;
+  sequence.first_key = sequence.broken ? 0 : first,
+  sequence.keys = sequence.broken ? 0 : end - first;
   return sequence;
 }
 
@@ -153,9 +154,11 @@ CK_INLINE int piece_start(const Arguments& a, int piece) {
 // A piece that is no sequence has no keys. One that the other of two launches takes has no queries.
 template <class P, bool Decoding>
 CK_INLINE Sequence piece_at(const Arguments& a, int piece) {
-  const int start = piece_start<P>(a, piece), queries = max(piece_start<P>(a, piece + 1) - start, 0);
+  const int start = piece_start<P>(a, piece),
+            queries = max(piece_start<P>(a, piece + 1) - start, 0);
   const bool real = u32(piece - 1) < a.sizes.batch;
-  const bool others = P::kPaged & (a.sizes.few > 0) & ((real & (queries <= a.sizes.few)) != Decoding);
+  const bool others =
+      P::kPaged & (a.sizes.few > 0) & ((real & (queries <= a.sizes.few)) != Decoding);
   return with_keys<P>(a, {piece - 1, start, others ? 0 : queries}, real);
 }
 
@@ -170,24 +173,36 @@ struct Tile {
   int top;  // its first row, within the sequence. It may be past the last
 };
 
+CK_INLINE Tile of_lane(const Tile& tile, int lane) {
+  const auto its = [=](int value) { return __shfl_sync(kAllLanes, value, lane); };
+  const Sequence& own = tile.sequence;
+  return {{its(own.index), its(own.first_query), its(own.queries), its(own.first_key),
+           its(own.keys), its(own.broken) != 0},
+          its(tile.top)};
+}
+
 // Find a tile of `rows` rows, of which each query has `group`. The whole warp must call this.
 template <class P>
 CK_INLINE Tile find_tile(const Arguments& a, int sequence, int tile, int rows, int group) {
   if constexpr (!P::kPacked) {
     return {with_keys<P>(a, {sequence, 0, P::kPaged ? 1 : a.sizes.queries}), tile * rows};
   } else {
-    int piece = 0;
+    const int lane = threadIdx.x % 32;
+    const auto last_that = [=](bool reached) {
+      return 31 - __clz(__ballot_sync(kAllLanes, reached) | 1);
+    };
+    int piece = 0, count = a.sizes.batch + 2;
     CK_LOOP
-    for (int count = a.sizes.batch + 2; count > 1;) {
-      const int stride = (count + 31) / 32, ahead = threadIdx.x % 32 * stride;
-      const bool reached =
-          ahead == 0 || (ahead < count && first_tile<P>(a, piece + ahead, rows, group) <= tile);
-      const int skipped = (31 - __clz(__ballot_sync(kAllLanes, reached))) * stride;
+    while (count > 32) {
+      const int stride = (count + 31) / 32, ahead = lane * stride;
+      const int skipped =
+          stride * last_that(ahead < count && first_tile<P>(a, piece + ahead, rows, group) <= tile);
       piece += skipped, count = min(count - skipped, stride);
     }
-    const Sequence found = piece_at<P, false>(a, piece);
-    const int number = tile - first_tile<P>(a, piece, rows, group);
-    return {found, min(number, int(u32(found.queries * group) / rows) + 1) * rows};
+    const Sequence own = piece_at<P, false>(a, piece + lane);
+    const int number = tile - piece - lane - u32(own.first_query * group) / rows;
+    const int top = min(number, int(u32(own.queries * group) / rows) + 1) * rows;
+    return of_lane({own, top}, last_that(lane < count && number >= 0));
   }
 }
 

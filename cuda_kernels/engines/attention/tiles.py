@@ -98,7 +98,12 @@ GATHERING = HopperTile(2, 128, 3)  # the loading warps need a third warpgroup's 
 MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
 TF32 = {32: Tile(4, 2, 64), 64: Tile(4, 2, 32), 128: Tile(4, 1, 32), 256: Tile(4, 1, 16)}
 GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
-DECODE = {32: DecodeTile(8, 32), 64: DecodeTile(8, 32), 128: DecodeTile(8, 16), 256: DecodeTile(4, 16)}
+DECODE = {
+    32: DecodeTile(8, 32),
+    64: DecodeTile(8, 32),
+    128: DecodeTile(8, 16),
+    256: DecodeTile(4, 16),
+}
 
 
 def hopper_dim(call: Heads) -> int:
@@ -116,9 +121,12 @@ def packing(call: Heads) -> int:
 
 def _microseconds(call: Heads, tile: HopperTile, multiprocessors: int) -> float:
     """A rough fit on an H100, with heads of 64."""
-    waves = -(-tile.busy(call) // multiprocessors)
-    steps = -(-call.seen // tile.keys) / (1 + (call.causal and call.queries > call.seen / 2))
-    return waves * (0.7 + 0.5 * tile.groups + most(steps, 1.0) * tile.step(call))
+    ends, steps = 0.7 + 0.5 * tile.groups, -(-call.seen // tile.keys)
+    longest = ends + steps * tile.step(call)
+    if not (call.causal and call.queries > call.seen / 2):
+        return -(-tile.busy(call) // multiprocessors) * longest
+    mean = ends + (steps + 1) / 2 * tile.step(call)
+    return most(longest, (tile.busy(call) / multiprocessors + 0.4) * mean)
 
 
 def hopper(call: Heads, target: Target) -> HopperTile:
@@ -174,8 +182,10 @@ def decode(call: Heads, target: Target) -> tuple[DecodeTile, int]:
     while tile.shared_memory(call) > gpu.shared_memory:
         tile = with_warps(tile.warps // 2)
     # A block loads little between two sequences. Where they are many, small blocks take turns.
-    crowd = call.batch * call.sizes["kv_heads"] * tile.count(call) // gpu.multiprocessors
-    teams = 1 if crowd >= 4 and call.seen <= 256 else 2 if crowd >= 2 and call.seen <= 2048 else 8
+    crowd = call.batch * call.sizes["kv_heads"] * tile.count(call) / gpu.multiprocessors
+    teams = 1 if crowd >= 4 and call.seen <= 192 else 2 if crowd >= 2 and call.seen <= 2048 else 8
+    if tile.slabs == 4 and crowd >= 0.25:  # joining teams costs more than adding a few more parts
+        teams = 1
     warps = min(target.tuning.get("warps", teams * tile.slabs), tile.warps)
     if warps == tile.warps:
         return tile, 1

@@ -34,7 +34,7 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3;
   static constexpr int kThreads = 32 * (1 + kHelperWarps + hopper_warps(Rows));
   static constexpr int kTurns = hopper_turns(Rows);
-  static constexpr int kWarps = hopper_warps(Rows) / kTurns;                                // that multiply one tile
+  static constexpr int kWarps = hopper_warps(Rows) / kTurns;               // that multiply one tile
   static constexpr int kReaders = kWarps + P::kNormalizes * kHelperWarps;  // of each pipeline stage
   static constexpr int kSlabs = Rows / kWarps / 16;  // of 64 rows, for each warpgroup
   static constexpr int kDepth = 128 / sizeof(typename P::XElement);  // of a pipeline stage

@@ -30,8 +30,10 @@ __global__ __launch_bounds__(32 * WarpsDown *
       const char* const start = p.x.data + x_offset + top * p.x.strides[0];
       return Copier<Rows, kThreads, XCopies>(p.x, start, Rows / 2, {count, count - Rows / 2});
     } else {
+      // With few rows, all blocks would crowd one line of the L2 cache for copies of the last.
       return Filler<typename P::X, A, Rows, kThreads>(
-          p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); });
+          p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); },
+          Rows == 64 ? min(int(product.m) - top, Rows) : Rows);
     }
   }();
   const auto weight = [&] {

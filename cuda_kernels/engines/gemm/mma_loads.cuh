@@ -10,8 +10,10 @@ namespace ck::linear {
 template <class O, class T, int Rows, int Threads>
 class Filler {
  public:
+  // Rows from `rows` on are zeros, and are not read.
   template <class OffsetOf>
-  CK_INLINE Filler(const Array& array, OffsetOf offset_of) : operand_{array} {
+  CK_INLINE Filler(const Array& array, OffsetOf offset_of, int rows = Rows)
+      : operand_{array}, rows_(rows) {
     // Neighbouring lanes go whichever way the elements are nearer.
     across_ = !kPacked && llabs(array.strides[0]) < llabs(array.step);
     CK_UNROLL
@@ -24,7 +26,8 @@ class Filler {
     Pack<Stored, kLength> packs[kChunks];
     CK_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      const int first = start + chunk(i) * kLength, count = min(max(k - first, 0), kLength);
+      const int first = start + chunk(i) * kLength;
+      const int count = rows_ == Rows || row(i) < rows_ ? min(max(k - first, 0), kLength) : 0;
       const char* from = operand_.array.data + (count ? first : 0) * operand_.step();
       if constexpr (kPacked) {
         // Were the unit a constant here, whole addresses would be kept in registers.
@@ -70,6 +73,7 @@ class Filler {
   CK_INLINE int chunk(int i) const { return across_ ? item(i) / Rows : threadIdx.x % 8; }
 
   O operand_;
+  int rows_;
   bool across_;
   Either<kPacked, int, i64> offsets_[kChunks];
 };

@@ -188,10 +188,12 @@ def _hopper_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
 
 def _has_few_rows(call: Matrices, gpu: Card) -> bool:
     if not call.suits_tensor_cores:
-        return call.m <= (32 if call["x"].dtype != "bfloat16" else 8)
+        return call.m <= (16 if call["x"].dtype != "bfloat16" else 8)
     if REGIMES["hopper"].lacks(call, gpu):
         return call.m <= (32 if call.is_ragged else tiles.FEW_ROWS)
-    if call.upcasts or _hopper_copies(call):
+    if copies := _hopper_copies(call):
+        return call.m <= (24 if all(map(call.copied, copies)) else 32)
+    if call.upcasts:
         return call.m <= 32
     return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS // (1 if call.m <= 8 else 3)
 
@@ -199,8 +201,13 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
 def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
     """Repacking, or splitting float32 into terms, takes a pass over an operand and a launch."""
     if call.suits_tensor_cores and (copies := _hopper_copies(call)):
-        in_place = call.m <= 96 and all(_read_in_place(call, name) for name in copies)
-        return not in_place or (call.steps > 2 and sum(call[n].nbytes for n in copies) < 4 << 20)
+        nbytes = {name: call[name].nbytes for name in copies}
+        if sum(nbytes.values()) >= 4 << 20:
+            large = (name for name in copies if nbytes[name] >= 1 << 20)
+            return call.m > 96 or not all(_read_in_place(call, name) for name in large)
+        waves = tiles.MMA[-1].count(call) // gpu.multiprocessors
+        quick = call.m <= 96 and call.steps <= 2 and waves < 5
+        return not (quick and all(_read_in_place(call, name) for name in copies))
     smallest, rows = (5e7, 8) if call["x"].dtype == "bfloat16" else (2e8, 64)
     size = call.count * call.m * call.weight_rows * call.k
     return call.suits_tensor_cores or (size > smallest and call.m > rows)

@@ -226,8 +226,9 @@ def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     choices = {rows: pair for rows, pair in FEW_ROWS_TILES.items() if rows <= highest}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
     fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
+    short = call.k * call["weight"].itemsize <= 512 and large.columns == small.columns
     every = [each for pair in choices.values() for each in pair]
-    tile = _forced(every, target) or (large if fills else small)
+    tile = _forced(every, target) or (large if short or fills else small)
     return replace(tile, steps=tile.steps // 2) if call.is_ragged else tile
 
 

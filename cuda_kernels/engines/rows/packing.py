@@ -23,7 +23,7 @@ class Packing:
     ragged: bool
     phase_mask: int
     accesses: Mapping[str, str]
-    tiny: bool = False
+    kind: str | None = None  # of staging: "transposed", "joined" or "tiny"
 
     @classmethod
     def of(cls, op: str, job: Job, ragged: bool) -> "Packing":
@@ -71,7 +71,9 @@ class Packing:
                 arrays = reordered(self.arrays, [*(i for i in axes if i != axis), axis, len(axes)])
                 accesses = {**self.accesses, **dict.fromkeys(names, "kTransposed")}
                 leading = arrays[0].layout.shape[:-1]
-                return replace(self, arrays=arrays, leading=leading, accesses=accesses)
+                return replace(
+                    self, arrays=arrays, leading=leading, accesses=accesses, kind="transposed"
+                )
         return None
 
     def _short(self, job: Job) -> "Packing | None":
@@ -92,7 +94,11 @@ class Packing:
         if find_anchor(self.arrays).name not in names and not tiny:
             return None
         accesses = _accesses(job, self.arrays, self.vector, None) | dict.fromkeys(names, "kJoined")
-        return replace(self, phase_mask=0, accesses=accesses, tiny=tiny)
+        return replace(self, phase_mask=0, accesses=accesses, kind="tiny" if tiny else "joined")
+
+    @property
+    def tiny(self) -> bool:
+        return self.kind == "tiny"
 
     @property
     def length(self) -> int:

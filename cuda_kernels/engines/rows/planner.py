@@ -54,7 +54,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         ceil_div(job.lane_columns, vector),
         vector * job.exchanges,
         job.whole_packs,
-        "tiny" if packing.tiny else packing.accesses[staged[0].name][1:].lower() if staged else None,
+        packing.kind,
         (max((each.layout.itemsize for each in staged), default=0), vector),
         # A wheel that release 0.1 built has that release's engine.
         "rows.runs" in call.contract.struct.offsets,

@@ -25,7 +25,7 @@ struct Rows {
   Divisor bands;                // of that axis
   int down_first;               // blocks go through those bands before they go on along the rows
   Divisor helpers;              // sweeping: the blocks that share a row, or a band of rows
-  int run;                      // the segments that a sweeping block takes at once; a thread's tiny rows
+  int run;                      // segments that a sweeping block takes at once, or tiny rows
   int runs;                     // sweeping: such runs in a row
   char *counters, *parts;       // sweeping: the workspaces
 };

@@ -136,7 +136,6 @@ CK_INLINE void raise_registers() {
   else if constexpr (Count == 64) CK_WGMMA(__VA_ARGS__, 128, 64, 64, 65, 66); \
   else if constexpr (Count == 72) CK_WGMMA(__VA_ARGS__, 144, 72, 72, 73, 74); \
   else if constexpr (Count == 80) CK_WGMMA(__VA_ARGS__, 160, 80, 80, 81, 82); \
-  else if constexpr (Count == 112) CK_WGMMA(__VA_ARGS__, 224, 112, 112, 113, 114); \
   else if constexpr (Count == 88) CK_WGMMA(__VA_ARGS__, 176, 88, 88, 89, 90); \
   else if constexpr (Count == 96) CK_WGMMA(__VA_ARGS__, 192, 96, 96, 97, 98); \
   else if constexpr (Count == 128) CK_WGMMA(__VA_ARGS__, 256, 128, 128, 129, 130); \

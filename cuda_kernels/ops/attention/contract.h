@@ -11,11 +11,11 @@ struct Heads {
   int batch;
   int queries, keys;  // of each sequence; of all where they are packed; that a block table can name
   int heads, kv_heads, group, dim;
-  int causal, window;  // the window is 2^30 if there is none
-  int tiles;           // of queries, for each head: in each sequence, or in all where packed
-  int paired;          // Hopper: a block takes a late tile and an early one together
+  int causal, window;     // the window is 2^30 if there is none
+  int tiles;              // of queries, for each head: in each sequence, or in all where packed
+  int paired;             // Hopper: a block takes a late tile and an early one together
   int ranges, unit_bits;  // decoding: the keys are shared out in ranges of units of 2^bits
-  int tile_bits;       // decoding: 2^bits blocks read the same keys, for different rows
+  int tile_bits;          // decoding: 2^bits blocks read the same keys, for different rows
   long long pages;
   Divisor page_size, by_group;
   int ahead;                  // under `radius`, the keys by which a causal window is moved on
@@ -81,7 +81,7 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
   char* tickets;  // Hopper: the counter by which blocks draw tiles
-  char* parts;  // the workspace of split-KV
+  char* parts;    // the workspace of split-KV
   /// The queries.
   In q CK(shape="queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.
@@ -128,7 +128,7 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
 struct CK_OP(name="paged_attention") PagedAttention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
-  char* tickets;  // Hopper: the counter by which blocks draw tiles
+  char* tickets;           // Hopper: the counter by which blocks draw tiles
   char *counters, *parts;  // the workspaces of split-KV
   /// The new tokens' queries: one for each sequence, unless `query_start` is given.
   In q CK(shape="queries heads dim", dtype="floats");

@@ -41,8 +41,11 @@ CK_INLINE auto unit_variance(R& row, X x, float eps) {
   // Sums are taken about a guess at the mean, at first zero, which serves if it is within the
   // spread. Otherwise the row is centred, twice if need be. One whose squares then overflow or
   // vanish starts again, rescaled. So there are six attempts at most, and usually one.
+  // Tiny rows are centred at once, since some in each warp would need it.
+  constexpr bool kTiny = R::Shape::kWidth > 0;
+  if (kTiny) mean = row.sum([](float v) { return v; }, x) * inverse_width;
   CK_LOOP
-  for (int centred = 0;;) {
+  for (int centred = kTiny;;) {
     row.forget(x);
     const auto add = [](float2 sums, float d) -> float2 {
       return {sums.x + d, fmaf(d, d, sums.y)};

@@ -83,12 +83,14 @@ class Row : public Segment<S> {
   }
 };
 
-// For rows so short that finding one would cost more than its arithmetic. They have one leading axis.
+// For rows so short that finding one would cost more than its arithmetic. They have one leading
+// axis.
 template <class S, class Body>
 CK_INLINE void for_each_tiny_row(const Rows& rows, Body body) {
   const int lane = threadIdx.x % 32;
   u64 own = (u64{blockIdx.y} * gridDim.x + blockIdx.x) * rows.run * kJoinedThreads + threadIdx.x;
-  int left = max(min(rows.count - i64(own - lane), i64{rows.run} * kJoinedThreads - threadIdx.x / 32 * 32), 0ll);
+  const i64 most = rows.run * kJoinedThreads - (threadIdx.x - lane);
+  int left = max(min(rows.count - i64(own - lane), most), 0ll);  // from the warp's first row on
   await_earlier_kernels();
   CK_LOOP
   for (bool first = true; left > 0; left -= kJoinedThreads, own += kJoinedThreads, first = false) {

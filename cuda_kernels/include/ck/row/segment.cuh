@@ -183,7 +183,8 @@ class Segment {
     };
     if constexpr (S::kWidth && (S::kRagged || From::kAccess != Access::kPacked)) {
       CK_UNROLL
-      for (int slot = 0; slot < P; ++slot) tile.packs[slot] = gather(from, row.start, span_of(slot));
+      for (int slot = 0; slot < P; ++slot)
+        tile.packs[slot] = gather(from, row.start, span_of(slot));
     } else {
       load_packs<kOneTest>(tile.packs, from, row.start + origin_ * from.step(), span_of);
     }

@@ -56,6 +56,7 @@ CK_INLINE auto load_transposed(const From& from, const char* row, Band band, i64
 
   // A thread copies the same chunk of columns so far apart that they are aligned alike.
   constexpr int kPeriod = most(V, 16 / kSize), kApart = S::kThreads / kChunks / kPeriod * kPeriod;
+  static_assert(kApart > 0);
   const int start = threadIdx.x / kChunks + low, chunk = 16 * (threadIdx.x % kChunks);
   const char* const top = corner + start * step;
   const int offset = reinterpret_cast<u64>(top) % 16;
