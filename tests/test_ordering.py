@@ -270,6 +270,23 @@ def test_threads_that_share_a_generator_take_turns(driver):
     assert all(driver.ordered(*pair) for pair in itertools.pairwise(driver.log("launch")))
 
 
+def test_threads_that_keep_meeting_in_launches_each_make_all_of_theirs(driver):
+    """They meet often enough to take turns, and then to find that those are not worth it."""
+    x, start = ck.empty((2, 8)), threading.Barrier(8)
+    ck.rms_norm(x)
+    driver.set(delay=100)
+
+    def launch(stream):
+        start.wait()
+        for _ in range(100):
+            ck.rms_norm(x, stream=stream)
+
+    streams = range(0x7000, 0x7008)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(launch, streams))
+    assert sorted(each.stream for each in driver.log("launch")[1:]) == sorted(100 * [*streams])
+
+
 def test_nothing_is_destroyed_in_a_way_that_would_end_a_capture(driver):
     with ck.Graph() as graph:
         ck.rms_norm(ck.empty((2, 8)))

@@ -4,8 +4,8 @@ Arithmetic goes on a tape. Anything else that looks at a symbol, such as a compa
 format, adds a guard on what it saw. So any sizes that pass the guards take the same way through the
 planner, and the tape gives their numbers. `runtime/plans.pyx` replays it.
 
-Each guard that many sizes fail costs a further trace. `below`, `least`, `most`, `root` and
-`cheapest` add none, and take plain numbers too.
+Each guard that many sizes fail costs a further trace. `below`, `least`, `most`, `norm`, `root`
+and `cheapest` add none, and take plain numbers too.
 """
 
 import math
@@ -23,7 +23,7 @@ Code = IntEnum(
     "Code",
     "CONSTANT GUARD ADD SUBTRACT MULTIPLY DIVIDE MODULO AND OR LEFT RIGHT BELOW EQUAL LEAST MOST "
     "BITS MULTIPLIER TO_REAL REAL_ADD REAL_SUBTRACT REAL_MULTIPLY REAL_DIVIDE REAL_BELOW "
-    "REAL_EQUAL REAL_LEAST REAL_MOST ROOT ROUND",
+    "REAL_EQUAL REAL_LEAST REAL_MOST NORM ROOT ROUND",
     start=0,
 )
 
@@ -209,6 +209,16 @@ def least(a: N, b: N) -> N:
 
 def most(a: N, b: N) -> N:
     return cast(N, _extreme(max, Code.MOST, Code.REAL_MOST, a, b))
+
+
+def _norm(a: float, b: float) -> float:
+    a, b = float(a) * a, float(b) * b
+    return math.sqrt(math.sqrt(a * a + b * b))
+
+
+def norm(a: float, b: float) -> float:
+    """The 4-norm."""
+    return cast(float, _apply(_norm, None, Code.NORM, a, b))
 
 
 def root(number: float) -> float:

@@ -16,12 +16,18 @@ from .programs cimport Step
 
 cdef extern from *:
     """
+    #include <math.h>
     #include <stdint.h>
+    static double norm4(double a, double b) {
+      volatile double x = (a * a) * (a * a), y = (b * b) * (b * b);  // rounded, as in Python
+      return sqrt(sqrt(x + y));
+    }
     static int bit_length(int64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
     static int64_t multiplier(int64_t n) {
       return (int64_t)((((unsigned __int128)1 << (63 + bit_length(n - 1))) + n - 1) / n);
     }
     """
+    double norm4(double a, double b) nogil
     int bit_length(int64_t n) nogil
     int64_t multiplier(int64_t n) nogil
     bint add_overflows "__builtin_add_overflow"(int64_t a, int64_t b, int64_t *to) nogil
@@ -35,7 +41,7 @@ cdef enum:
 cdef enum Code:
     CONSTANT, GUARD, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, AND, OR, LEFT, RIGHT, BELOW, EQUAL
     LEAST, MOST, BITS, MULTIPLIER, TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE
-    REAL_BELOW, REAL_EQUAL, REAL_LEAST, REAL_MOST, ROOT, ROUND
+    REAL_BELOW, REAL_EQUAL, REAL_LEAST, REAL_MOST, NORM, ROOT, ROUND
 
 cdef enum Kind:
     GRID, MAP_SIZE, MAP_STRIDE, MAP_BOX, MAP_OFFSET, WORKSPACE, LOW, HIGH
@@ -138,6 +144,8 @@ cdef inline bint step(int code, Register a, Register b, Register *to) noexcept:
             to.real = min(a.real, b.real)
         elif code == REAL_MOST:
             to.real = max(a.real, b.real)
+        elif code == NORM:
+            to.real = norm4(a.real, b.real)
         else:
             to.real = sqrt(a.real)
         return isfinite(to.real)

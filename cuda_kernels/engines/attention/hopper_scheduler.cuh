@@ -61,7 +61,13 @@ struct PackedOrder {
 
   int count, end;  // of the tiles, as `find_tile` numbers them, unless `end` is kByKeys
 
+  // The items of a tile.
+  static CK_INLINE u32 each(const Heads& sizes) {
+    return H::heads(sizes) * (P::kSplits ? sizes.splits : 1);
+  }
+
   CK_INLINE explicit PackedOrder(const Arguments& a) : count(a.sizes.tiles), end(count) {
+    if (count * each(a.sizes) <= gridDim.x) return;  // all start at once
     const int pieces = a.sizes.batch + 2;
     if (pieces <= 32) {
       const Sequence own = piece_at<P, false>(a, threadIdx.x % 32);
@@ -112,7 +118,7 @@ template <class H>
 CK_INLINE Work draw_work(const typename H::P::Params& p, PackedOrder<H> order, bool is_first) {
   const Arguments a = arguments_of(p);
   const u32 splits = H::P::kSplits ? a.sizes.splits : 1, heads = H::heads(a.sizes);
-  const u32 count = order.count * heads * splits;
+  const u32 count = order.count * order.each(a.sizes);
   CK_LOOP
   for (;; is_first = false) {
     u32 item = is_first ? blockIdx.x : count;

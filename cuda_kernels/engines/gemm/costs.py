@@ -1,13 +1,13 @@
 """What a tile and a split of k cost on Hopper, from the waves that they make and the bytes moved.
 
-The constants are a least-squares fit to the times of up to 18 choices on each of 274 shapes of the
+The constants are a least-squares fit to the times of up to 18 choices on each of 450 shapes of the
 sweep, on an H100. All rates but the memory's are for one SM, so other numbers of SMs need no refit.
 Nothing here branches on the number of rows; see core/symbols.py.
 """
 
 from typing import NamedTuple
 
-from ...core.symbols import below, least, most, root
+from ...core.symbols import below, least, most, norm, root
 from .matrices import Matrices
 from .schedules import Schedule
 
@@ -17,6 +17,7 @@ MEMORY_LINE = 4.36e-5
 L2_LINE = 1.31e-3  # with every SM loading
 SM_LINE = 6.2e-4
 TILE_END, LAST_END = 1.44, 1.53
+CROWDED_LAST_END = 3.44  # of a tile of more than 128 x 256
 SPLIT, SPLIT_RESULTS, PART, PART_RESULTS = 0.92, 2.75, 0.23, 0.83
 POWER = 0.07  # the share of a step that an otherwise idle GPU saves, through its higher clock
 UNSHARED = 0.1  # the share that a long run loses without multicast
@@ -30,14 +31,8 @@ class Shape(NamedTuple):
     step: float  # the tensor cores' time for a line of k
 
 
-def _together(*limits: float) -> float:
-    """Limits of about one size do not hide entirely, so they add as a 4-norm."""
-    first, *others = ((each * each) * (each * each) for each in limits)
-    return root(root(sum(others, first)))
-
-
 class Costs:
-    """For one call."""
+    """For one call. Limits of about one size do not hide entirely, so they add as a 4-norm."""
 
     def __init__(self, call: Matrices, multiprocessors: int) -> None:
         self.m, self.steps, self.multiprocessors = call.m, call.steps, multiprocessors
@@ -65,14 +60,16 @@ class Costs:
         into_sm = SM_LINE * (loaded + columns)
 
         def each_step(busy: float) -> float:
-            return _together(step * (1 - POWER * (1 - busy)), busy * from_l2, into_sm)
+            return norm(norm(step * (1 - POWER * (1 - busy)), into_sm), busy * from_l2)
 
         waves, rest = divmod(tiles, slots)
-        alone = UNSHARED * (down * across == 1) * least(waves, 8) / 8
-        main = waves * self.steps * each_step(1) * (1 + alone)
+        main = waves * (self.steps * each_step(1))
+        if down * across == 1:
+            main *= 1 + UNSHARED / 8 * least(waves, 8)
         main += below(0, rest) * -(-self.steps // splits) * each_step(rest * splits / slots)
         # Warpgroups that take turns hide each other's epilogues.
-        ends = (waves - below(rest, 1)) * (rows > 64) * TILE_END * rows * columns / 32768
+        ends = (waves - below(rest, 1)) * ((rows > 64) * TILE_END * rows * columns / 32768)
         parts = SPLIT + SPLIT_RESULTS * results + (splits - 1) * (PART + PART_RESULTS * results)
-        overheads = LAUNCH + ends + LAST_END * results + below(1, splits) * parts
-        return _together(main, self.memory) + overheads
+        last = CROWDED_LAST_END if rows * columns > 32768 else LAST_END
+        overheads = LAUNCH + ends + last * results + below(1, splits) * parts
+        return norm(main, self.memory) + overheads

@@ -68,7 +68,11 @@ class HopperTile(Tile):
 
     def is_worth_a_kernel(self, call: Matrices) -> bool:
         """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
-        return self.rows * self.down < 2 * max(call.m, 64) and (self.columns != 112 or call.m <= 64)
+        if self.rows == 192 and {"gate", "residual"} & call.arrays.keys():
+            return False  # three warpgroups have no registers for those
+        if self.rows == 64 and self.columns in (112, 192):
+            return (call.m <= 64) == (self.columns == 112)
+        return self.rows * self.down < 2 * max(call.m, 64) and (self.rows != 192 or call.m > 128)
 
     @cached_property
     def shape(self) -> Shape:
@@ -104,10 +108,14 @@ HOPPER = (
     HopperTile(256, 192, 0.91, across=2, buffers=3, splits=False),
     HopperTile(256, 176, 0.86, across=2, buffers=3, splits=False),
     HopperTile(128, 256, 0.6, down=2, held=2),
+    HopperTile(192, 192, 0.655),
     HopperTile(128, 192, 0.423),
+    HopperTile(128, 160, 0.343),
+    HopperTile(128, 144, 0.316),
     HopperTile(128, 128, 0.294),
     HopperTile(128, 64, 0.174),
     *(_short(64, 0.108), _short(32, 0.113), _short(112, 0.136), _short(128, 0.145)),
+    _short(192, 0.229),
 )
 # These need room for a second set of accumulators, or for weights before they are upcast.
 HOPPER_TIGHT = (
