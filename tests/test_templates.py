@@ -135,6 +135,27 @@ def test_a_template_gives_results_their_shapes_and_refuses_what_python_does(driv
     assert len(driver.log("launch")) == before
 
 
+def test_a_remembered_choice_serves_only_the_sizes_that_it_was_made_for(driver):
+    def calls():
+        for m, n in zip(counts(3, 700, 400), counts(4, 5, 400), strict=True):
+            yield (empty(m + 64, 2048), empty(1536 * n, 2048)), {}
+
+    assert_templates_agree(
+        driver, ck.linear, calls(), registry.named("linear").contract.struct.size, 60
+    )
+
+
+def test_only_work_without_guards_is_remembered():
+    for compute, skippable in [(lambda a, b: a * b + 1, True), (lambda a, b: max(a, b) + 1, False)]:
+        tape = symbols.Tape([6, 4])
+        a, b = tape.variables
+        result = symbols.remembered(a, lambda: compute(a, b))  # noqa: B023
+        assert result.value == compute(6, 4)
+        keys = {register for code, register, _ in tape.code if code == symbols.Code.KEY}
+        assert keys == ({0, 1} if skippable else set())
+        assert (a * b).register > result.register
+
+
 def test_whatever_looks_at_a_symbol_leaves_a_guard():
     for look in (hash, str, int, float, range, np.zeros, "{:x}".format, "a".__mul__, math.isqrt):
         tape = symbols.Tape([6])

@@ -18,14 +18,17 @@ from typing import Any, TypeVar, cast
 N = TypeVar("N", bound=float)
 LONGEST_TAPE = 8192
 
-# As in plans.pyx. Those from REAL_ADD on take floats.
+MOST_KEYS = 4  # of what is remembered
+
+# As in plans.pyx. Those from REAL_ADD to ROUND take floats.
 Code = IntEnum(
     "Code",
     "CONSTANT GUARD ADD SUBTRACT MULTIPLY DIVIDE MODULO AND OR LEFT RIGHT BELOW EQUAL LEAST MOST "
     "BITS MULTIPLIER TO_REAL REAL_ADD REAL_SUBTRACT REAL_MULTIPLY REAL_DIVIDE REAL_BELOW "
-    "REAL_EQUAL REAL_LEAST REAL_MOST NORM ROOT ROUND",
+    "REAL_EQUAL REAL_LEAST REAL_MOST NORM ROOT ROUND KEY RECALL REMEMBER",
     start=0,
 )
+_UNARY = (Code.GUARD, Code.BITS, Code.MULTIPLIER, Code.TO_REAL, Code.ROOT, Code.ROUND)
 
 
 class Tape:
@@ -52,6 +55,27 @@ class Tape:
         value = number.value if type(number) is Symbol else number
         bits = _bits(float(value)) if real else int(value)
         return self.add(Code.CONSTANT, 0, bits, value).register
+
+    def remembered(self, compute: Callable[[], Any]) -> Any:
+        """See the function of this name. Its KEY and RECALL are filled in afterwards."""
+        start, made = len(self.code), dict(self._made)
+        self.code += [(Code.CONSTANT, 0, 0)] * (MOST_KEYS + 1)
+        result = compute()
+        inner, first = self.code[start + MOST_KEYS + 1 :], len(self.variables) + start
+        taken = (
+            register
+            for code, *both in inner
+            for register in both[: 0 if code == Code.CONSTANT else 1 if code in _UNARY else 2]
+        )
+        constants = {each.register for key, each in made.items() if key[0] == Code.CONSTANT}
+        keys = sorted({each for each in taken if each < first} - constants)
+        guarded = any(code == Code.GUARD for code, *_ in inner)
+        if guarded or type(result) is not Symbol or not 0 < len(keys) <= MOST_KEYS:
+            return result
+        head = [(Code.KEY, keys[index % len(keys)], 0) for index in range(MOST_KEYS)]
+        self.code[start : start + MOST_KEYS + 1] = [*head, (Code.RECALL, 0, len(inner) + 1)]
+        self._made = made  # since what lies between may be skipped
+        return self.add(Code.REMEMBER, result.register, len(inner) + 1, result.value)
 
     def dump(self) -> bytes:
         if len(self.code) > LONGEST_TAPE:
@@ -236,6 +260,15 @@ def cheapest(choices: Iterable[tuple[float, int]]) -> int:
         best += below(cost, lowest) * (number - best)
         lowest = least(lowest, cost)
     return best
+
+
+def remembered(size: int, compute: Callable[[], int]) -> int:
+    """`compute()`, which a replay skips if it has lately run on the same numbers.
+
+    `size` is one of those. Nothing else that `compute` makes may be used after it.
+    """
+    symbol: Any = size
+    return cast(int, symbol.tape.remembered(compute)) if type(symbol) is Symbol else compute()
 
 
 def multiplier(value: int) -> int:

@@ -6,7 +6,7 @@ Templates of one op form a tree: where a guard fails, another with the same star
 
 cimport cython
 from libc.math cimport isfinite, rint, sqrt
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy
 
 from .programs import too_many
@@ -37,11 +37,14 @@ cdef extern from *:
 cdef enum:
     MOST_TEMPLATES = 1024  # in a tree
     LONGEST_TAPE = 8192  # as in symbols.py
+    MOST_KEYS = 4  # likewise
+    MEMORIES = 512  # of a template
 
 cdef enum Code:
     CONSTANT, GUARD, ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, AND, OR, LEFT, RIGHT, BELOW, EQUAL
     LEAST, MOST, BITS, MULTIPLIER, TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE
     REAL_BELOW, REAL_EQUAL, REAL_LEAST, REAL_MOST, NORM, ROOT, ROUND
+    KEY, RECALL, REMEMBER
 
 cdef enum Kind:
     GRID, MAP_SIZE, MAP_STRIDE, MAP_BOX, MAP_OFFSET, WORKSPACE, LOW, HIGH
@@ -57,6 +60,12 @@ ctypedef union Register:
 ctypedef struct Instruction:
     int code, a
     int64_t b
+
+
+ctypedef struct Memory:
+    Py_ssize_t at  # its RECALL, which is never the first instruction
+    Register keys[MOST_KEYS]
+    Register value
 
 
 ctypedef struct Patch:
@@ -172,6 +181,7 @@ cdef class Template:
     cdef Prepared plan
     cdef bytes code
     cdef Patch *patches
+    cdef Memory *memories  # once it has something to remember
     cdef Py_ssize_t length, patch_count
     cdef list results
     cdef dict forks  # by the place of a guard and the value that it met
@@ -188,19 +198,46 @@ cdef class Template:
 
     def __dealloc__(self):
         free(self.patches)
+        free(self.memories)
+
+    cdef Memory *memory(self, Register *keys) noexcept:
+        """The one place for these keys. Close keys get different places."""
+        cdef size_t index, mixed = 0
+        if self.memories == NULL:
+            self.memories = <Memory *>calloc(MEMORIES, sizeof(Memory))
+        for index in range(MOST_KEYS):
+            mixed = mixed * 34 + keys[index].whole
+        return NULL if self.memories == NULL else self.memories + mixed % MEMORIES
 
     cdef Py_ssize_t run(self, Register *registers, Register *made, Py_ssize_t at) noexcept:
         """Go on from an instruction. Return where a guard fails, the length, or else -1."""
         cdef const Instruction *code = <const Instruction *><const char *>self.code
-        for at in range(at, self.length):
+        cdef Memory *memory
+        cdef Register *keys
+        while at < self.length:
             if code[at].code == CONSTANT:
                 made[at].whole = code[at].b
             elif code[at].code == GUARD:
                 made[at] = registers[code[at].a]
                 if made[at].whole != code[at].b:
                     return at
+            elif code[at].code == KEY:
+                made[at] = registers[code[at].a]
+            elif code[at].code == RECALL:
+                keys = made + at - MOST_KEYS
+                memory = self.memory(keys)
+                if memory and memory.at == at and not memcmp(memory.keys, keys, 8 * MOST_KEYS):
+                    at += code[at].b
+                    made[at] = memory.value
+            elif code[at].code == REMEMBER:
+                made[at], keys = registers[code[at].a], made + at - code[at].b - MOST_KEYS
+                memory = self.memory(keys)
+                if memory:
+                    memory.at, memory.value = at - code[at].b, made[at]
+                    memcpy(memory.keys, keys, 8 * MOST_KEYS)
             elif not step(code[at].code, registers[code[at].a], registers[code[at].b], made + at):
                 return -1
+            at += 1
         return self.length
 
     cdef Prepared fill(self, Register *registers, bytes key):

@@ -1,19 +1,26 @@
 """Threads that do little but launch kernels take turns of many launches each.
 
 A launch may block, so it releases the GIL. Handing that to a waiting thread costs several times
-the launch. So a thread that keeps finding another within a launch sleeps, as it would on the GIL
-itself if it were not released.
+the launch. So a thread that keeps finding another within a launch sleeps while the others are busy,
+as it would on the GIL itself if that were not released.
 """
 
 from posix.unistd cimport usleep
 
 cdef enum:
-    TURN = 250  # microseconds
-    MOST_TURNS = 20  # that one sleep lasts: Python's own switch interval
-    BUSY = 30  # microseconds from launch to launch, up to which a turn was well used
-    PATIENCE = 256  # meetings to put up with, after a turn that was not
+    NAP = 100  # microseconds, for each thread that sleeps
+    MOST_SLEEPERS = 16  # that count
+    NAPS = 8  # in a sleep
+    GLANCE = 50  # microseconds, in which busy threads make a few launches
+    PATIENCE = 64  # meetings to put up with, at first and after a sleep that was in vain
 
-cdef int sleeping = 0, patience = 16
+cdef int sleeping = 0, patience = PATIENCE
+
+
+cdef bint others_are_busy() noexcept nogil:
+    cdef unsigned before = (<volatile unsigned *>&traffic.launches)[0]
+    usleep(GLANCE)
+    return (<volatile unsigned *>&traffic.launches)[0] - before > 2
 
 
 cdef void make_way() noexcept:
@@ -23,9 +30,11 @@ cdef void make_way() noexcept:
         patience -= 1
         return
     sleeping += 1
-    cdef unsigned before = traffic.launches, microseconds = TURN * min(sleeping, <int>MOST_TURNS)
+    cdef int naps = 0, nap = NAP * min(sleeping, <int>MOST_SLEEPERS)
     with nogil:
-        usleep(microseconds)
+        while naps < NAPS and others_are_busy():
+            usleep(nap)
+            naps += 1
     sleeping -= 1
-    if traffic.launches - before < microseconds // BUSY:
+    if not naps and not sleeping:
         patience = PATIENCE

@@ -35,18 +35,23 @@ class Costs:
     """For one call. Limits of about one size do not hide entirely, so they add as a 4-norm."""
 
     def __init__(self, call: Matrices, multiprocessors: int) -> None:
-        self.m, self.steps, self.multiprocessors = call.m, call.steps, multiprocessors
-        lines = call.count * (call.m + call.weight_rows / (1 + call.upcasts)) * self.steps
-        self.memory = MEMORY_LINE * lines / (2 if call.terms[0] > 1 else 1)
+        self.sixteens = (call.m + 15) // 16  # of rows. Neighbouring counts so share one choice
+        self.count, self.columns, self.steps = call.count, call.weight_rows, call.steps
+        self.multiprocessors, self.upcasts = multiprocessors, call.upcasts
+        self.memory_line = MEMORY_LINE / (2 if call.terms[0] > 1 else 1)
         # Where rows do not start at lines of the L2 cache, each load touches two.
         pitches = (call.pitch(name) or call.column_pitch(name) or 0 for name in ("x", "weight"))
         self.x_line, self.weight_line = (L2_LINE * (2 if each % 128 else 1) for each in pitches)
+
+    def tiles(self, shape: Shape) -> int:
+        down = (self.sixteens - 1) // (shape.rows * shape.down // 16) + 1
+        return self.count * ((self.columns - 1) // (shape.columns * shape.across) + 1) * down
 
     def slots(self, shape: Shape) -> int:
         return max(self.multiprocessors // (shape.down * shape.across), 1)
 
     def _results(self, shape: Shape) -> float:
-        return least(shape.rows, self.m + -self.m % 16) * shape.columns / 32768
+        return least(shape.rows, 16 * self.sixteens) * shape.columns / 32768
 
     def best_splits(self, shape: Shape, tiles: int) -> int:
         """Parts shorten the main loop, but one block must add them all."""
@@ -55,7 +60,9 @@ class Costs:
 
     def microseconds(self, shape: Shape, tiles: int, splits: int) -> float:
         rows, columns, down, across, step = shape
-        slots, loaded, results = self.slots(shape), least(rows, self.m), self._results(shape)
+        m = 16 * self.sixteens
+        slots, loaded, results = self.slots(shape), least(rows, m), self._results(shape)
+        lines = self.count * (m + self.columns / (1 + self.upcasts)) * self.steps
         from_l2 = loaded * self.x_line / across + columns * self.weight_line / down
         into_sm = SM_LINE * (loaded + columns)
 
@@ -72,4 +79,4 @@ class Costs:
         parts = SPLIT + SPLIT_RESULTS * results + (splits - 1) * (PART + PART_RESULTS * results)
         last = CROWDED_LAST_END if rows * columns > 32768 else LAST_END
         overheads = LAUNCH + ends + last * results + below(1, splits) * parts
-        return norm(main, self.memory) + overheads
+        return norm(main, self.memory_line * lines) + overheads

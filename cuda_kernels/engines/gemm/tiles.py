@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from ...core.plan import Target
-from ...core.symbols import cheapest, least
+from ...core.symbols import cheapest, least, remembered
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
 from .costs import Costs, Shape
@@ -77,9 +77,6 @@ class HopperTile(Tile):
     @cached_property
     def shape(self) -> Shape:
         return Shape(self.rows, self.columns, self.down, self.across, self.step)
-
-    def microseconds(self, call: Matrices, multiprocessors: int) -> float:
-        return Costs(call, multiprocessors).microseconds(self.shape, self.count(call), 1)
 
 
 @dataclass(frozen=True)
@@ -175,17 +172,24 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     fitting = [forced] if forced else [t for t in fitting if t.is_worth_a_kernel(call)]
 
     costs, wanted = Costs(call, gpu.multiprocessors), target.tuning.get("splits")
-    choices: list[tuple[float, int]] = []  # each a tile and its splits, as one number
-    for index, each in enumerate(fitting):
-        shape, count, able = each.shape, each.count(call), can_split(call, each)
-        counts = [1, costs.best_splits(shape, count)] if able else [1]
-        if wanted:
-            most = Schedule.most_splits(count, costs.slots(shape), costs.steps * able)
-            counts = [wanted] if wanted <= most else []
-        choices += [(costs.microseconds(shape, count, n), n * len(fitting) + index) for n in counts]
-    if not choices:
-        raise _unsplittable(target)
-    splits, index = divmod(cheapest(choices), len(fitting))
+
+    def best() -> int:
+        """A tile and its splits, as one number."""
+        choices: list[tuple[float, int]] = []
+        for index, each in enumerate(fitting):
+            shape, count, able = each.shape, costs.tiles(each.shape), can_split(call, each)
+            counts = [1, costs.best_splits(shape, count)] if able else [1]
+            if wanted:
+                most = Schedule.most_splits(count, costs.slots(shape), costs.steps * able)
+                counts = [wanted] if wanted <= most else []
+            choices += [
+                (costs.microseconds(shape, count, n), n * len(fitting) + index) for n in counts
+            ]
+        if not choices:
+            raise _unsplittable(target)
+        return cheapest(choices)
+
+    splits, index = divmod(remembered(costs.sixteens, best), len(fitting))
     tile = fitting[index]
     if not call.stores_boxes:
         tile = replace(tile, buffers=int(call.stores_lines), held=0)
