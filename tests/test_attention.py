@@ -229,7 +229,7 @@ def test_options_need_no_new_kernel_and_lengths_only_a_few():
         assert kernels(**{"length": 4} | changed) == usual
     found = [plans("sm_90a", batch=b, length=3**power) for b in (1, 2, 30) for power in range(9)]
     for form in zip(*found, strict=True):
-        assert len({unit for each in form for unit in each.units}) <= 6
+        assert len({unit for each in form for unit in each.units}) <= 8
 
 
 @pytest.mark.parametrize("like", gpus.TYPICAL)

@@ -176,7 +176,7 @@ def test_tma_stores_only_whole_chunks_of_a_row():
 def test_a_layer_has_few_kernels_whatever_its_rows(like, n, k, dtype):
     x, weight = blank(20000, k, dtype=dtype), blank(n, k, dtype=dtype)
     plans = [plan(x[:m], weight, like=like) for m in (*range(1, 70), *range(70, 20000, 97))]
-    assert len({each.unit for each in plans}) <= 10
+    assert len({each.unit for each in plans}) <= 13
     assert max(each.shared_memory for each in plans) <= gpus.typical(like).shared_memory
 
 

@@ -58,7 +58,8 @@ def test_a_plan_covers_every_element_and_fits_the_gpu(call, rows, width, dtype, 
     work = found.params["rows"]
     assert work["span"] * work["segments"]["value"] >= work["width"] + work["phase_mask"]
     team = work["lanes"] if "kLanes" in found.kernel else found.block
-    assert math.prod(found.grid) * found.block >= work["teams"] * team
+    turns = work.get("run", 1) if "kLanes" in found.kernel else 1  # of tiny rows
+    assert math.prod(found.grid) * found.block * turns >= work["teams"] * team
     assert work["teams"] * work["width"] >= rows * width
     assert found.grid[0] < 1 << 31 and found.grid[1] < 1 << 16 and found.block <= 1024
     assert found.grid[0] % found.cluster == 0

@@ -77,18 +77,21 @@ class Loader {
   // For rows that are evenly spaced from `first` on, of which `count` exist.
   static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
                                    int count) {
-    if (!kWhole || dim % kLength) {
+    if (!kWhole || dim % kLength || (Rows > 64 && count < Rows)) {
       return start(landing, array, dim, [&](int, int row) {
         return RowSource{first + row * array.strides[0], row < count};
       });
     }
     const char* from = first + row(0) * array.strides[0] + chunk() * 16;
-    const auto copy = [&](auto exists) {
-      CK_UNROLL
+    if (count < Rows) {  // as in short sequences, whose time is mostly this
+      CK_LOOP
       for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
-        copy_whole_chunk<false>(place(landing, i), from, chunk() * kLength < dim && exists(i));
-    };
-    count < Rows ? copy([&](int i) { return row(i) < count; }) : copy([](int) { return true; });
+        copy_whole_chunk<false>(place(landing, i), from, chunk() * kLength < dim && row(i) < count);
+      return;
+    }
+    CK_UNROLL
+    for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
+      copy_whole_chunk<false>(place(landing, i), from, chunk() * kLength < dim);
   }
 
   // For rows that must be looked up. Each lane does that for `own_row()`, one of its warp's.

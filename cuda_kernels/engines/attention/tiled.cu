@@ -59,8 +59,14 @@ __global__ __launch_bounds__(32 * Warps,
     commit_rows();
   };
 
-  QLoader::start_scattered(queries, a.q, sizes.dim,
-                           {row_start(a.q, sequence, row_at(QLoader::own_row())), true});
+  const auto query_at = [&](int row) {
+    return RowSource{row_start(a.q, sequence, row_at(row)), true};
+  };
+  if constexpr (Slabs == 1) {  // quicker, but it costs registers
+    QLoader::start_scattered(queries, a.q, sizes.dim, query_at(QLoader::own_row()));
+  } else {
+    QLoader::start(queries, a.q, sizes.dim, [&](int, int row) { return query_at(row); });
+  }
   commit_rows();
   start(KLoader{}, k_landing, a.k, true, range.first);
 

@@ -33,7 +33,7 @@ __global__ __launch_bounds__(32 * WarpsDown *
       // With few rows, all blocks would crowd one line of the L2 cache for copies of the last.
       return Filler<typename P::X, A, Rows, kThreads>(
           p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); },
-          Rows == 64 ? min(int(product.m) - top, Rows) : Rows);
+          Rows == 64 && sizeof(A) == 2 ? min(int(product.m) - top, Rows) : Rows);
     }
   }();
   const auto weight = [&] {
