@@ -128,16 +128,6 @@ __global__ __launch_bounds__(32 * Warps,
       fetch(share, slot, stage, key + 2 * kStride);
     }
 
-    // The workspaces hold a counter for each block, and a part for each of its slabs.
-    u32* const counter = reinterpret_cast<u32*>(p.counters) + blockIdx.x;
-    Own* const kept = reinterpret_cast<Own*>(p.parts) + blockIdx.x * Slabs + slab;
-    if (share.later) {
-      await_parts(counter, Warps * share.later);
-      if (rows[0].exists) {
-        add_parts(softmax, acc[0], kept - (1 + team) * lanes * Slabs, -kTeams * lanes * Slabs,
-                  (share.later + kTeams - 1 - team) / kTeams);
-      }
-    }
     // The teams' parts pass through their second pipeline stages, so the first can be filled again.
     const auto part_of = [&](int which) -> Own& {
       return reinterpret_cast<Own*>(rings + Slabs * (which * kRingBytes + kStageBytes))[slab];
@@ -146,21 +136,36 @@ __global__ __launch_bounds__(32 * Warps,
     __syncthreads();
     if (next.rows) start(next, next_slot);
 
+    // From here on each team has a slice of the columns.
     constexpr int kCount = most(Dim / 2 / kTeams, 4);
     const int first = 2 * kCount * team;
+    const bool has_some = rows[0].exists && first < Dim;
     float slice[kCount] = {};
-    if (first < Dim) {
-      if constexpr (kTeams == 1) {
-        CK_UNROLL
-        for (int i = 0; i < kCount; ++i) slice[i] = acc[0][i];
-      } else if (rows[0].exists) {
-        join_parts<kTeams>(softmax, slice, first, part_of);
-      }
-      if (!share.earlier && works)
-        store_rows<P, (kTeams > 1)>(a, share.sequence, rows, kv_head, softmax, slice, 0, first);
-      if (share.earlier && rows[0].exists) kept->put(softmax, slice, first);
+    if constexpr (kTeams == 1) {
+      CK_UNROLL
+      for (int i = 0; i < kCount; ++i) slice[i] = acc[0][i];
+    } else if (has_some) {
+      join_parts<kTeams>(softmax, slice, first, part_of);
     }
-    if (share.earlier) announce_part(counter + share.earlier * lanes);
+    const auto finish = [&] {
+      if (works && first < Dim)
+        store_rows<P, (kTeams > 1)>(a, share.sequence, rows, kv_head, softmax, slice, 0, first);
+    };
+    // The workspaces hold a counter for each block, and a part for each of its slabs.
+    u32* const counter = reinterpret_cast<u32*>(p.counters) + blockIdx.x;
+    Own* const kept = reinterpret_cast<Own*>(p.parts) + blockIdx.x * Slabs + slab;
+    if (share.later) {  // it is the range's last
+      await_parts(counter, Warps * share.later);
+      if (has_some)
+        add_parts(softmax, slice, first, kept - lanes * Slabs, -lanes * Slabs, share.later);
+      return finish();
+    }
+    if (share.earlier) {
+      if (has_some) kept->put(softmax, slice, first);
+      announce_part(counter + share.earlier * lanes);
+    } else {
+      finish();
+    }
     if (kTeams > 1 && next.rows) __syncthreads();
   }
 }

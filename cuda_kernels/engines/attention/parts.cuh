@@ -70,12 +70,17 @@ CK_INLINE void join_parts(S& softmax, float (&slice)[Count], int first, PartOf p
                [&](int part, int i) { return part_of(part).values[first / 8 + i][lane]; });
 }
 
-// Add `count` parts of other blocks, `step` apart. As many are on their way as registers can hold.
-template <int Dim, class S>
-CK_INLINE void add_parts(S& softmax, float (&acc)[Dim / 2], const Part<Dim>* from, int step,
-                         int count) {
-  constexpr int kTogether = least(most(256 / Dim, 1), 4), kEarly = Dim > 128 ? 8 : Dim / 8;
+// Add those columns of `count` parts of other blocks, `step` apart. As many are on their way as
+// registers can hold, or of the widest, as much of one.
+template <int Dim, class S, int Count>
+CK_INLINE void add_parts(S& softmax, float (&slice)[Count], int first, const Part<Dim>* from,
+                         int step, int count) {
+  constexpr int kTogether = least(most((200 - Count) / (Count + 4), 1), 16);
+  constexpr int kEarly = Count > 64 ? 8 : Count / 4;
   const int lane = threadIdx.x % 32;
+  const auto load = [&](int part, int i) {
+    return __ldcg(from[part * step].values[first / 8 + i] + lane);
+  };
   CK_LOOP
   for (; count > 0; count -= kTogether, from += kTogether * step) {
     float4 totals[kTogether], values[kTogether][kEarly] = {};
@@ -85,10 +90,10 @@ CK_INLINE void add_parts(S& softmax, float (&acc)[Dim / 2], const Part<Dim>* fro
       if (part >= count) continue;
       totals[part] = __ldcg(from[part * step].totals + lane);
       CK_UNROLL
-      for (int i = 0; i < kEarly; ++i) values[part][i] = __ldcg(from[part * step].values[i] + lane);
+      for (int i = 0; i < kEarly; ++i) values[part][i] = load(part, i);
     }
-    add_weighted(softmax, acc, totals, [&](int part, int i) {
-      return i < kEarly ? values[part][i % kEarly] : __ldcg(from->values[i] + lane);
+    add_weighted(softmax, slice, totals, [&](int part, int i) {
+      return i < kEarly ? values[part][i % kEarly] : load(part, i);
     });
   }
 }
