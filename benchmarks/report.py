@@ -116,7 +116,7 @@ def write(source: Path) -> None:
     data = json.loads(source.read_text())
     plot_kernels(data["kernels"], PAGE.with_name("speed.png"))
     plot_widths(data["widths"], PAGE.with_name("widths.png"))
-    serving = [(name, f"{value:.1f}") for name, value in data.get("serving", {}).items()]
+    serving = [(name, f"{value:.1f}") for name, value in data["serving"].items()]
     parts = [
         "### Row ops\n",
         "![Time over a copy, for each op](speed.png)\n",
@@ -143,38 +143,32 @@ def write(source: Path) -> None:
         table(
             ("One warm call", "Microseconds"), ((k, f"{v:.2f}") for k, v in data["warm"].items())
         ),
-        *[table(("As a server meets it", "Microseconds"), serving)] * bool(serving),
+        table(("As a server meets it", "Microseconds"), serving),
         table(("Start-up", "Milliseconds"), ((k, f"{v:.0f}") for k, v in data["start"].items())),
     ]
     publish(PAGE, data, parts)
 
 
-def ways_timed(contender: dict[str, Any]) -> list[str]:
-    return [key for key in WAYS if key in contender]
-
-
 def model_table(contenders: list[dict[str, Any]], title: str) -> str:
     peer = next(each for each in contenders if each["name"] == "torch.compile")
-    ways = ways_timed(peer)
 
     def row(each: dict[str, Any]) -> list[str]:
-        cells = [text for k in ways for text in (f"{each[k]:.3g}", f"{peer[k] / each[k]:.2f}")]
+        cells = [text for k in WAYS for text in (f"{each[k]:.3g}", f"{peer[k] / each[k]:.2f}")]
         cells[1] = f"**{cells[1]}**"
         goal = f"{each['target']:.1f}" if each["target"] else ""
         return [each["name"], *cells, goal, str(each["MiB"])]
 
-    header = (text for key in ways for text in (f"ms, {WAYS[key]}", "speed over torch.compile"))
+    header = (text for key in WAYS for text in (f"ms, {WAYS[key]}", "speed over torch.compile"))
     return table((title, *header, "its goal", "peak MiB"), map(row, contenders))
 
 
 def plot_models(data: dict[str, Any], path: Path) -> None:
     figure = Figure((8, 2.4), layout="constrained")
     for axes, (work, title) in zip(figure.subplots(1, 2), WORKS.items(), strict=True):
-        way = ways_timed(data[work][0])[0]
-        names, times = ([each[key] for each in data[work]] for key in ("name", way))
+        names, times = ([each[key] for each in data[work]] for key in ("name", "like for like"))
         bars = axes.barh(names, times, color=[COLOURS[name.split(",")[0]] for name in names])
         axes.bar_label(bars, [f"{each:.3g}" for each in times], padding=2, fontsize=8)
-        axes.set(xlabel=f"milliseconds, {WAYS[way]}", xlim=(0, 1.15 * max(times)))
+        axes.set(xlabel="milliseconds, like for like", xlim=(0, 1.15 * max(times)))
         axes.set_title(title, fontsize=10)
         axes.invert_yaxis()
     figure.savefig(path, dpi=110)
