@@ -142,9 +142,9 @@ def _decode(call: Heads, target: Target) -> Steps:
 
 def _most_passes(call: Heads) -> int:
     """Of all sequences together, whatever the offsets hold; see shares.cuh."""
-    if not call.packed:
+    if call.few or not call.packed:
         return call.batch
-    return (call.batch + 2) * ceil_div((call.few or call.sizes["queries"]) * call.group, 16)
+    return (call.batch + 2) * ceil_div(call.sizes["queries"] * call.group, 16)
 
 
 def _mixed(call: Heads, target: Target) -> Steps:
