@@ -17,6 +17,7 @@ from . import splitting, tiles
 from .heads import Heads
 
 MOST_BLOCKS = (1 << 31) - 1
+MOST_PARTS = 128  # of one sequence, in any tile of decoding
 CACHED_BYTES = 24 << 20  # that stay in the L2 cache
 REREAD_BYTES = 64 << 20  # that decoding may risk reading, to save a launch
 
@@ -114,7 +115,7 @@ def _decode(call: Heads, target: Target) -> Steps:
     seen, passes = max(min(call.keys, call.window + queries - 1), 1), _most_passes(call)
     while passes * ceil_div(seen, unit) >= 1 << 30:
         unit *= 2
-    parts = min(ceil_div(seen, unit), tile.most_parts(call))
+    parts = min(ceil_div(seen, unit), tile.most_parts(call), MOST_PARTS)
     ranges = max(min(resident * target.card.multiprocessors // lanes, call.batch * parts), 1)
     problem = call.problem(mixes_heads=True)
     shape = spell(problem, _half(call), call.dim, tile.warps, tile.keys, tile.slabs)
