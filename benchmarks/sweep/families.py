@@ -4,11 +4,12 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
+
+import torch
 
 import cuda_kernels as ck
 
@@ -67,8 +68,13 @@ def measure(shape: Shape, like: str | None) -> dict[str, Any]:
     with ck.force(like=like, overlap=0):
         recordings["ours"] = record(ours)
         for name, peer in peers.items():
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # it refuses
-                recordings[name] = record(peer)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    recordings[name] = record(peer)
+            except torch.OutOfMemoryError:
+                raise  # leaving the peer out would flatter us
+            except RuntimeError:
+                continue  # it refuses this shape
     times = race(recordings)
     best = min(peers.keys() & times.keys(), key=times.__getitem__, default=None)
     own = {name: times[name] for name in ("ours", "with PDL")}

@@ -18,12 +18,18 @@ MOST_SETS = 512
 
 
 @cache
+def _room() -> Any:
+    return torch.empty(POOL_BYTES, dtype=torch.uint8, device="cuda")
+
+
+@cache
 def _pool(dtype: Any, written: bool) -> Any:
-    count = POOL_BYTES // dtype.itemsize
     if written:
-        return torch.empty(count, dtype=dtype, device="cuda")
-    wide = dtype if dtype.itemsize > 1 else torch.bfloat16
-    return torch.randn(count, dtype=wide, device="cuda").to(dtype)
+        return _room().view(dtype)
+    pool = torch.empty(POOL_BYTES // dtype.itemsize, dtype=dtype, device="cuda")
+    for part in pool.chunk(64):  # torch draws no fp8
+        part.copy_(torch.randn(len(part), device="cuda"))
+    return pool
 
 
 class Arrays:
