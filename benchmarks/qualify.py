@@ -14,10 +14,10 @@ import cuda_kernels as ck
 from cuda_kernels.runtime import devices
 
 from . import record
+from .record import STEPS
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", "-ra"]
 TESTS = ("tests/gpu", "tests/test_released.py")
-STEPS = ("tests", "alone", "pipelines", "memcheck", "racecheck", "demo", "tutorial")
 KEPT = re.compile(r"SUMMARY|\d+ passed|^SKIPPED|^FAILED|^ERROR|^Measured")  # of a step's output
 WHEELS = record.ROOT / "build/dist"  # where `make wheel` leaves one
 DEMO = '"$0" examples/block.py && { "$0" examples/generate.py || [ $? = 3 ]; }'  # as `make demo`

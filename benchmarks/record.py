@@ -18,6 +18,8 @@ from cuda_kernels.runtime import devices
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results"
+TEST_STEPS = ("tests", "alone", "pipelines")  # together, every test that needs a GPU
+STEPS = (*TEST_STEPS, "memcheck", "racecheck", "demo", "tutorial")
 _SUFFIXES = (".py", ".pyx", ".pxd", ".cu", ".cuh", ".h", ".in")
 _PACKAGES = ("cuda-bindings", "numpy", "cupy-cuda13x", "cupy-cuda12x", "numba-cuda", "jax", "torch")
 
@@ -70,7 +72,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def verdict(name: str) -> tuple[bool, str]:
-    """Whether a record is of these sources and has no failed step, and that in words."""
+    """Whether a record is of these sources, with all GPU tests and no failure; and why."""
     content, current = json.loads((RESULTS / name).read_text()), source_hash()
     where = f"benchmarks/results/{name}"
     if content["sources"] != current:
@@ -78,10 +80,13 @@ def verdict(name: str) -> tuple[bool, str]:
             False,
             f"{where} DOES NOT MATCH the sources: it is of {content['sources']}, not {current}",
         )
-    failed = [k for k, v in content.items() if isinstance(v, dict) and v.get("passed") is False]
-    return not failed, f"{where} matches the sources" + f", but {', '.join(failed)} FAILED" * bool(
-        failed
-    )
+    steps = STEPS if name.startswith("gpu-tests") else ()
+    failed = [step for step in steps if step in content and not content[step]["passed"]]
+    missing = [step for step in steps if step not in content]
+    text = f"{where} matches the sources"
+    text += f", but {', '.join(failed)} FAILED" * bool(failed)
+    text += f"; not run: {', '.join(missing)}" * bool(missing)
+    return not failed and not set(missing) & set(TEST_STEPS), text
 
 
 if __name__ == "__main__":
