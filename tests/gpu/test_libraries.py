@@ -162,6 +162,7 @@ def test_capture_by_cupy(cupy):
         graph = stream.end_capture()
         array.set(x)
         ours[...] = x
+        ck.synchronize()  # that write is on our stream, which CuPy's replay does not follow
         graph.launch()
         assert_within_bound(ck.swiglu, z.numpy(), x, y.get())
         assert_within_bound(ck.rms_norm, y.get(), 2 * x)
