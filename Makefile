@@ -28,7 +28,7 @@ demo: .venv-demo/installed-$(EXTRA)
 test: lint .venv-cu12/installed .venv-cu13/installed
 	OMP_NUM_THREADS=1 .venv-cu13/bin/pytest $(PYTEST_FLAGS)
 	OMP_NUM_THREADS=1 .venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
-	@.venv-cu13/bin/python -m benchmarks.record || echo 'The GPU record is out of date; see AGENTS.md.'
+	@.venv-cu13/bin/python -m benchmarks.record || echo 'The GPU record is out of date, incomplete or has a failure; see AGENTS.md.'
 
 lint: .venv-cu13/tools
 	.venv-cu13/bin/python -m codegen --check
