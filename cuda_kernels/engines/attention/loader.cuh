@@ -74,16 +74,18 @@ class Loader {
     }
   }
 
-  // For rows that are evenly spaced from `first` on, of which `count` exist.
+  // For rows that are evenly spaced from `first` on, of which `count` exist. `Short` adds a
+  // quicker way to load part of a tile, which costs registers.
+  template <bool Short>
   static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
                                    int count) {
-    if (!kWhole || dim % kLength || (Rows > 64 && count < Rows)) {
+    if (!kWhole || dim % kLength || (!Short && count < Rows)) {
       return start(landing, array, dim, [&](int, int row) {
         return RowSource{first + row * array.strides[0], row < count};
       });
     }
     const char* from = first + row(0) * array.strides[0] + chunk() * 16;
-    if (count < Rows) {  // as in short sequences, whose time is mostly this
+    if (Short && count < Rows) {  // as in short sequences, whose time is mostly this
       CK_LOOP
       for (int i = 0; i < kEach; ++i, from += kStride * array.strides[0])
         copy_whole_chunk<false>(place(landing, i), from, chunk() * kLength < dim && row(i) < count);

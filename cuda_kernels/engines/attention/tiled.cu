@@ -42,7 +42,8 @@ __global__ __launch_bounds__(32 * Warps,
   const int count = sequence.queries * group - tile.top;  // of rows from the tile's first on
   if (count <= 0) return;
   const auto row_at = [&](int row) {
-    const u32 index = tile.top + min(row, count - 1), query = divided(index, sizes.by_group);
+    const u32 index = tile.top + min(row, count - 1);
+    const u32 query = Slabs > 1 ? index / group : divided(index, sizes.by_group);
     return Row{int(query), kv_head * group + int(index - query * group), row < count};
   };
   KeyRange<P> range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
@@ -54,7 +55,8 @@ __global__ __launch_bounds__(32 * Warps,
       loader.start_scattered(landing, array, sizes.dim, slot.in(a, array, is_key, kv_head));
     } else {
       const i64 offset = offset_of(array, sequence.first_key + first, kv_head, sequence.index);
-      loader.start_even(landing, array, sizes.dim, array.data + offset, range.end - first);
+      loader.template start_even<(Slabs == 1 && Keys <= 64)>(
+          landing, array, sizes.dim, array.data + offset, range.end - first);
     }
     commit_rows();
   };
