@@ -133,6 +133,7 @@ __global__ __launch_bounds__(32 * Warps,
       return reinterpret_cast<Own*>(rings + Slabs * (which * kRingBytes + kStageBytes))[slab];
     };
     if (kTeams > 1 && rows[0].exists) part_of(team).put(softmax, acc[0]);
+    if (Slabs > 1 && kTeams > 1) await_team();  // or racecheck reports a race across the next line
     __syncthreads();
     if (next.rows) start(next, next_slot);
 
