@@ -55,6 +55,8 @@ _SCALARS: dict[str, tuple[str, dict[str, Any]]] = {
     "DType": ("dtype", {"default": (str, type(None)), "choices": str}),
     "Size": ("size", {"default": (int, type(None))}),
 }
+# These are for the built-in ops, whose kernels have a place for such code.
+_TRACED = {"Function": ("function", None), "FunctionArguments": ("arguments", ())}
 # The wrappers' own arguments, and what Cython would not read as a name.
 _RESERVED = {"out", "stream", "cdef", "cpdef", "cimport", "ctypedef", "include", "cython", "sizeof"}
 _RESERVED |= {"NULL", "DEF", "IF", "ELIF", "ELSE", "int", "bint", "size_t", "ssize_t", "ptrdiff_t"}
@@ -78,7 +80,7 @@ def read(header: Path, include: Path) -> list[Op]:
     for struct in host:
         if layout(struct.type) not in on_device:
             raise error_at(struct, f"{struct.spelling} is laid out differently on host and device")
-    return [_op(struct, header.parent.name) for struct in host]
+    return [_op(struct, header.parent.name, header.is_relative_to(include.parent)) for struct in host]
 
 
 def _op_structs(scope: Cursor, header: Path) -> Iterator[Cursor]:
@@ -220,7 +222,7 @@ def _scalar(
     return Scalar(_name(cursor, cursor.spelling), _doc(cursor), kind, **keys)
 
 
-def _op(struct: Cursor, family: str) -> Op:
+def _op(struct: Cursor, family: str, built_in: bool) -> Op:
     keys = _keys(struct, {**_OP_KEYS, "derived": str}, ("name",))
     if ("error" in keys or "of" in keys) and keys.setdefault("of", "") not in ERROR_SIZES:
         raise error_at(struct, f"of must be one of {tuple(ERROR_SIZES)}, not {keys['of']!r}")
@@ -238,6 +240,8 @@ def _op(struct: Cursor, family: str) -> Op:
             field = _array(cursor, type, fields, keys.get("derived", "").split())
         elif type in _SCALARS:
             field = _scalar(cursor, fields, *_SCALARS[type])
+        elif type in _TRACED and built_in:
+            field = Scalar(_name(cursor, cursor.spelling), _doc(cursor), *_TRACED[type])
         else:
             raise error_at(
                 cursor, f"an argument is In, Out, InOut, {', '.join(_SCALARS)}; not {type}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .model import ERROR_SIZES, REQUIRED, Array, Op, Scalar
 
 _TYPES = {"real": "float", "integer": "int", "flag": "bool", "dtype": "DTypeLike", "size": "int"}
+_TYPES |= {"function": "Callable[..., Any]", "arguments": "tuple[Array | float, ...]"}
 
 
 def annotation(field: Array | Scalar) -> str:
@@ -52,6 +53,8 @@ def accepts(op: Op, field: Array | Scalar) -> str:
     if isinstance(field, Scalar):
         least = "" if field.min is None else f", at least {field.min}"
         choices = [str(choice) for choice in field.encoded]
+        if field in op.traced:
+            return "function or None" if field.kind == "function" else "tuple of arrays or numbers"
         return _either(choices) or annotation(field).replace("|", "or") + least
     if field.generator:
         return "Generator, optional"

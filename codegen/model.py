@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from .layouts import Struct
 
 REQUIRED = ...  # the `default` of an argument that has none
+TRACED = ("function", "arguments")  # kinds that reach the kernel as generated code and its operands
 # What an op's error bound may be relative to.
 ERROR_SIZES = {
     "element": "its size",
@@ -48,7 +49,7 @@ class Array:
 class Scalar:
     name: str
     doc: str
-    kind: str  # real, integer, flag, choice, dtype or size
+    kind: str  # real, integer, flag, choice, dtype or size; or one of TRACED
     default: object = REQUIRED
     keyword: bool = True
     min: float | None = None
@@ -88,4 +89,9 @@ class Op:
 
     @property
     def scalars(self) -> list[Scalar]:
-        return [field for field in self.fields if isinstance(field, Scalar)]
+        return [f for f in self.fields if isinstance(f, Scalar) and f.kind not in TRACED]
+
+    @property
+    def traced(self) -> list[Scalar]:
+        """The caller's functions, and then the arguments for those."""
+        return [f for f in self.fields if isinstance(f, Scalar) and f.kind in TRACED]

@@ -8,6 +8,7 @@ from . import _moved, ops, runtime  # noqa: F401  # importing `ops` gives the wr
 from .core.errors import ArgumentWarning, CompileError, CudaError, FormatError
 from .dispatch.overrides import explain, force
 from .fusion.function import fuse
+from .fusion.special import erf, rsqrt, sigmoid
 from .ops.rope.tables import rope_tables
 from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
 from .runtime.generator import Generator
@@ -30,12 +31,15 @@ __all__ = [
     "Stream",
     "asarray",
     "empty",
+    "erf",
     "explain",
     "force",
     "fuse",
     "is_available",
     "load",
     "rope_tables",
+    "rsqrt",
+    "sigmoid",
     "synchronize",
     "to_device",
     "trim_memory",

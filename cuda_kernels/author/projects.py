@@ -129,8 +129,8 @@ class Project(Family):
         found, file = getattr(self.module("definition"), name, None), self.folder / "definition.py"
         if not isinstance(found, Definition):
             raise FormatError(file, f"needs {name} = author.Definition(...)")
-        if found.fused or found.precompiled is not None:
-            raise FormatError(file, "sets fused or precompiled, which are for built-in ops")
+        if found.precompiled is not None:
+            raise FormatError(file, "sets precompiled, which is for built-in ops")
         return found
 
     def cases(self, name: str) -> Any:

@@ -81,6 +81,7 @@ class Contract:
     error_of: str
     struct: Struct
     always_tuple: bool = False  # even for one result
+    updates: tuple[str, ...] = ()  # inputs that the last results go to, in place of being returned
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -88,7 +89,7 @@ class Contract:
 
     @property
     def returns_tuple(self) -> bool:
-        return len(self.outputs) > 1 or self.always_tuple
+        return len(self.outputs) - len(self.updates) > 1 or self.always_tuple
 
     def under(self, options: Mapping[str, Any]) -> "Contract":
         """Leave out the results that these options do not ask for."""
@@ -97,8 +98,10 @@ class Contract:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        inputs = [each.label or each.name for each in self.inputs]
-        return labels(self.name, inputs, self.returns_tuple, len(self.outputs))
+        inputs = {each.name: each.label or each.name for each in self.inputs}
+        returned = len(self.outputs) - len(self.updates)
+        updated = tuple(f"{self.name}: {inputs[name]}" for name in self.updates)
+        return labels(self.name, [*inputs.values()], self.returns_tuple, returned) + updated
 
 
 def labels(op: str, inputs: Sequence[str], many: bool, results: int) -> tuple[str, ...]:

@@ -26,8 +26,8 @@ class Definition:
     check
         Checks what the contract cannot express. It must take every input of the binding.
     fused
-        Built-in ops only: given an op's traced inputs, its options and its results' layouts, it
-        returns the results as stages of a row kernel. Without it the op cannot be fused.
+        The op as a function that `fuse` can trace, taking its arguments by name, as `reference`
+        does. Without it the op cannot be fused.
     static
         Named axes whose size `check` must know, so `torch.compile` traces each value anew.
     draws

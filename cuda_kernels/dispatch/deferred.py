@@ -1,6 +1,7 @@
 """A call that is checked now and run later, as a framework's compiler needs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,14 +48,26 @@ class Deferred:
     def label(self, name: str) -> str:
         return f"{self.operation.name}: {name}"
 
+    def is_exact(self, name: str) -> bool:
+        return bool(self.operation.exact >> self.operation.input_names.index(name) & 1)
+
+    def _number(self, name: str) -> tuple[Layout, float]:
+        """As `view_number` makes them."""
+        value = self.inputs[name]
+        if not self.is_exact(name):
+            return NUMBER, float(np.float32(value)) if is_number(value) else 0.0
+        whole = isinstance(value, int | np.integer)
+        return replace(NUMBER, dtype="int64" if whole else "float64"), float(value)
+
     def bind(self, arrays: Mapping[str, Layout]) -> Call:
         """Check the call, given the layout of each input that is no number."""
         operation = self.operation
-        known = dict.fromkeys(self.inputs, NUMBER) | dict(arrays)
+        numbers = {name: self._number(name) for name in self.inputs if name not in arrays}
+        known = {name: layout for name, (layout, _) in numbers.items()} | dict(arrays)
         layouts = [known.get(name) for name in operation.input_names]
         call = operation.bind(layouts, None, operation.options(self.values))
         for operand, name in zip(call.contract.inputs, operation.input_names, strict=True):
             if bound := call.bounds.get(operand.name):
-                bound.check(self.label(name), float(np.float32(self.inputs[name])))
+                bound.check(self.label(name), numbers[name][1])
         call.review(self.values)
         return call

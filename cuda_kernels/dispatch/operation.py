@@ -29,6 +29,7 @@ class Operation:
 
     # A bit for each input that may be a number, that is written, or that is a generator's state.
     numbers = changed = generators = 0
+    exact = 0  # and for each whose number is not rounded to float32
 
     def __init__(self, contract: Contract, definition: Definition) -> None:
         self.contract, self.definition, self.name = contract, definition, contract.name

@@ -33,12 +33,13 @@ class Prepared:
             for output in contract.outputs
         )
         self.bounds = tuple((names.index(name), bound) for name, bound in call.bounds.items())
+        self.updates = tuple(map(names.index, contract.updates))
         self.operands = []
         for operand in contract.operands:
             layout = call.given[operand.name]
             in_place = sum(
                 1 << index
-                for index, other in enumerate(contract.inputs)
+                for index, other in enumerate(contract.operands)
                 if other.name in operand.may_be and _same_elements(call, operand.name, other.name)
             )
             begin, end = layout.extent if layout else (0, 0)
@@ -54,7 +55,7 @@ class Prepared:
         ours, theirs = (self.call.given[contract.operands[i].name] for i in (result, other))
         if ours and theirs and not theirs.is_number and ours.overlaps(theirs, distance):
             names = {each.name: each.label or each.name for each in contract.inputs}
-            allowed = " or ".join(names[name] for name in operand.may_be)
+            allowed = " or ".join(names[name] for name in operand.may_be if name in names)
             itself = f"be {allowed} itself, or " if allowed else ""
             raise ValueError(
                 f"{contract.labels[result]} overlaps {contract.labels[other].partition(': ')[2]}; "

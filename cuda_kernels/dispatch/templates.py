@@ -91,7 +91,7 @@ def finish(tape: Tape, plan: Plan, prepared: Prepared, plain: Prepared) -> Trace
         for each in prepared.results
     ]
     changing = [
-        each._replace(number=tape.register(each.number, real=chr(each.kind) == "f"))
+        each._replace(number=tape.register(each.number, real=chr(each.kind) in "fd"))
         for each in patches
         if type(each.number) is Symbol and not each.number.pinned
     ]

@@ -62,7 +62,7 @@ class Fused(callers.Caller):
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Make one kernel of a function built from row ops, `+ - * /` and casts.
+    """Make one kernel of a function written with NumPy and the row ops.
 
     The kernel reads each input once, keeps intermediates in float32, and writes only what the
     function returns. The function is traced only for a new signature, perhaps twice. Numbers,

@@ -1,290 +1,342 @@
-"""Turn a traced graph into the body of a kernel, and a job for the row engine."""
+"""Turn a traced graph into the terms of a row kernel, and a job for the row engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..core.dtypes import FLOAT8
-from ..core.layout import Layout, Shape
+from .. import runtime
+from ..core.dtypes import DEVICE_TYPES, ITEMSIZES
+from ..core.layout import Layout
 from ..engines.rows.arrays import RowArray
 from ..engines.rows.job import LANE_COLUMNS, MOST_REDUCTIONS, Job
-from ..engines.rows.packing import find_anchor
-from ..engines.simple import spell
-from .trace import ancestors
-from .values import FLOATS, Value, refuse
+from .arrays import EXACT_IN_FLOAT32
+from .errors import refuse
+from .gathers import LOOKUP, PICK, REPEAT
+from .indexing import FOLLOWS, JOIN, Index, sliced
+from .primitives import WHERE, c_type, stage_of
+from .reductions import COMBINED_BY, REDUCE, neutral
+from .shaping import Shaping, computed_inputs, is_lane_local
+from .terms import Fields, Term, Translation
+from .values import ARGUMENT, COLUMN, Recursion, Value
 
-EXACT_IN_FLOAT32 = (*FLOATS, *FLOAT8, "int8", "uint8", "int16", "uint16", "bool")
+__all__ = ["EXACT_IN_FLOAT32", "MOST_REDUCTIONS", "Lowering", "spell_operand"]
 
-
-def _is_elementwise(value: Value) -> bool:
-    return value.stage.reach == "element"
-
-
-def _is_lane_local(extent: int) -> bool:
-    return extent.bit_count() == 1 and extent <= LANE_COLUMNS
-
-
-class Lowering:
-    """The kernel of one trace.
-
-    Every array value is a tile of the rows' width: one with fewer columns repeats each of them. A
-    loss has no axis for the columns at all, and neither has what it is combined with; such values
-    are called flat.
-
-    `given` has the layouts of the arguments, under the names of `fields`, and of the results.
-    The public methods are for stages, to spell themselves with.
-    """
-
-    def __init__(
-        self,
-        results: Sequence[Value | None],
-        fields: Mapping[str, str],
-        given: Mapping[str, Layout],
-    ) -> None:
-        self.fields, self.given = fields, given
-        self.loads: list[str] = []
-        self.steps: list[str] = []
-        self.stores: list[str] = []
-        self.full_results: list[str] = []  # those as wide as the rows
-        self.constants: dict[str, float | int] = {}
-        self.roles: dict[str, Any] = {}  # how each field is read
-        self._names: dict[tuple[int, bool], str] = {}
-        self._flat: set[int] = set()
-
-        written = {f"out{i}": each for i, each in enumerate(results) if each is not None}
-        self.results = list(written.values())
-        self._survey(self.results)
-        self.job = Job([], self.width, floats=sum(each.stage.floats for each in self.stages))
-        self.headers = sorted({each.stage.header for each in self.stages} - {""})
-        self._shape_rows(written)
-        for value in self.stages:
-            self._names[id(value), id(value) in self._flat] = self._emit(value)
-        for name, value in written.items():
-            self._store(name, value)
-        self._finish()
-
-    def _survey(self, results: list[Value]) -> None:
-        """Find the flat values, the tiles, and the width of the rows."""
-        values = ancestors(results)
-        for value in values:
-            inputs = map(id, value.inputs.values())
-            if value.stage.flat or (_is_elementwise(value) and self._flat & {*inputs}):
-                self._flat.add(id(value))
-        self.stages = [each for each in values if each.op not in ("argument", "constant")]
-        tiles = {id(each): each for each in results if id(each) not in self._flat}
-        for stage in reversed(self.stages):
-            spreads = _is_elementwise(stage) and id(stage) in self._flat
-            if not _is_elementwise(stage) or id(stage) in tiles:
-                tiles |= {id(each): each for each in self._operands(stage)}
-            elif spreads:
-                self._flat |= {id(each) for each in self._operands(stage)}
-        for value in values:
-            mixed = id(value) in tiles or not (_is_elementwise(value) or value.stage.flat)
-            if id(value) in self._flat and mixed:
-                source = next(each.op for each in values if each.stage.flat)
-                refuse(f"{source}'s loss, combined with rows,", "return it and go on outside")
-        self.tiles = list(tiles.values())
-        self.width = max(map(self._columns, self.tiles))
-
-    @staticmethod
-    def _operands(stage: Value) -> list[Value]:
-        named = stage.inputs.items()
-        found = (
-            each for name, each in named if each is not None and name not in stage.stage.gathered
-        )
-        return [each for each in found if not each.layout.is_number]
-
-    def _columns(self, value: Value) -> int:
-        return 1 if id(value) in self._flat or not value.shape else value.shape[-1]
-
-    def _leading(self, value: Value) -> Shape:
-        return value.shape if id(value) in self._flat else value.shape[:-1]
-
-    def _shape_rows(self, written: Mapping[str, Value]) -> None:
-        """Settle the leading axes, and `unit`, the columns that a team of threads takes."""
-        leadings = {name: self._leading(value) for name, value in written.items()}
-        self.leading = max(leadings.values(), key=lambda shape: (math.prod(shape), len(shape)))
-        for value, leading in zip(written.values(), leadings.values(), strict=True):
-            if (1,) * (len(self.leading) - len(leading)) + leading != self.leading:
-                what = f"a result of shape {value.shape} beside rows of {self.leading}"
-                refuse(what, "all results must have the same leading axes")
-        for value in self.tiles:
-            if not self._columns(value) or self.width % self._columns(value):
-                refuse(
-                    f"an array of shape {value.shape} beside rows of width {self.width}",
-                    "use two calls",
-                )
-
-        extents = [self.width // self._columns(value) for value in written.values()]
-        extents += [
-            self.width // value.shape[-1] for value in self.tiles if self._columns(value) > 1
-        ]
-        splitting = []
-        for stage in self.stages:
-            if _is_elementwise(stage):
-                continue
-            rows = (*self._operands(stage), stage)[0]  # a lookup has no operand with rows
-            if self._columns(rows) != self.width:
-                what = f"{stage.op} of shape {rows.shape} beside rows of width {self.width}"
-                refuse(what, "row ops must share one width")
-            if stage.stage.reach == "row":
-                splitting.append(stage.options.get(stage.stage.span) or self.width)
-        self.extents = [*extents, *splitting]
-        self.unit = self.width if all(map(_is_lane_local, splitting)) else math.lcm(*self.extents)
-        self.paired = any(each.stage.pairs(each.options) for each in self.stages)
-
-    def _name(self, value: Value | None) -> str:
-        """Spell a value in the kernel, loading it if it is an argument."""
-        if value is None:
-            return "Nothing{}"
-        key = id(value), id(value) in self._flat
-        if key not in self._names and value.op == "constant":
-            self._names[key] = self.constant(value.options["value"])
-        elif key not in self._names:
-            self._names[key] = self._load(value)
-        return self._names[key]
-
-    def constant(self, number: float | int) -> str:
-        name = f"constant{len(self.constants)}"
-        self.constants[name] = number
-        return f"p.{name}"
-
-    def _declare(self, lines: list[str], stem: str, expression: str) -> str:
-        name = f"{stem}{len(self.loads) + len(self.steps)}"
-        lines.append(f"const auto {name} = {expression};")
-        return name
-
-    def _array(self, name: str, value: Value, *, flat: bool, written: bool = False) -> RowArray:
-        """Describe an argument or a result to the engine."""
-        layout = self.given[name]
-        shared = not written and len(layout.shape) <= 1 - flat
-        if flat or not layout.shape:
-            layout = replace(layout, shape=(*layout.shape, 1), strides=(*layout.strides, 0))
-        columns = layout.shape[-1]
-        full = columns == self.width or (columns == 1 and not written and not flat)
-        layout = layout.broadcast_to((*self.leading, self.width if full else columns))
-        return RowArray(name, layout, "row" if full else "side", written, shared, share=int(full))
-
-    def claim(self, value: Value, role: object, user: str) -> tuple[str, bool]:
-        """Return an argument's field, and whether this is its first use."""
-        if value.op != "argument" or (value.layout.is_number and role != "number"):
-            refuse(f"{user} with a computed table or index", "pass that as an array argument")
-        field = self.fields[value.options["name"]]
-        first = field not in self.roles
-        if self.roles.setdefault(field, role) != role:
-            refuse(f"{user} of {value.options['name']}, which has another use,", "pass it twice")
-        return field, first
-
-    def _load(self, value: Value) -> str:
-        flat, number = id(value) in self._flat, value.layout.is_number
-        if value.layout.dtype not in EXACT_IN_FLOAT32:
-            refuse(f"arithmetic on {value.layout.dtype}", "float32 cannot hold it; cast it first")
-        field, _ = self.claim(
-            value, "number" if number else "index" if flat else "tile", "arithmetic"
-        )
-        array, operand = self._array(field, value, flat=flat), spell_operand(field)
-        if field not in (each.name for each in self.job.arrays):
-            self.job.arrays.append(array)
-        if number:
-            return self._declare(self.loads, "number", f"row.value({operand})")
-        if flat:
-            return self._declare(self.loads, "x", f"filled<S>(row.value({operand}))")
-        if array.role == "row":
-            uses = [
-                name in stage.stage.weights
-                for stage in self.stages
-                for name, each in stage.inputs.items()
-                if each is value
-            ]
-            late = uses == [True] and not any(value is each for each in self.results)
-            self.job.arrays[-1] = replace(array, weight=late)
-            return self._declare(self.loads, "x", f"row.load{'_weight' * late}({operand})")
-        self.roles[field] = "groups"
-        grain = self._grain(value)
-        return self._declare(self.loads, "x", f"row.template load_groups<{grain}>({operand})")
-
-    def _grain(self, value: Value) -> int:
-        """Columns for each element of a value that has fewer than the rows."""
-        self.job.aligned = True
-        return self.width // self._columns(value)
-
-    def index(self, value: Value | None, user: str) -> str:
-        if value is None:
-            return "Operand<i64, Access::kAbsent>{p.out0}"
-        field, _ = self.claim(value, "index", user)
-        if field not in (each.name for each in self.job.arrays):
-            self.job.arrays.append(
-                replace(self._array(field, value, flat=True), role="side", share=0)
-            )
-        return spell_operand(field)
-
-    def _store(self, name: str, value: Value) -> None:
-        array = self._array(name, value, flat=id(value) in self._flat, written=True)
-        self.job.arrays.append(array)
-        arguments = f"{spell_operand(name)}, {self._name(value)}"
-        if array.role == "row":
-            self.full_results.append(name)
-            self.stores.append(f"row.store({arguments});")
-        else:
-            whole = self.width // self._columns(value) == self.unit
-            group = "kWholeRow" if whole else self._grain(value)
-            self.stores.append(f"row.template store_groups<{group}>({arguments});")
-
-    def _emit(self, value: Value) -> str:
-        spelled = (value.stage.spell or Lowering.call)(self, value)
-        return spelled if spelled.isidentifier() else self._declare(self.steps, "v", spelled)
-
-    def names(self, value: Value) -> list[str]:
-        """Spell a value's inputs, less those that it gathers."""
-        return [self._name(v) for key, v in value.inputs.items() if key not in value.stage.gathered]
-
-    def call(self, value: Value, *more: str, template: Sequence[object] = ()) -> str:
-        """Spell a call of the stage's device function, with `more` arguments after its inputs."""
-        arguments = [*["row"] * (value.stage.reach == "row"), *self.names(value), *more]
-        return f"ck::{value.op}{f'<{spell(*template)}>' * bool(template)}({', '.join(arguments)})"
-
-    def preload(self, stem: str, expression: str) -> str:
-        """Declare something among the loads, which come before all arithmetic."""
-        return self._declare(self.loads, stem, expression)
-
-    def group(self, group: int | None) -> str:
-        if (group or self.width) == self.unit:
-            self.job.reduces = True
-            return "kWholeRow"
-        assert group is not None
-        if not _is_lane_local(group):
-            advice = f"beside other row ops a group must be a power of two up to {LANE_COLUMNS}"
-            refuse(f"quantize with group={group}", advice)
-        self.job.aligned, self.job.lane_columns = True, max(self.job.lane_columns, group)
-        return str(group)
-
-    def _finish(self) -> None:
-        job = self.job
-        reductions = sum(each.stage.reductions for each in self.stages)
-        if reductions > MOST_REDUCTIONS:
-            refuse(f"a chain of {reductions} reductions", f"the limit is {MOST_REDUCTIONS}")
-        job.reductions = reductions
-        job.reduces |= any(each.stage.reductions and not each.stage.span for each in self.stages)
-        if job.half is not None:
-            groups = [extent for extent in self.extents if 1 < extent < self.width]
-            grouped = any(
-                array.role == "side" and self.roles.get(array.name) == "groups"
-                for array in job.arrays
-            )
-            run = math.lcm(8 if job.exchanges or grouped else 1, job.lane_columns)
-            if job.half % run or (self.width - 2 * job.half) % (2 * run):
-                what = "hadamard" if job.exchanges else f"groups of {max(groups)}"
-                refuse(f"half-split rope with {what}", f"each half must be a multiple of {run}")
-        if job.vector == 4 and job.lane_columns > LANE_COLUMNS // 2:
-            refuse("a hadamard block this short beside a group or block of 256", "use two calls")
-        job.joinable = not (job.reduces or job.exchanges) and all(
-            array.role == "row" for array in job.arrays
-        )
-        job.arrays.sort(key=lambda array: array.role != "row")
-        self.job = job.split(self.unit)
-        self.anchor = spell_operand(find_anchor(self.job.arrays).name)
+Place = tuple[int, int]  # a value's first column in the tile, and the columns for each element
+START: Place = (0, 1)
 
 
 def spell_operand(field: str) -> str:
     return f"{field.capitalize()}{{p.{field}}}"
+
+
+def literal(text: str) -> str:
+    """As part of a term's text."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def combiner(value: Value, how: str) -> str:
+    """Spell the `math::Reduction` of values like this one."""
+    kind, first = c_type(value.held), neutral(how, value.held)
+    start = f"{int(first) % (1 << 64)}ull" if math.isfinite(first) else f"{'-' * (first < 0)}infinity()"
+    code = stage_of(COMBINED_BY[how], value.held).code.format("a", "b")
+    code = "a + b" if how == "sum" and "float" in value.held else code
+    return f"math::reduction({kind}({start}), []({kind} a, {kind} b) -> {kind} {{ return {code}; }})"
+
+
+class Lowering(Translation):
+    """The public methods are also for stages, to spell themselves with.
+
+    A term varies, in the sense of its `axes`, if it may differ from column to column.
+    """
+
+    def __init__(
+        self, shaping: Shaping, operands: Mapping[str, str], given: Mapping[str, Layout]
+    ) -> None:
+        structs = runtime.generated("contracts").STRUCTS
+        self._array_struct = structs["ck::Array"]
+        names = [*operands.values(), *(name for name in given if name not in operands.values())]
+        start = [("rows", structs["ck::Rows"]), *((name, self._array_struct) for name in names)]
+        super().__init__(Fields(start), operands, given)
+        self.shaping, self.width, self.leading = shaping, shaping.width, shaping.leading
+        self.job = Job([], self.width)
+        self.paired = any(each.stage.pairs for each in shaping.stages)
+        self.headers = sorted({each.stage.header for each in shaping.values} - {""})
+        self.foreign: set[str] = set()  # operands of which a thread reads what others could write
+        self.sinks: list[Term] = []
+        self._fields: dict[Any, str] = {}
+        for name, value in shaping.stored.items():
+            self._store(name, value)
+
+    def array(self, name: str, key: Any, layout: Layout, offset: int = 0, **how: Any) -> str:
+        """Give the engine a view of an operand, once for each `key`. Return its field."""
+        if (name, key) not in self._fields:
+            count = sum(each == name for each, _ in self._fields)
+            field = self._fields[name, key] = f"{name}_{count}" if count else name
+            self.fields.kinds[field], self.fields.sources[field] = self._array_struct, name
+            begin, end = self.given[name].extent
+            extent = begin - offset, end - offset
+            self.job.arrays.append(RowArray(field, layout, offset=offset, extent=extent, **how))
+        return self._fields[name, key]
+
+    def viewed(self, value: Value) -> tuple[str, Any, Layout, int]:
+        """An argument's operand, a key for this view of it, and the view's layout and offset."""
+        name, layout, offset = self.located(value)
+        index = value.options.get("index")
+        key = index and (index.axes, tuple(n if type(n) is int else None for n in index.shape))
+        if not layout.shape:
+            layout = replace(layout, shape=(1,), strides=(0,))
+        return name, key, layout, offset
+
+    def by_row(self, layout: Layout, columns: int | None = None) -> Layout:
+        own = layout.broadcast_to((*self.leading, layout.shape[-1]))
+        if columns is None:
+            return own
+        return replace(own, shape=(*self.leading, columns))
+
+    def _window(self, first: int, count: int) -> str:
+        if first == 0 and count == self.width:
+            return ""
+        self.job.stages = False
+        ends = (self.fields.add("constant", "q", each) for each in (first, first + count))
+        return literal("Columns{{p.{}, p.{}}}".format(*ends))
+
+    def _is_own(self, value: Value, place: Place) -> bool:
+        """Whether the thread that reads an element would also write it, in a result like it."""
+        index, shape = value.options.get("index"), self.given[self.located(value)[0]].shape
+        if index is None:
+            return place == START
+        *leading, (first, step, to) = index.axes or [(0, 1, -1)]
+        same_rows = leading == [*Index.whole(shape).axes[:-1]] and index.shape[:-1] == shape[:-1]
+        return same_rows and place == START and first % self.width == 0 and (step, to) == (1, -1)
+
+    def _load(self, value: Value, place: Place) -> Term:
+        name, key, layout, offset = self.viewed(value)
+        (first, grain), kind, columns = place, c_type(value.dtype), value.columns
+        how: dict[str, Any] = {"shared": len(layout.shape) == 1}
+        if columns == 1 and (not value.shape or not self.shaping.has_rows_only):
+            field = self.array(name, key, self.by_row(layout, self.width), offset, **how)
+            index: Any = value.options.get("index")
+            if not (self._is_own(value, place) or index.is_expansion(self.given[name].shape)):
+                self.foreign.add(name)
+            return self.term(literal(f"row.value({spell_operand(field)})"), type=kind, more={"operand": name})
+        if not self._is_own(value, place) or (columns == 1 and self.width > 1):
+            self.foreign.add(name)
+        if grain > 1:
+            self.job.aligned = True
+            field = self.array(name, (key, place), self.by_row(layout), offset, role="side", share=0, **how)
+            text = f"row.template load_groups<{grain}>({spell_operand(field)})"
+            return self.term(literal(text), type=kind, axes=1, kind="load", more={"words": 0.25})
+
+        window = self._window(first, columns) if columns > 1 else ""
+        which, layout, offset = self._in_pairs(name, layout, offset) if not first else (None, layout, offset)
+        if first:
+            back = first * layout.strides[-1]
+            offset, layout = offset - back, replace(layout, misalignment=int((layout.misalignment - back) % 16))
+        key = (key, place) if which is None else (key[0][:-1], key[1], int(offset))
+        field = self.array(name, key, self.by_row(layout, self.width), offset, **how)
+        operand = literal(spell_operand(field))
+        text = f"load_in(row, {operand}, row.start({operand}), {window})" if window else f"row.load({operand})"
+        cached = len(layout.shape) <= len(self.leading) or any(n == 1 != m for n, m in zip(layout.shape[-2::-1], self.leading[::-1], strict=False))
+        more = {"words": layout.itemsize / 4 * (columns > 1), "field": field, "cached": cached and not window and columns > 1}
+        tile = self.term(text, type=c_type(layout.dtype) if which is not None else kind, axes=1, kind="load", more=more)
+        if which is None:
+            return tile
+        return self.term(f"math::of_pair<{DEVICE_TYPES[value.dtype]}, {which}>({{0}})", tile, type=kind, cost=1)
+
+    def _in_pairs(self, name: str, layout: Layout, offset: int) -> tuple[int | None, Layout, int]:
+        """Take every other element as half of a wider one, which can be loaded in vectors."""
+        size = layout.itemsize
+        if size > 4 or layout.shape[-1] == 1 or layout.strides[-1] != 2 * size:
+            return None, layout, offset
+        which, (begin, end) = layout.misalignment // size % 2, self.given[name].extent
+        wide = replace(layout, dtype=f"uint{16 * size}", misalignment=layout.misalignment - which * size)
+        start = offset - which * size
+        inside = begin <= start + wide.extent[0] and start + wide.extent[1] <= end
+        if not inside or not RowArray(name, wide).is_aligned:
+            return None, layout, offset
+        return which, wide, start
+
+    def _lookup(self, value: Value, place: Place) -> Recursion[Term]:
+        indices = []
+        for each in computed_inputs(value):
+            indices.append((yield self.visit(each, START)))
+        if value.columns == 1:
+            return self.peek(value[FOLLOWS], indices)
+        name, key, layout, offset = self.viewed(value[FOLLOWS])
+        self.tables.add(name)
+        back = place[0] * layout.strides[-1]
+        layout = replace(layout, misalignment=int((layout.misalignment - back) % 16))
+        field = self.array(name, (key, place, "table"), layout, offset - back, role="table")
+        start = self.address(name, offset - back, *zip(indices, layout.strides, strict=False))
+        operand, window = literal(spell_operand(field)), self._window(place[0], value.columns)
+        pointer = "reinterpret_cast<const char*>({0})"
+        text = f"load_in(row, {operand}, {pointer}, {window})" if window else f"row.load({operand}, Pick{{{{{pointer}, true}}}})"
+        more = {"words": layout.itemsize / 4}
+        return self.term(text, start, type=c_type(value.dtype), axes=1, kind="load", more=more)
+
+    def _pick(self, value: Value, place: Place) -> Recursion[Term]:
+        index = yield self.visit(value[FOLLOWS], self.inner(value[FOLLOWS], place))
+        name, key, layout, offset = self.viewed(value["table"])
+        self.tables.add(name)
+        first = self.by_row(replace(layout, shape=(*layout.shape[:-1], 1)))
+        field = self.array(name, (key, "start"), first, offset, role="side", share=0)
+        start = self.term(literal(f"reinterpret_cast<i64>(row.start({spell_operand(field)}))"), type="i64")
+        step = self.constant(layout.strides[-1])
+        return self.element(layout, self.term("{0} + {1} * {2}", start, index, step, type="i64"))
+
+    def _column(self, dtype: str) -> Term:
+        return self.term("row.column(slot) + i", type=c_type(dtype), axes=1, cost=1)
+
+    def _numbered(self, value: Value, place: Place) -> Term:
+        start, step = value.options["start"], value.options["step"]
+        if value.columns == 1:
+            return self.constant(start, value.dtype)
+        column, kind = self._column(value.dtype), c_type(value.dtype)
+        if (start, step, place) == (0, 1, START):
+            return column
+        first, stride = (self.constant(n, value.dtype) for n in (start - step * place[0], step))
+        return self.term("{0} + {1} * {2}", first, column, stride, type=kind, cost=1)
+
+    def _join(self, value: Value, place: Place) -> Recursion[Term]:
+        dtype, end = "int32" if self.width < 1 << 30 else "int64", place[0] + value.columns
+        found = None
+        for part in reversed(value.operands):
+            term = yield self.visit(part, self.inner(part, (end - part.columns, 1)))
+            if found is not None:
+                before = self.term("{0} < {1}", self._column(dtype), self.constant(end, dtype), type="bool", cost=1)
+                term = self.term(WHERE.code, before, term, found, type=term.type, cost=1)
+            found, end = term, end - part.columns
+        return found  # type: ignore[return-value]
+
+    def pieces(self, value: Value) -> list[Value]:
+        if value.columns <= self.width:
+            return [value]
+        return [sliced(value, at, at + self.width) for at in range(0, value.columns, self.width)]
+
+    def folded(self, x: Value, how: str, user: Value) -> Recursion[tuple[Term, str]]:
+        """Combine a value's pieces. Return that, and the window of its columns."""
+        if self.shaping.is_grouped(x):
+            refuse(f"{user.op} over the scales of groups", "reduce them in another call", user.line)
+        found, stage = None, stage_of(COMBINED_BY[how], x.held)
+        for piece in self.pieces(x):
+            term = yield self.visit(piece, START)
+            found = term if found is None else self.term(stage.code, found, term, type=term.type, cost=1)
+        assert found is not None
+        return found, (self._window(0, piece.columns) if piece.columns > 1 else None) or "AllColumns{{}}"
+
+    def _reduce(self, value: Value) -> Recursion[Term]:
+        x, how = value["x"], value.options["how"]
+        term, window = yield self.folded(x, how, value)
+        if x.columns == 1 or self.width == 1:
+            return term  # type: ignore[no-any-return]
+        op = self.term(literal(combiner(x, how)))
+        more = {"reductions": 1, "short": ITEMSIZES[x.held] <= 4}
+        self.job.reduces = True
+        text = f"fold_in(row, {{0}}, {window}, {{1}})"
+        return self.term(text, op, term, type=c_type(x.held), kind="fold", more=more)
+
+    def inner(self, operand: Value, place: Place) -> Place:
+        return START if operand.columns == 1 else place
+
+    def other(self, value: Value, place: Place) -> Recursion[Any]:
+        stage = value.stage
+        if stage is ARGUMENT:
+            return self._load(value, place)
+        if stage is REDUCE:
+            return (yield self._reduce(value))
+        grain = self.width // value.columns if self.shaping.is_grouped(value) else 1
+        if place[1] != grain and value.columns > 1:
+            refuse(f"{value.op} for groups of columns", "pass its result as an argument", value.line)
+        if stage is COLUMN:
+            return self._numbered(value, place)
+        if stage is REPEAT:
+            return (yield self.visit(value["x"], (0, value.options["count"])))
+        if made := {LOOKUP: self._lookup, PICK: self._pick, JOIN: self._join}.get(stage):
+            return (yield made(value, place))
+        if stage.spell is None:
+            refuse(f"{value.op} in this place", "use two calls", value.line)
+        operands = []
+        for each in computed_inputs(value):
+            operands.append((yield self.visit(each, START)))
+        self.job.floats = max(self.job.floats, stage.floats)
+        return stage.spell(self, value, *operands)
+
+    def tile(self, term: Term) -> Term:
+        """An operand that a stage takes whole."""
+        if not term.axes:
+            return self.term("filled<S>({0})", term, type=term.type, axes=1, kind="tile", more={"words": 0})
+        term.more["kept"] = True
+        return term
+
+    def step(self, text: str, *operands: Term, varies: bool = True, type: str = "float", **more: Any) -> Term:
+        """A call of a stage's device function. Say how many `reductions` it makes at most."""
+        term = self.term(text, *operands, type=type, kind="tile", more=more)
+        term.axes = int(varies)
+        self.job.reduces |= bool(more.get("reductions"))
+        return term
+
+    def member(self, whole: Term, name: str) -> Term:
+        return self.term(f"{{0}}{name}", whole, type="float")
+
+    def group(self, value: Value) -> str:
+        """Spell the `group` of a stage."""
+        group = value.options["group"]
+        if (group or self.width) == self.shaping.unit:
+            return "kWholeRow"
+        if not is_lane_local(group):
+            advice = f"beside other row ops a group must be a power of two up to {LANE_COLUMNS}"
+            refuse(f"quantize with group={group}", advice, value.line)
+        self.job.aligned, self.job.lane_columns = True, max(self.job.lane_columns, group)
+        return str(group)
+
+    def _store(self, name: str, value: Value) -> None:
+        layout, grain = self.given[name], self.shaping.grain(value)
+        if len(layout.shape) < max(len(value.shape), 1):
+            layout = replace(layout, shape=(*layout.shape, 1), strides=(*layout.strides, 0))
+        for index, piece in enumerate(self.pieces(value)):
+            own, offset = layout, 0
+            if piece is not value:
+                at = slice(index * self.width, (index + 1) * self.width)
+                own, offset = Index.of(layout.shape, (..., at)).locate(layout)
+            term = self.translate(_unrounded(piece), self.inner(piece, (0, grain)))
+            full = piece.columns == self.width or (piece.columns > 1 and grain == 1)
+            own = self.by_row(own, self.width if full else None)
+            field = self.array(name, index, own, offset, written=True, role="row" if full else "side", share=int(full))
+            to = literal(spell_operand(field))
+            if not full:
+                whole = self.width // piece.columns == self.shaping.unit
+                self.job.aligned |= not whole
+                text = f"row.template store_groups<{'kWholeRow' if whole else grain}>({to}, {{0}})"
+            elif window := self._window(0, piece.columns):
+                text = f"store_in(row, {to}, {{0}}, {window})"
+            else:
+                text = f"row.store({to}, {{0}})"
+            self.sinks.append(self.term(text, term, kind="sink", more={"result": name, "full": full}))
+
+    def finish(self) -> Job:
+        job, shaping = self.job, self.shaping
+        if job.half is not None:
+            groups = [extent for extent in shaping.extents if 1 < extent < self.width]
+            grouped = any(each.stage is REPEAT for each in shaping.stages)
+            run = math.lcm(8 if job.exchanges or grouped else 1, job.lane_columns)
+            if job.half % run or (self.width - 2 * job.half) % (2 * run):
+                what = "hadamard" if job.exchanges else f"groups of {max(groups)}"
+                line = next(each.line for each in shaping.stages if each.stage.pairs)
+                refuse(f"half-split rope with {what}", f"each half must be a multiple of {run}", line)
+        if job.vector == 4 and job.lane_columns > LANE_COLUMNS // 2:
+            line = next(each.line for each in shaping.stages if each.stage.span == "block")
+            refuse("a hadamard block this short beside a group or block of 256", "use two calls", line)
+        job.joinable = (
+            shaping.has_rows_only
+            and not (job.reduces or job.exchanges or job.by_column)
+            and all(array.role == "row" for array in job.arrays)
+        )
+        job.arrays.sort(key=lambda array: array.role != "row")
+        return job.split(shaping.unit)
+
+
+def _unrounded(result: Value) -> Value:
+    """A store rounds anyway, and two elements at a time."""
+    rounds = result.op == "cast" and "float" in result.dtype and result["x"].held == "float32"
+    return result["x"] if rounds else result

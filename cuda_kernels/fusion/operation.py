@@ -1,33 +1,39 @@
 """A fused function as the runtime sees it: an op whose contract comes from tracing it."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from string import Template
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from .. import runtime
-from ..core.contract import Bound, Call, Contract, Operand, check_result
+from ..core.contract import Bound, Call, Contract, Operand, check_result, check_writable
 from ..core.families import Family
-from ..core.layout import NUMBER, Layout
-from ..core.params import Field, Struct
+from ..core.layout import Layout
+from ..core.params import Struct
 from ..core.plan import Plan, Target
-from ..core.symbols import Symbol
-from ..core.units import Unit
 from ..dispatch.operation import Operation, spread_out
-from ..engines.rows.planner import plan_kernel
-from .lowering import Lowering
-from .trace import Trace, ancestors, trace
-from .values import Value, refuse
+from .errors import refuse
+from .kernels import Kernel, RowKernel
+from .trace import Trace, evaluate, trace
+from .values import Value, ancestors, layout_of
 
 
 @dataclass(frozen=True)
 class FusedCall(Call):
     trace: Trace
-    lowering: Lowering | None  # None if there is nothing to write
+    lowering: Kernel | None  # None if there is nothing to write
+
+
+def signature_of(layouts: Sequence[Layout | None]) -> tuple[Layout | None, ...]:
+    return tuple(each and layout_of(each.dtype, each.shape, each.is_number) for each in layouts)
+
+
+def merged_bounds(bounds: Sequence[tuple[str, Bound]], names: Mapping[str, str]) -> dict[str, Bound]:
+    found: dict[str, Bound] = {}
+    for name, new in bounds:
+        old = found.get(names[name], new)
+        limits = max(old.least, new.least), min(old.most, new.most)
+        found[names[name]] = Bound(*limits, old.whole or new.whole)
+    return found
 
 
 class FusedOperation(Operation):
@@ -36,17 +42,14 @@ class FusedOperation(Operation):
     ) -> None:
         self.name, self.input_names, self.function = name, tuple(inputs), function
         self.scalars = ()
-        self.numbers = (1 << len(inputs)) - 1
+        self.numbers = self.exact = (1 << len(inputs)) - 1
         self.fields = {name: f"in{index}" for index, name in enumerate(inputs)}
         self._traces: dict[tuple[Layout | None, ...], Trace] = {}
 
-    def _trace(self, layouts: Sequence[Layout | None]) -> Trace:
-        signature = tuple(
-            each and (NUMBER if each.is_number else Layout.contiguous(each.dtype, each.shape))
-            for each in layouts
-        )
+    def traced(self, layouts: Sequence[Layout | None]) -> Trace:
+        signature = signature_of(layouts)
         arguments = dict(zip(self.input_names, signature, strict=True))
-        if any(isinstance(size, Symbol) for each in signature if each for size in each.shape):
+        if any(type(size) is not int for each in signature if each for size in each.shape):
             return trace(self.name, self.function, arguments)
         found = self._traces.get(signature)
         if found is None:
@@ -55,97 +58,73 @@ class FusedOperation(Operation):
             found = self._traces[signature] = trace(self.name, self.function, arguments)
         return found
 
-    def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
-        traced = self._trace(inputs)
+    def _layouts(self, traced: Trace, inputs: Sequence[Layout | None], out: Any) -> dict[str, Any]:
+        """Of all operands. What the function changes in place goes to further results."""
         names = [f"out{index}" for index in range(len(traced.results))]
-        outs = spread_out(self.name, names, traced.returns_tuple, out)
-        given = dict(zip([*self.fields.values(), *names], [*inputs, *outs], strict=True))
-        labels = self.labels(traced.returns_tuple, len(names))
-        for name, label, result in zip(names, labels[len(inputs) :], traced.results, strict=True):
+        count = len(names) - len(traced.updates)
+        outs = [*spread_out(self.name, names[:count], traced.returns_tuple, out)]
+        labels = self.labels(traced.returns_tuple, count)[len(inputs) :]
+        for index, result in enumerate(traced.results[:count]):
             if result.layout.is_number:
-                refuse("a result that is only a number", "return arrays")
-            wanted = Layout.contiguous(result.layout.dtype, result.shape)
-            given[name] = check_result(label, given[name], wanted)
+                refuse("a result that is only a number", "return arrays", result.line)
+            outs[index] = check_result(labels[index], outs[index], result.layout)
+        for name in traced.updates:
+            outs.append(changed := inputs[self.input_names.index(name)])
+            assert changed is not None
+            check_writable(f"{self.name}: {name}", changed)
+        return dict(zip([*self.fields.values(), *names], [*inputs, *outs], strict=True))
 
-        written = [each if each.layout.nbytes else None for each in traced.results]
-        present = {name: layout for name, layout in given.items() if layout}
-        lowering = None
-        if any(each is not None for each in written):
-            lowering = Lowering(written, self.fields, present)
-        roles = lowering.roles if lowering else {}
-        in_place = tuple(f for f in self.fields.values() if roles.get(f, "tile") == "tile")
-        # Many threads read a value that stands for a row or a group, so none may overwrite it.
-        full = lowering.full_results if lowering else ()
-        constants = lowering.constants if lowering else {}
+    def _kernel(self, traced: Trace, given: Mapping[str, Any]) -> Kernel | None:
+        results = {f"out{i}": each for i, each in enumerate(traced.results) if each.layout.nbytes}
+        if not results:
+            return None
+        products: list[Value] = [each for each in ancestors(results.values()) if each.stage.kernel]
+        if products and (make := products[0].stage.kernel):
+            return make(results, self.fields, given)  # type: ignore[no-any-return]
+        return RowKernel(results, self.fields, given, traced.novel)
+
+    def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
+        traced = self.traced(inputs)
+        given = self._layouts(traced, inputs, out)
+        kernel, names = self._kernel(traced, given), [*given][len(inputs) :]
+        written = [n for n, each in zip(names, traced.results, strict=True) if each.layout.nbytes]
+        places = {
+            name: tuple(
+                field
+                for field in self.fields.values()
+                if kernel is None or name not in written or kernel.may_overwrite(name, field)
+            )
+            for name in names
+        }
+        count, updates = len(names) - len(traced.updates), [self.fields[n] for n in traced.updates]
+        for name, changed, value in zip(names[count:], traced.updates, traced.results[count:], strict=True):
+            if self.fields[changed] not in places[name]:
+                advice = "other threads still read it, so return the new value instead"
+                refuse(f"this change of {changed} in place", advice, value.line)
+            equal = zip(names[:count], traced.results, strict=False)
+            places[name] += tuple(other for other, each in equal if each is value)
         contract = Contract(
             self.name,
             Family("fusion"),
             tuple(Operand(field, (), (), label=name) for name, field in self.fields.items()),
-            tuple(Operand(name, (), (), may_be=in_place * (name in full)) for name in names),
+            tuple(Operand(name, (), (), may_be=places[name]) for name in names),
             (),
             error=0,
             error_of="row",
-            struct=_struct(list(given), constants),
+            struct=kernel.struct if kernel else Struct("", 0, ()),
             always_tuple=traced.returns_tuple,
+            updates=tuple(updates),
         )
-        bounds = {self.fields[name]: Bound(least) for name, least in traced.bounds}
-        return FusedCall(contract, given, given, (), {}, {}, bounds, traced, lowering)
+        bounds = merged_bounds(traced.bounds, self.fields)
+        call = FusedCall(contract, given, given, (), {}, {}, bounds, traced, kernel)
+        return replace(call, warnings=traced.warnings)
 
     def plan(self, call: Call, target: Target) -> Plan:
         assert isinstance(call, FusedCall) and call.lowering is not None
-        lowering, struct = call.lowering, call.contract.struct
-        name = "fused_" + re.sub(r"\W", "", self.name, flags=re.ASCII)
-        types = [f"class {each.name.capitalize()}" for each in call.contract.operands]
-        text = Template(Path(__file__).with_name("kernel.cu").read_text()).substitute(
-            name=name,
-            includes="\n".join(f'#include "{each}"' for each in lowering.headers),
-            fields="\n  ".join(f"{_type_name(each)} {each.name};" for each in struct.fields),
-            parameters=", ".join(["class S", *types, *["int Unit"] * lowering.job.exchanges]),
-            anchor=lowering.anchor,
-            body="\n    ".join([*lowering.loads, *lowering.steps, *lowering.stores]),
-        )
-        text += "\n" + struct.proof()
-        return plan_kernel(
-            call,
-            target,
-            lowering.job,
-            name,
-            lambda made: Unit(f"{name}.cu", text, made),
-            lowering.constants,
-        )
+        return call.lowering.plan(call, target)
 
     def reference(self, call: Call, arguments: Mapping[str, Any]) -> Any:
         assert isinstance(call, FusedCall)
-        known: dict[int, Any] = {id(None): None}
-        for value in ancestors(call.trace.results):
-            inputs = {name: known[id(each)] for name, each in value.inputs.items()}
-            if value.op == "argument":
-                known[id(value)] = arguments[self.fields[value.options["name"]]]
-            else:
-                known[id(value)] = _evaluate(value, inputs)
-        results = tuple(known[id(each)] for each in call.trace.results)
-        return results if call.trace.returns_tuple else results[0]
-
-
-def _evaluate(value: Value, inputs: dict[str, Any]) -> Any:
-    if not value.layout.nbytes:
-        return np.empty(value.shape)
-    return np.broadcast_to(value.stage.reference(**{**value.options, **inputs}), value.shape)
-
-
-def _type_name(field: Field) -> str:
-    if isinstance(field.kind, Struct):
-        return field.kind.name
-    return "float" if field.kind == "f" else "long long"
-
-
-def _struct(arrays: Sequence[str], constants: Mapping[str, float | int]) -> Struct:
-    known = runtime.generated("contracts").STRUCTS
-    kinds: dict[str, Any] = {"rows": known["ck::Rows"]} | dict.fromkeys(arrays, known["ck::Array"])
-    kinds |= {name: "q" for name, value in constants.items() if isinstance(value, int)}
-    kinds |= {name: "f" for name in constants if name not in kinds}
-    fields, offset = [], 0
-    for name, kind in kinds.items():
-        fields.append(Field(name, offset, kind, None))
-        offset += kind.size if isinstance(kind, Struct) else {"q": 8, "f": 4}[kind]
-    return Struct("ck::kernels::Params", -(-offset // 8) * 8, tuple(fields))
+        named = {name: arguments[field] for name, field in self.fields.items()}
+        results = tuple(evaluate(call.trace.results, named))
+        return results if call.trace.returns_tuple or call.trace.updates else results[0]

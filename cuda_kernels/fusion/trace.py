@@ -1,88 +1,185 @@
-"""Record the ops that a function calls, as a graph of stages."""
+"""Run a function on traced values, and keep the graph that it builds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from ..core import dtypes
+from ..core.contract import Bound, Call
 from ..core.layout import Layout
 from ..dispatch.operation import Operation
 from ..dispatch.requests import Request, asking
-from .values import ARGUMENT, Inputs, Value, refuse, traced
+from .arrays import Traced
+from .errors import refuse
+from .primitives import converted
+from .values import ARGUMENT, CONSTANT, Inputs, Value, ancestors, relabelled, traced
+
+__all__ = ["Inputs", "Trace", "Tracer", "ancestors", "evaluate", "trace"]
+
+LARGEST_WHOLE = (1 << 53) - 1  # that a number argument holds exactly
 
 
 @dataclass(eq=False)
 class Tracer:
     inlines = True  # the fused functions that the traced one calls
+    as_released: bool = False  # do + - * on small integers in float32, as release 0.1 did
+    widened: str | None = None  # a dtype that was taken so
+    novel: bool = False  # the function has done what that release refused
     scalars: dict[str, tuple[Value, float]] = field(default_factory=dict)  # of the op being called
-    bounds: list[tuple[str, float]] = field(default_factory=list)  # the least for some arguments
+    bounds: list[tuple[str, Bound]] = field(default_factory=list)  # of some arguments
 
     def record(
         self, operation: Operation, arrays: Sequence[Any], values: Sequence[Any], passes_out: bool
-    ) -> Value | tuple[Value, ...]:
-        """Check a call of an op as usual, and return its results' stand-ins."""
-        name, fused = operation.name, operation.definition.fused
+    ) -> Any:
+        """Check a call of an op as usual, and trace its definition's `fused` function."""
+        name = operation.name
+        fused = getattr(getattr(operation, "definition", None), "fused", None)
         if fused is None:
-            refuse(name, "it is no built-in row op, so call it before or after the fused function")
+            refuse(name, "call it before or after the fused function")
         if passes_out:
             refuse(f"{name} with out= or stream=", "give those to the fused function's own call")
-        contract = operation.contract
-        inputs: Inputs = {
+        given: Inputs = {
             operand.name: None if array is None else traced(array, name)
-            for operand, array in zip(contract.inputs, arrays, strict=True)
+            for operand, array in zip(operation.contract.inputs, arrays, strict=True)
         }
-        given = [None if each is None else each.layout for each in inputs.values()]
-        call = operation.bind(given, None, operation.options(values))
+        layouts = [each and _as_operand(each.layout) for each in given.values()]
+        call = operation.bind(layouts, None, operation.options(values))
         call.review(values)
+        arguments = self._arguments(call, given, values)
 
-        options = dict(call.options)
-        for scalar, value in zip(contract.scalars, values, strict=True):
+        kept = self.as_released, self.novel
+        self.as_released = False
+        returned = fused(**arguments)
+        self.as_released, self.novel = kept
+        made = returned if isinstance(returned, tuple) else (returned,)
+        if len(made) != len(outputs := call.contract.outputs):
+            raise TypeError(f"{name} has {len(outputs)} results, but fused it gave {len(made)}")
+        results = [
+            _as_result(name, traced(each, name), call.arrays[output.name])
+            for each, output in zip(made, outputs, strict=True)
+        ]
+        return tuple(results) if call.contract.returns_tuple else results[0]
+
+    def _arguments(self, call: Call, given: Inputs, values: Sequence[Any]) -> dict[str, Any]:
+        """Numbers are floats here, as they are for the op's own kernel."""
+        arguments: dict[str, Any] = dict(call.options)
+        bounds = dict(call.bounds)
+        for scalar, value in zip(call.contract.scalars, values, strict=True):
             if scalar.name in self.scalars:
-                number, least = self.scalars.pop(scalar.name)
-                inputs[scalar.name] = number
-                if number.op == "argument":
-                    self.bounds.append((number.options["name"], least))
-            elif scalar.kind == "real" and scalar.decode(value) is not None:
-                inputs[scalar.name] = traced(value, name)
+                given[scalar.name], least = self.scalars.pop(scalar.name)
+                bounds[scalar.name] = Bound(least)
             elif not scalar.is_option:
-                options[scalar.name] = scalar.decode(value)
-        layouts = [call.arrays[output.name] for output in contract.outputs]
-        results: Value | tuple[Value, ...] = fused(inputs, options, *layouts)
-        return results
+                arguments[scalar.name] = scalar.decode(value)
+        for name, each in given.items():
+            if each and (bound := bounds.get(name)):
+                if each.stage is ARGUMENT:
+                    self.bounds.append((each.options["name"], bound))
+                elif each.stage is CONSTANT:
+                    bound.check(f"{call.contract.name}: {name}", each.options["value"])
+            if each and each.layout.is_number:
+                each = converted(each, "float64")
+                layout = Layout("float64", (), (), is_number=True)
+                each = Value(each.stage, layout, each.inputs, each.options, each.line)
+            arguments[name] = each and Traced(each)
+        return arguments
 
 
-def ancestors(values: Iterable[Value]) -> list[Value]:
-    """List the values and all that they need, each after its inputs."""
-    done: dict[int, Value] = {}
-    pending = list(values)[::-1]
-    while pending:
-        inputs = (each for each in pending[-1].inputs.values() if each is not None)
-        if missing := [each for each in inputs if id(each) not in done]:
-            pending += missing[::-1]
-        else:
-            value = pending.pop()
-            done[id(value)] = value
-    return list(done.values())
+def _as_operand(layout: Layout) -> Layout:
+    return Layout("float32", (), (), is_number=True) if layout.is_number else layout
+
+
+def _as_result(op: str, value: Value, wanted: Layout | None) -> Traced:
+    """It has the dtype that it would have unfused, but is not rounded to it."""
+    if wanted is None:  # an input stands in for it
+        return Traced(value)
+    count = len(value.shape)
+    fits = zip(value.shape, wanted.shape[len(wanted.shape) - count :], strict=False)
+    if count > len(wanted.shape) or any(ours != 1 and ours != theirs for ours, theirs in fits):
+        raise ValueError(f"{op} gives shape {wanted.shape}, but fused it gave {value.shape}")
+    return Traced(relabelled(converted(value, wanted.dtype), wanted.dtype, wanted.shape))
 
 
 @dataclass(frozen=True)
 class Trace:
-    results: tuple[Value, ...]
+    results: tuple[Value, ...]  # those returned, then the new values of `updates`
     returns_tuple: bool
-    bounds: Sequence[tuple[str, float]]
+    bounds: Sequence[tuple[str, Bound]]
+    updates: tuple[str, ...] = ()  # the arguments that the function changes in place
+    warnings: tuple[str, ...] = ()
+    novel: bool = True
 
 
 def trace(
     name: str, function: Callable[[dict[str, Any]], Any], layouts: Mapping[str, Layout | None]
 ) -> Trace:
-    arguments = {
-        key: None if layout is None else Value(ARGUMENT, layout, options={"name": key})
-        for key, layout in layouts.items()
-    }
-    tracer = Tracer()
+    """A function that release 0.1 could fuse keeps the meaning that it had there."""
+    first = Tracer(as_released=True)
+    try:
+        found = trace_with(first, name, function, layouts)
+    except (TypeError, ValueError):
+        if not first.widened:
+            raise
+    else:
+        if not (first.widened and first.novel):
+            return found
+    return trace_with(Tracer(), name, function, layouts)
+
+
+def trace_with(
+    tracer: Tracer,
+    name: str,
+    function: Callable[[dict[str, Any]], Any],
+    layouts: Mapping[str, Layout | None],
+) -> Trace:
+    before = {key: e and ARGUMENT({}, {"name": key}, e) for key, e in layouts.items()}
+    arguments = {key: each and Traced(each) for key, each in before.items()}
     with asking(Request(tracer=tracer)):
-        returned = function(arguments)
-    many = isinstance(returned, tuple | list)
-    results = tuple(returned) if many else (returned,)
-    if not results or not all(isinstance(each, Value) for each in results):
-        raise TypeError(f"{name} returned {returned!r}; it must return an array or a tuple of them")
-    return Trace(results, many, tracer.bounds)
+        returned = function(dict(arguments))
+        changed = {k: e._traced for k, e in arguments.items() if e is not None and e._traced is not before[k]}
+        many = isinstance(returned, tuple | list)
+        made = tuple(returned) if many else () if returned is None and changed else (returned,)
+        if not (made or changed) or not all(isinstance(each, Traced) for each in made):
+            raise TypeError(
+                f"{name} returned {returned!r}; it must return an array or a tuple of them"
+            )
+        results = (*(each._traced for each in made), *changed.values())
+    warning = (
+        f"{name} does + - or * on {tracer.widened} in float32, where NumPy would keep the dtype; "
+        "write .astype('float32') if that is meant, and otherwise .astype('int32')"
+    )
+    bounds = [*tracer.bounds, *_whole_bounds(results)]
+    warnings = (warning,) * bool(tracer.widened)
+    return Trace(results, many, bounds, tuple(changed), warnings, tracer.novel)
+
+
+def _whole_bounds(results: Sequence[Value]) -> list[tuple[str, Bound]]:
+    """An integer argument must fit the dtype of the array that it meets, as in NumPy."""
+    found = []
+    for value in ancestors(results):
+        x = value.inputs.get("x")
+        if value.op == "cast" and "int" in value.dtype and x and x.layout.is_number:
+            limits = np.iinfo(value.dtype)
+            bound = Bound(max(limits.min, -LARGEST_WHOLE), min(limits.max, LARGEST_WHOLE), True)
+            found += [(x.options["name"], bound)] if x.stage is ARGUMENT else []
+    return found
+
+
+def evaluate(results: Sequence[Value], arguments: Mapping[str, Any]) -> list[np.ndarray]:
+    """Compute with NumPy. Floats are in float64, and only casts round."""
+    known: dict[Value | None, Any] = {None: None}
+    for value in ancestors(results):
+        if not value.layout.nbytes:
+            found = np.empty(value.shape)
+        elif value.stage is not ARGUMENT:
+            inputs = {name: known[each] for name, each in value.inputs.items()}
+            found = np.asarray(value.stage.reference(**value.options, **inputs))
+        elif index := value.options.get("index"):
+            found = index.take(arguments[value.options["name"]])
+        else:
+            found = np.asarray(arguments[value.options["name"]])
+        found = found.astype("float64" if "float" in value.held else value.held, copy=False)
+        fills = found.size * dtypes.ITEMSIZES[value.dtype] == value.layout.nbytes
+        known[value] = found.reshape(value.shape) if fills else np.broadcast_to(found, value.shape)
+    return [known[each] for each in results]

@@ -1,176 +1,194 @@
-"""The values that a traced function computes with, and the arithmetic on them."""
+"""The graph that a traced function leaves: values, and the stages that make them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from ..core import dtypes
-from ..core.layout import NUMBER, Layout, Shape, broadcast_shapes
-from ..core.typing import DTypeLike
-from ..runtime import call, ops
+from ..core.layout import Layout, Shape
+from ..core.symbols import Symbol
+from .errors import Line, refuse, users_line
 
 FLOATS = ("float32", "float16", "bfloat16")
 ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
-
-def refuse(what: str, advice: str = "") -> NoReturn:
-    advice = advice or "a fused function may use the row ops, + - * / and astype"
-    raise TypeError(f"{what} cannot be fused; {advice}")
-
-
 Inputs = dict[str, "Value | None"]  # numbers too
 Options = Mapping[str, Any]
+T = TypeVar("T")
+Recursion = Generator[Any, Any, T]
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One step of a fused row kernel, as an op's definition describes it.
+    """One step of a fused kernel. Calling it with inputs, options and a layout gives its result.
 
-    Calling it with inputs, options and a layout gives its result. By `reach`, it works on each
-    "element" of operands that broadcast, on each element of a full "tile", or along the "row".
+    By `reach`, it works on each "element" of operands that broadcast, on each element of a full
+    "tile", along the "row", or "across" rows. Inputs have their columns last.
     """
 
     name: str
     reference: Callable[..., Any]  # takes its inputs and options by name
     header: str = ""  # that has its device code
-    reach: Literal["element", "tile", "row"] = "row"
-    # Given the `Lowering` and the value, its C++. By default a call of `ck::<name>`.
-    spell: Callable[[Any, "Value"], str] | None = None
-    reductions: int = 0  # the most that it makes
+    reach: Literal["element", "tile", "row", "across"] = "row"
+    code: str = ""  # of one element: C++ in which {0} and on are the inputs, and {T} their type
+    quick: str = ""  # the same with a larger error, which rounding to 16 bits hides
+    cost: int = 1  # in instructions
+    # Otherwise: given the `Lowering`, the value and its inputs' terms, its term.
+    spell: Callable[..., Any] | None = None
     floats: int = 0  # tiles of floats that it keeps alive
     span: str = ""  # the option that cuts the row into runs, if one does
-    weights: tuple[str, ...] = ()  # inputs that may be loaded late, with `load_weight`
-    gathered: tuple[str, ...] = ()  # inputs that `spell` reads in place: tables and indices
-    flat: bool = False  # its result has no axis for the columns
-    pairs: Callable[[Options], bool] = lambda options: False  # it needs a row's halves side by side
+    gathered: tuple[str, ...] = ()  # arguments that `spell` reads in place
+    tables: tuple[str, ...] = ()  # those of them that lack the leading axes
+    pairs: bool = False  # it needs a row's halves side by side
+    sliceable: Callable[["Value"], "Value"] | None = None  # the same value from simpler stages
+    # What makes the `Kernel` of a function that has this stage, if that is no row kernel.
+    kernel: Callable[..., Any] | None = None
 
     def __call__(self, inputs: Inputs, options: Options, layout: Layout) -> "Value":
         return Value(self, layout, inputs, options)
 
 
-# The values that have no inputs. Their options hold a `name` and a `value`.
-ARGUMENT = Stage("argument", lambda name: name, reach="element")
-CONSTANT = Stage("constant", lambda value: dtypes.exact(value), reach="element")
+def _itself(x: Any) -> Any:
+    return x
 
 
-def _operator(symbol: str) -> Stage:
-    return Stage(
-        symbol,
-        lambda left, right: ARITHMETIC[symbol](dtypes.exact(left), dtypes.exact(right)),
-        reach="element",
-        spell=lambda lowering, value: f" {symbol} ".join(lowering.names(value)),
-    )
-
-
-_OPERATORS = {symbol: _operator(symbol) for symbol in ARITHMETIC}
+# An argument has a `name`, and an `index` if it is a view. The column is `start + step · column`.
+ARGUMENT = Stage("argument", _itself, reach="element")
+CONSTANT = Stage("constant", lambda value: value, reach="element")
+COLUMN = Stage("column", lambda start, step, count: start + step * np.arange(count))
+SAME = Stage("broadcast", _itself, reach="element", code="{0}", cost=0)
+# It drops the last axis of a value that a row stage made. What follows from it is called flat.
+SQUEEZE = Stage("squeeze", lambda x: x[..., 0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """An array or a number while a function is traced. Only its shape and dtype are known."""
+    """An array or a number, of which only the shape and dtype are known."""
 
     stage: Stage
     layout: Layout
-    inputs: Mapping[str, "Value | None"] = field(default_factory=dict)  # numbers too
+    inputs: Mapping[str, "Value | None"] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
+    line: Line | None = field(default_factory=users_line)
+    views: dict[Any, Any] = field(default_factory=dict, init=False)  # those made so far
+    flat: bool = field(init=False)
+    total: "Value | None" = field(init=False)  # a reduction across rows that it follows
+
+    def __post_init__(self) -> None:
+        flat = self.stage.reach == "element" and any(each.flat for each in self.operands)
+        total = next((each.total for each in self.operands if each.total), None)
+        vars(self)["flat"] = flat or self.stage is SQUEEZE
+        vars(self)["total"] = self if self.stage.reach == "across" else total
+        several_rows = flat or any(size != 1 for size in self.shape[:-1])
+        if total and (several_rows or self.stage.reach != "element"):
+            what = f"{self.op} of a {total.op} across rows"
+            refuse(what, "that is known only at the end, so return it and pass it to a second call")
 
     @property
     def op(self) -> str:
-        return self.stage.name
+        return str(self.options.get("op", self.stage.name))
+
+    @property
+    def operands(self) -> list["Value"]:
+        return [each for each in self.inputs.values() if each is not None]
 
     @property
     def shape(self) -> Shape:
         return self.layout.shape
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def dtype(self) -> str:
+        return self.layout.dtype
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return dtypes.numpy_dtype(self.layout.dtype)
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
 
-    def astype(self, dtype: DTypeLike) -> "Value":
-        result: Value = ops.cast(self, dtype)
-        return result
+    @property
+    def held(self) -> str:
+        """The dtype that it is computed in."""
+        if self.layout.is_number and self.dtype != "bool":
+            return "float64"
+        return held_as(self.dtype)
 
-    def __repr__(self) -> str:
-        kind = "number" if self.layout.is_number else f"{self.layout.dtype} array {self.shape}"
-        return f"<traced {kind}>"
+    def __getitem__(self, name: str) -> "Value":
+        value = self.inputs[name]
+        assert value is not None
+        return value
 
-    def _as_scalar(self, op: str, name: str, least: float | None) -> float:
-        """Stand in for an op's scalar argument, which `runtime/scalars.pyx` is checking."""
-        request = call.current_request()
-        if not self.layout.is_number or least is None or request is None or not request.tracer:
-            refuse(f"{op} with {name}={self!r}", "make it a constant of the function")
-        request.tracer.scalars[name] = self, least
-        return 0.0
-
-    def __neg__(self) -> "Value":
-        return arithmetic("*", self, -1.0)
-
-    def __pos__(self) -> "Value":
-        return self
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
-        for symbol, known in ARITHMETIC.items():
-            if ufunc is known and method == "__call__" and not options:
-                return arithmetic(symbol, *operands)
-        refuse(f"numpy.{ufunc.__name__}")
-
-    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        refuse(f"numpy.{function.__name__}")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        refuse(f".{name}")
-
-    def __hash__(self) -> int:
-        return id(self)
+    def having(self, shape: Shape, inputs: Mapping[str, "Value | None"], **options: Any) -> "Value":
+        layout = Layout.contiguous(self.dtype, shape)
+        return Value(self.stage, layout, inputs, {**self.options, **options}, self.line)
 
 
-def _define_operators() -> None:
-    for name, symbol in (("add", "+"), ("sub", "-"), ("mul", "*"), ("truediv", "/")):
-        setattr(Value, f"__{name}__", lambda a, b, s=symbol: arithmetic(s, a, b))
-        setattr(Value, f"__r{name}__", lambda a, b, s=symbol: arithmetic(s, b, a))
-    binary = {"pow": "**", "matmul": "@", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
-    refused = {
-        **{name: f"the operator {symbol}" for name, symbol in binary.items()},
-        **{f"r{name}": f"the operator {symbol}" for name, symbol in binary.items()},
-        **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "a comparison"),
-        **dict.fromkeys(("getitem", "setitem", "iter"), "indexing"),
-        **dict.fromkeys(("float", "int", "index", "array"), "reading a value on the host"),
-        "bool": "a branch on a value",
-        "abs": "abs",
-        "invert": "the operator ~",
-    }
-    for name, what in refused.items():
-        setattr(Value, f"__{name}__", lambda *_, what=what, **__: refuse(what))
+def held_as(dtype: str) -> str:
+    return "float32" if "float" in dtype and dtype != "float64" else dtype
 
 
-_define_operators()
+def layout_of(dtype: str, shape: Shape = (), number: bool = False) -> Layout:
+    return replace(Layout.contiguous(dtype, shape), is_number=number)
+
+
+def constant(number: Any, dtype: str | None = None) -> Value:
+    """A number, or given a `dtype`, an array of no axes."""
+    if dtype is None:
+        plain = number.value if type(number) is Symbol else number
+        whole = isinstance(plain, int) or type(plain).__name__ == "SymInt"
+        kind = "bool" if isinstance(plain, bool) else "int64" if whole else "float64"
+        return CONSTANT({}, {"value": number}, layout_of(kind, number=True))
+    return CONSTANT({}, {"value": number}, layout_of(dtype))
 
 
 def traced(value: Any, user: str) -> Value:
     """Take an operand of `user` into the trace."""
-    if isinstance(value, Value):
+    if isinstance(value := getattr(value, "_traced", value), Value):
         return value
-    if isinstance(value, int | float) or dtypes.is_number(value):
-        with np.errstate(over="ignore"):
-            return Value(CONSTANT, NUMBER, options={"value": float(np.float32(value))})
+    if isinstance(value, np.bool_) or dtypes.is_number(value):
+        return constant(value.item())
+    if isinstance(value, int | float | Symbol) or type(value).__name__ in ("SymInt", "SymFloat"):
+        return constant(value)
     kind = type(value).__name__
     refuse(f"{user} of a {kind} from outside the function", "pass each array as an argument")
 
 
+def relabelled(value: Value, dtype: str, shape: Shape) -> Value:
+    """Broadcast a value, and give it another dtype that is computed alike."""
+    if (value.dtype, value.shape) == (dtype, shape) and not value.layout.is_number:
+        return value
+    return SAME({"x": value}, {}, layout_of(dtype, shape))
+
+
 def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> Value:
-    a, b = traced(left, symbol), traced(right, symbol)
-    if (shape := broadcast_shapes(a.shape, b.shape)) is None:
-        message = f"the operands of {symbol} have shapes {a.shape} and {b.shape}"
-        raise ValueError(f"{message}, which do not broadcast")
-    arrays = [each.layout for each in (a, b) if not each.layout.is_number]
-    floats = {each.dtype for each in arrays if each.dtype in FLOATS}
-    layout = Layout.contiguous(dtype or (floats.pop() if len(floats) == 1 else "float32"), shape)
-    return Value(_OPERATORS[symbol], replace(layout, is_number=not arrays), {"left": a, "right": b})
+    from .primitives import apply
+
+    result = apply(ARITHMETIC[symbol].__name__, left, right)
+    return relabelled(result, dtype, result.shape) if dtype else result
+
+
+def ancestors(
+    values: Iterable[T], inputs: Callable[[T], Iterable[T]] = lambda each: each.operands  # type: ignore[attr-defined]
+) -> list[T]:
+    """List the values and all that they need, each after its inputs."""
+    done: dict[T, None] = {}
+    pending = list(values)[::-1]
+    while pending:
+        if missing := [each for each in inputs(pending[-1]) if each not in done]:
+            pending += missing[::-1]
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def unwind(recursion: Recursion[T]) -> T:
+    """Run a generator that yields its recursive calls. Graphs are deeper than Python's stack."""
+    stack, result = [recursion], None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result  # type: ignore[return-value]

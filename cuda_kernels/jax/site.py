@@ -37,7 +37,11 @@ class Site:
         self.buffers = [*self.arrays.values(), *self.results, *self.changed]
 
         place = contract.operands.index
-        numbers = {place(inputs[name]): v for name, v in deferred.inputs.items() if is_number(v)}
+        numbers = {
+            place(inputs[name]): (value, deferred.is_exact(name))
+            for name, value in deferred.inputs.items()
+            if is_number(value)
+        }
         programs = {gpu: deferred.operation.load(self.call, gpu, request).program for gpu in gpus}
         self.scratch = max((p.counters + p.scratch for p in programs.values() if p), default=0)
         self.launches = {

@@ -13,6 +13,7 @@ ctypedef struct Call:
     PyObject **inputs
     Scalar *scalars
     Py_ssize_t first  # the first input that is an array, or -1
+    Py_ssize_t passed  # the views of what the caller passed
     int device
     bint many  # `out` is a tuple
 
@@ -25,7 +26,7 @@ cdef class Op:
     cdef tuple labels, tuple_labels  # of the inputs, then of `out` or of its items
     cdef Py_ssize_t inputs, scalars
     cdef unsigned numbers  # a bit for each input that may be a Python number
-    cdef unsigned changed, generators  # likewise, as in `Operation`
+    cdef unsigned exact, changed, generators  # likewise, as in `Operation`
     cdef char kinds[MAX_SCALARS]  # r: real, i: integer, o: an option, which plans depend on
     cdef dict plans, templates
     cdef list keys  # of the plans

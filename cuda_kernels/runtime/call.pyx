@@ -24,7 +24,7 @@ from .plans cimport Checks, Prepared, Templates
 from .programs cimport MAX_OPERANDS, Program
 from .streams cimport Stream
 from .turns cimport make_way, traffic
-from .views cimport HOST, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
+from .views cimport HOST, JAX, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
 from .workspaces cimport queue_with_workspaces
 
 cdef enum:
@@ -82,7 +82,7 @@ cdef class Op:
             raise too_many(operation.name)
         for index, scalar in enumerate(operation.scalars):
             self.kinds[index] = ord("o" if scalar.is_option else scalar.kind[0])
-        self.operation, self.numbers = operation, operation.numbers
+        self.operation, self.numbers, self.exact = operation, operation.numbers, operation.exact
         self.changed, self.generators = operation.changed, operation.generators
         self.tuple_labels = operation.labels(True, MAX_OPERANDS)
         self.labels = operation.labels(False, 1)
@@ -159,6 +159,7 @@ cdef class Op:
                     add_view(self, &call, each)
             else:
                 add_view(self, &call, out)
+            call.passed = call.work.count
             return execute(self, &call, out, stream, asked)
         finally:
             for index in range(call.work.count):
@@ -182,7 +183,7 @@ cdef inline int add_view(Op op, Call *call, object array) except -1:
         each = <PyObject *>(<Holder>array)._view
         Py_XINCREF(each)
     else:
-        made = view_number(array) if op.numbers >> index & 1 else None
+        made = view_number(array, op.exact >> index & 1) if op.numbers >> index & 1 else None
         if made is None:
             made = view(array, labels(op, call), index)
         each = <PyObject *>made
@@ -204,7 +205,7 @@ cdef inline bint is_ours(object array) noexcept:
 
 
 cdef tuple described(Op op, Call *call):
-    return call.device, listed(&call.work), call.many, op.values(call.scalars)
+    return call.device, listed(&call.work)[:call.passed], call.many, op.values(call.scalars)
 
 
 cdef Prepared prepare(Op op, Call *call, bytes key, object asked):
@@ -242,7 +243,7 @@ cdef Py_ssize_t write_key(Op op, Call *call, uint64_t *words) noexcept:
     words[0] = 2 * call.device + call.many
     for index in range(call.work.count):
         each = call.work.views[index]
-        words[used] = <uint64_t>(-1 if each == NULL else -2)
+        words[used] = <uint64_t>(-1 if each == NULL else -2 - (<View>each).code)
         used += 1
         if each != NULL and (<View>each).library != NUMBER:
             words[used - 1] = (<View>each).code | (<View>each).ndim << 8
@@ -276,12 +277,16 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
     if asked is not None and asked.explain:
         return op.operation.explain(*described(op, call), asked)
     cdef Prepared plan = <Prepared>op.find(call, asked)
+    cdef list outs
+    if plan.updates is not None:
+        outs = add_updates(op, call, plan, out)
     check_values(op, plan, call)
-    if chosen is not None and complete:
-        launch(plan.program, work, call.scalars)
-        return out
+    if plan.updates is None:
+        if chosen is not None and complete:
+            launch(plan.program, work, call.scalars)
+            return out
+        outs = list(out) if call.many else [out] * len(plan.results)
 
-    cdef list outs = list(out) if call.many else [out] * len(plan.results)
     cdef View first = <View>work.views[call.first]
     while work.count < plan.checks.count:
         add_view(op, call, None)
@@ -297,7 +302,33 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
         for index in range(len(outs)):
             if outs[index] is None:
                 outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
+    if plan.updates is not None:
+        del outs[-len(plan.updates):]
     return tuple(outs) if plan.checks.many else outs[0] if outs else None
+
+
+cdef list add_updates(Op op, Call *call, Prepared plan, object out):
+    """Make the inputs that a fused function changes the `out` of its last results; return all outs.
+
+    JAX's arrays never change, so what would go to one goes to a result that is dropped.
+    """
+    cdef Py_ssize_t index, returned = len(plan.results) - len(plan.updates)
+    cdef list outs = list(out) if call.many else [out] * returned
+    cdef View each
+    call.work.count = min(call.work.count, op.inputs + returned)
+    while call.work.count < op.inputs + returned:
+        add_view(op, call, None)
+    for index in plan.updates:
+        each = <View>call.work.views[index]
+        add_view(op, call, None)
+        outs.append(None if each.origin == JAX else <object>call.inputs[index])
+        if each.origin == JAX:
+            continue
+        if each.readonly:
+            raise ValueError(f"{op.labels[index]} is read-only, but the function changes it")
+        Py_INCREF(each)
+        call.work.views[call.work.count - 1] = <PyObject *>each
+    return outs
 
 
 cdef int check_values(Op op, Prepared plan, Call *call) except -1:

@@ -7,3 +7,4 @@ from .scalars cimport Scalar
 cdef object declare(str name, str module)
 cdef int refuse_keyword(str op, str keyword) except -1
 cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream)
+cdef object specialized(object op, tuple functions, object arguments)

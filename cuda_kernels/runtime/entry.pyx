@@ -4,6 +4,8 @@ from . import handwritten
 
 from .call cimport Op
 
+cdef object specialize = None
+
 
 cdef object declare(str name, str module):
     return Op((name, module))
@@ -15,3 +17,12 @@ cdef int refuse_keyword(str op, str keyword) except -1:
 
 cdef object run(object op, PyObject **inputs, Scalar *scalars, object out, object stream):
     return (<Op>op).run(inputs, scalars, out, stream)
+
+
+cdef object specialized(object op, tuple functions, object arguments):
+    global specialize
+    if specialize is None:
+        specialize = handwritten("dispatch.specialized").specialize
+    if (<Op>op).labels is None:
+        (<Op>op).setup()
+    return specialize((<Op>op).operation, functions, arguments)

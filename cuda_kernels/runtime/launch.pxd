@@ -4,7 +4,7 @@ from .devices cimport Device
 cdef enum:
     MAX_PARAMS = 4096
     MAX_ARGUMENTS = 96
-    MAX_MAPS = 8
+    MAX_MAPS = 12
     MAX_RANK = 5
 
 

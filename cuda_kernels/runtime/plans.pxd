@@ -22,7 +22,7 @@ cdef class Prepared:
     cdef const char *key_data
     cdef size_t key_size
     cdef Program program
-    cdef tuple results, bounds
+    cdef tuple results, bounds, updates
     cdef Checks checks
 
 

@@ -80,6 +80,7 @@ cdef class Prepared:
         self.source, self.program, self.results = source, source.program, source.results
         checks.many, self.bounds = source.call.contract.returns_tuple, source.bounds or None
         checks.count, checks.warns = len(source.operands), bool(source.call.warnings)
+        self.updates = source.updates or None
         if checks.count > MAX_OPERANDS:
             raise too_many(source.operation.name)
         self.key, self.key_data, self.key_size = key, key, len(key)
@@ -165,7 +166,7 @@ cdef bint write_field(char *to, int code, Register value) noexcept:
     """Store a number under its `struct` code, or return False if it does not fit."""
     cdef float real = value.real
     cdef int narrow = value.whole
-    if code == b"q" or code == b"Q":
+    if code == b"q" or code == b"Q" or code == b"d":
         memcpy(to, &value, 8)
     elif code == b"f":
         memcpy(to, &real, 4)
@@ -248,6 +249,7 @@ cdef class Template:
         cdef int64_t value
         made.source, made.borrowed, made.bounds = self.plan.source, True, self.plan.bounds
         made.key, made.key_data, made.key_size = key, key, len(key)
+        made.updates = self.plan.updates
         made.checks, made.program = self.plan.checks, self.plan.program.clone()
         for index in range(self.patch_count):
             patch = self.patches[index]

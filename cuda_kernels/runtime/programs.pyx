@@ -101,8 +101,10 @@ cdef inline int launch(
     memcpy(params, step.kernel.params_data, step.kernel.params_size)
     for index in range(step.count):
         each = step.fillings + index
-        if each.source == ARRAY:
-            memcpy(params + each.slot, arrays + each.index, 8)
+        if each.source == ARRAY:  # a plan that takes a slice has put its offset there
+            memcpy(&address, params + each.slot, 8)
+            address += arrays[each.index]
+            memcpy(params + each.slot, &address, 8)
         elif each.source == REAL:
             memcpy(params + each.slot, scalars + each.index, 4)
         elif each.source == INTEGER:

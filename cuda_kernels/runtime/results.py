@@ -106,7 +106,7 @@ def run_on_host(
         with np.errstate(all="ignore"), turn:
             exact = prepared.operation.reference(call, arguments)
         for index, result in rounded.items():
-            each = np.asarray(exact[index] if contract.returns_tuple else exact)
+            each = np.asarray(exact[index] if contract.returns_tuple or contract.updates else exact)
             result[...] = dtypes.convert(each, result.dtype.name)
 
     for index, result in rounded.items():

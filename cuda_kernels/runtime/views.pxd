@@ -10,7 +10,7 @@ cdef enum:
 
 cdef enum Library:
     OURS
-    NUMBER  # a Python number, whose float32 bits stand in place of the address
+    NUMBER  # a Python number, whose bits stand in place of the address
     NUMPY
     CUPY
     NUMBA
@@ -45,5 +45,5 @@ cdef class Holder:
     cdef readonly View _view
 
 
-cdef View view_number(object value)
+cdef View view_number(object value, bint exact)
 cdef View view(object array, tuple labels, Py_ssize_t index)

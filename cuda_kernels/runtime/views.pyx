@@ -19,6 +19,9 @@ dtypes = handwritten("core.dtypes")
 cdef tuple NAMES = dtypes.NAMES
 cdef tuple ITEMSIZES = tuple([dtypes.ITEMSIZES[name] for name in NAMES])
 cdef dict DLPACK_CODES = {dtypes.DLPACK[name]: code for code, name in enumerate(NAMES)}
+cdef int FLOAT32 = NAMES.index("float32"), FLOAT64 = NAMES.index("float64")
+cdef int INT64 = NAMES.index("int64")
+cdef tuple WHOLE = (int, numpy.integer)
 cdef tuple LIBRARY_NAMES = ("", "", "numpy", "cupy", "numba", "torch", "jax", "", "", "numpy")
 
 cdef dict libraries = {}  # by an array's type
@@ -59,7 +62,10 @@ cdef class View:
 
     @property
     def number(self):
-        return (<float *>&self.ptr)[0]
+        if self.code == FLOAT32:
+            return (<float *>&self.ptr)[0]
+        value = (<double *>&self.ptr)[0]
+        return int(value) if self.code == INT64 else value
 
     def derive(self, Py_ssize_t offset, str dtype, tuple shape, tuple strides):
         """Return another view of the same memory. The caller keeps it within bounds."""
@@ -191,8 +197,12 @@ cdef Library classify(object array, str label) except *:
     return library
 
 
-cdef View view_number(object value):
-    """Return None unless `value` is a real Python or NumPy scalar."""
+cdef View view_number(object value, bint exact):
+    """Return None unless `value` is a real Python or NumPy scalar.
+
+    Its bits are those of a float32, or if `exact` of a float64, whose dtype then says if it is an
+    integer.
+    """
     if not isinstance(value, (float, int)):
         if not isinstance(value, Generic) or not dtypes.is_number(value):
             return None
@@ -200,7 +210,11 @@ cdef View view_number(object value):
         return None
     cdef View result = View.__new__(View)
     result.library = result.origin = NUMBER
-    (<float *>&result.ptr)[0] = <double>value
+    if exact:
+        (<double *>&result.ptr)[0] = <double>value
+        result.code = INT64 if isinstance(value, WHOLE) else FLOAT64
+    else:
+        (<float *>&result.ptr)[0] = <double>value
     return result
 
 

@@ -10,7 +10,7 @@ class Filled:
     def __init__(
         self,
         program: Program,
-        numbers: dict[int, Any],
+        numbers: dict[int, tuple[Any, bool]],
         values: Sequence[Any],
         operands: tuple[int, ...],
     ) -> None: ...

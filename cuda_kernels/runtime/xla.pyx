@@ -15,8 +15,9 @@ sites = {}  # by name, for as long as the process: XLA does not say when it drop
 cdef class Filled:
     """A program with its scalars, which lacks only XLA's buffers.
 
-    `numbers` has the operands that are numbers, by index, and `operands` the index for each buffer.
-    Where the program has workspaces, one more buffer holds its counters and then its scratch.
+    `numbers` has the operands that are numbers, by index, each with whether it is passed exactly.
+    `operands` has the index for each buffer. Where the program has workspaces, one more buffer
+    holds its counters and then its scratch.
     """
 
     cdef Program program
@@ -26,8 +27,8 @@ cdef class Filled:
 
     def __init__(self, Program program not None, dict numbers, values, tuple operands):
         self.program, self.operands = program, operands
-        for index, number in numbers.items():
-            self.arrays[index] = view_number(number).ptr
+        for index, (number, exact) in numbers.items():
+            self.arrays[index] = view_number(number, exact).ptr
         for index, value in enumerate(values):
             if type(value) is float:
                 self.scalars[<int>index].real = value

@@ -28,6 +28,8 @@ class RowArray:
     weight: bool = False  # loaded by `load_weight`
     share: float = 1.0  # values loaded for each column; 0 unless it is loaded in vectors
     halved: bool = False  # its vectors are half as long
+    offset: int = 0  # of a slice: the bytes from the array's first element to this one's
+    extent: tuple[int, int] | None = None  # that may be read, if not that of the layout
 
     @classmethod
     def of(cls, call: Call, name: str, weight: bool = False) -> "RowArray":
@@ -76,9 +78,9 @@ class RowArray:
         return [n // layout.itemsize % period for n in (layout.misalignment, *layout.strides[:-1])]
 
     def params(self) -> dict[str, Any]:
-        begin, end = self.layout.extent
+        begin, end = self.extent or self.layout.extent
         rows, columns = self.layout.shape[-2:]
-        where = {"step": self.step, "strides": self.layout.strides[-2::-1]}
+        where = {"data": self.offset, "step": self.step, "strides": self.layout.strides[-2::-1]}
         return where | {"begin": begin, "end": end, "rows": rows, "columns": columns}
 
 

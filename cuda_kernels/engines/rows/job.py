@@ -31,6 +31,14 @@ class Job:
     constants: tuple[Any, ...] = ()  # further template arguments
     reductions: int = 6  # the most that one run of the body makes
     stages: bool = True  # all threads reach its loads and stores, which may so share memory
+    # Reductions across rows, by the workspace of each: the bytes of a total, and whether each
+    # column has its own. See totals.cuh.
+    totals: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    kept: int = 0  # words that those hold for each column
+
+    @property
+    def by_column(self) -> bool:
+        return any(own for _, own in self.totals.values())
 
     @classmethod
     def of(cls, call: Call, *names: str, weights: Collection[str] = (), **needs: Any) -> "Job":

@@ -45,8 +45,8 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
     return Demand(
         call.contract.name,
         packing.length if job.half is None else 2 * pairs,
-        max(packing.words(weights=True), job.floats * vector),
-        max(packing.words(weights=False), job.floats * vector),
+        max(packing.words(weights=True), job.floats * vector) + job.kept * vector,
+        max(packing.words(weights=False), job.floats * vector) + job.kept * vector,
         packing.streams,
         packing.ragged,
         job.reduces,
@@ -59,6 +59,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         # A wheel that release 0.1 built has that release's engine.
         "rows.runs" in call.contract.struct.offsets,
         packing.gathered,
+        bool(job.totals),
     )
 
 
@@ -66,7 +67,7 @@ def _choose(call: Call, target: Target, job: Job) -> tuple[Packing, Demand, list
     """The layouts are for many rows and for few. They compile together, so no count does anew."""
     ragged = (target.regime or "").endswith("_ragged")
     packing = Packing.of(call.contract.name, job, ragged)
-    stages = job.stages and not job.exchanges and target.tuning.get("staged", 1)
+    stages = job.stages and not (job.exchanges or job.totals) and target.tuning.get("staged", 1)
     if staged := stages and packing.staging(job):
         demand = _demand(call, job, staged)
         many, few = (regimes.choose_staged(demand, each, target) for each in (False, True))
@@ -91,6 +92,20 @@ def _sweeps(geometry: Geometry, units: int, segments: int, target: Target) -> tu
     return helpers, run, ceil_div(segments, run)
 
 
+def _parts(
+    job: Job, each: Geometry, row: Demand, target: Target, count: int, segments: int, blocks: int
+) -> tuple[int, tuple[int, int]]:
+    """With totals: the blocks, and the parts that they leave of one total and of each column's."""
+    if each.team == "kLoop":
+        return blocks, (count * segments, count)
+    held = min(65536 // (each.registers(row, target) * each.threads), 2048 // each.threads)
+    slots = held * target.card.multiprocessors
+    if not job.by_column and each.team == "kLanes":
+        return least(blocks, slots), (least(blocks, slots), 0)
+    parts = least(ceil_div(count, each.threads // each.team_size), most(slots // segments, 1))
+    return parts * segments, (parts * segments, parts)
+
+
 def plan_kernel(
     call: Call,
     target: Target,
@@ -101,14 +116,15 @@ def plan_kernel(
 ) -> Plan:
     """Plan a kernel whose template takes a Shape, a type for each operand, then the constants.
 
-    `values` fills further fields of its parameter.
+    Any other arrays of the job follow the operands. `values` fills further fields of its parameter.
     """
     op = call.contract.name
     packing, demand, both = _choose(call, target, job)
     vector, width, leading = packing.vector, packing.width, packing.leading
     count, paired = math.prod(leading), demand.paired
 
-    types = {each.name: operand_type("float32", "kAbsent") for each in call.contract.operands}
+    names = (each.name for each in (*call.contract.operands, *job.arrays))
+    types = dict.fromkeys(names, operand_type("float32", "kAbsent"))
     for array in packing.arrays:
         how = packing.accesses[array.name]
         types[array.name] = operand_type(array.layout.dtype, how, array.shared)
@@ -165,6 +181,14 @@ def plan_kernel(
         full = TINY_BLOCKS * target.card.multiprocessors
         more |= {"count": count, "run": most(least(blocks // full, TINY_RUN), 1)}
         blocks = ceil_div(blocks, more["run"])
+    values = dict(values or {})
+    if job.totals:
+        blocks, parts = _parts(job, geometry, demand, target, count, segments, blocks)
+        more["count"], values["parts"], values["column_parts"] = count, *parts
+        workspaces += [
+            Workspace(name, size * (parts[1] * 8 * ceil_div(width, 8) if own else parts[0]))
+            for name, (size, own) in job.totals.items()
+        ]
     rows: dict[str, Any] = {
         "teams": teams,
         "width": width,
@@ -190,7 +214,7 @@ def plan_kernel(
         overlap=target.overlaps,
         unit=unit(tuple(dict.fromkeys(map(kernel, both)))),
         workspaces=workspaces,
-        params={"rows": rows | more, **(values or {})}
+        params={"rows": rows | more, **values}
         | {array.name: array.params() for array in packing.arrays},
     )
 

@@ -72,6 +72,7 @@ class Demand:
     staged_bytes: tuple[int, int] = (0, 0)  # of such an element, and elements in a vector
     shares_rows: bool = True  # among blocks, in the general regime
     gathered: bool = False
+    totals: bool = False  # a block takes many rows, and has four warps if those share them
 
     @property
     def regimes(self) -> tuple[str, ...]:
@@ -145,6 +146,8 @@ def _shape(regime: str, packs: int, row: Demand, few: bool, target: Target) -> G
         if regime == "narrow" and lanes > WARP:
             return None
         threads = tuning.get("threads", 128)
+        if row.totals and threads != 128:
+            raise ValueError(f"{row.op}: with totals, the regime {regime} has 128 threads")
         shared = 4 * threads * sizes.lane_floats(packs * row.exchanged) if row.exchanged else 0
         return Geometry(regime, "kLanes", packs, threads, min(lanes, WARP), shared_memory=shared)
     if regime == "wide":
@@ -174,7 +177,7 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
     slow = row.streams <= 1 and (needed > 64 or (row.ragged and row.reduces))
     scarce = slow or geometry.team == "kCluster"
     able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
-    able = able and geometry.lanes > LEAST_LANES
+    able = able and geometry.lanes > LEAST_LANES and not row.totals
     ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
     return replace(
         geometry,

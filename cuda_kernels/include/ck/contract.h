@@ -33,6 +33,10 @@
 //   bool, Choice (choices="a b"), DType (choices=), Size (positive; None arrives as 0)
 //              options: the plan sees them, so a new value may compile a kernel. A Choice or a
 //              DType with default=None also takes None
+//
+// Function, FunctionArguments: CK(), last in a built-in op
+//   the caller's Python functions, and a tuple of arrays and numbers for them. A call with any goes
+//   to the op that the `specialize` of its definition makes
 #pragma once
 
 #ifdef CK_CODEGEN
@@ -80,5 +84,7 @@ using Out = Array;
 using Choice = long long;
 using DType = long long;
 using Size = long long;
+using Function = bool;
+using FunctionArguments = bool;
 
 }  // namespace ck

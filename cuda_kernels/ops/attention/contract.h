@@ -71,6 +71,14 @@ struct CK_OP(name="attention") Attention {
   Out y CK(shape="batch queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="batch queries heads", dtype="float32", when="return_lse");
+  /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is
+  /// [traced](attention.md#score-and-mask-functions), and comes after the scale and `softcap`.
+  Function score_mod CK();
+  /// `mask_mod(batch, head, q_index, k_index, *mod_args)` is True where a query attends. Tiles that
+  /// it hides are skipped.
+  Function mask_mod CK();
+  /// What those two functions take last. They may index the arrays.
+  FunctionArguments mod_args CK();
 };
 
 /// `attention` for sequences of different lengths, packed end to end.
@@ -119,6 +127,14 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   Out y CK(shape="queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
+  /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is
+  /// [traced](attention.md#score-and-mask-functions), and comes after the scale and `softcap`.
+  Function score_mod CK();
+  /// `mask_mod(batch, head, q_index, k_index, *mod_args)` is True where a query attends. Tiles that
+  /// it hides are skipped.
+  Function mask_mod CK();
+  /// What those two functions take last. They may index the arrays.
+  FunctionArguments mod_args CK();
 };
 
 /// `attention` to a paged cache, for decoding, prefill or a mix of both.
@@ -164,6 +180,14 @@ struct CK_OP(name="paged_attention") PagedAttention {
   Out y CK(shape="queries heads dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
+  /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is
+  /// [traced](attention.md#score-and-mask-functions), and comes after the scale and `softcap`.
+  Function score_mod CK();
+  /// `mask_mod(batch, head, q_index, k_index, *mod_args)` is True where a query attends. Tiles that
+  /// it hides are skipped.
+  Function mask_mod CK();
+  /// What those two functions take last. They may index the arrays.
+  FunctionArguments mod_args CK();
 };
 
 }  // namespace ck

@@ -3,13 +3,10 @@ from dataclasses import replace
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Call
 from ...core.definition import Definition
-from ...core.dtypes import DEVICE_TYPES
 from ...core.plan import Plan, Target
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from ...fusion.lowering import EXACT_IN_FLOAT32, Lowering
-from ...fusion.values import Stage, Value, refuse
 from . import reference
 
 
@@ -20,13 +17,6 @@ def _plan(call: Call, target: Target) -> Plan:
         bits = f"uint{8 * call['x'].itemsize}"
         job.arrays = [replace(each, layout=replace(each.layout, dtype=bits)) for each in job.arrays]
     return plan_rows(call, target, job)
-
-
-def _spell(lowering: Lowering, value: Value) -> str:
-    dtype = value.options["dtype"]
-    if dtype not in EXACT_IN_FLOAT32:
-        refuse(f"a cast to {dtype}", "cast the result outside the function")
-    return f"rounded_to<{DEVICE_TYPES[dtype]}>({lowering.names(value)[0]})"
 
 
 @row_cases(
@@ -41,6 +31,6 @@ cast = Definition(
     _plan,
     reference.cast,
     _cases,
-    fused=Stage("cast", reference.cast, reach="element", spell=_spell),
+    fused=lambda x, dtype: x.astype(dtype),
     precompiled={"to": 2},
 )

@@ -8,8 +8,8 @@ from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from ...fusion.lowering import Lowering, spell_operand
-from ...fusion.values import Stage, Value
+from ...fusion.arrays import Traced
+from ...fusion.gathers import gather
 from . import reference
 
 
@@ -19,14 +19,8 @@ def _plan(call: Call, target: Target) -> Plan:
     return plan_rows(call, target, job)
 
 
-def _spell(lowering: Lowering, value: Value) -> str:
-    table, ids = value.inputs["table"], value.inputs["ids"]
-    assert table is not None
-    field, first = lowering.claim(table, "table", value.op)
-    if first:
-        lowering.job.arrays.append(RowArray(field, lowering.given[field], "table"))
-    lookup = lowering.call(value, spell_operand(field), lowering.index(ids, value.op))
-    return lowering.preload("x", lookup)
+def _fused(table: Traced, ids: Traced) -> Traced:
+    return Traced(gather(table._traced, [ids._traced], wraps=False))
 
 
 @row_cases(moved=lambda given: 2 * given["ids"].size * given["table"][0].nbytes)
@@ -37,11 +31,4 @@ def _cases(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
     return {"table": data.normal(count + 3, n), "ids": ids}
 
 
-_LOOKUP = Stage(
-    "embedding",
-    reference.embedding,
-    "embedding/stages.cuh",
-    spell=_spell,
-    gathered=("table", "ids"),
-)
-embedding = Definition(_plan, reference.embedding, _cases, fused=_LOOKUP)
+embedding = Definition(_plan, reference.embedding, _cases, fused=_fused)

@@ -1,3 +1,5 @@
+from typing import Any
+
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Binding, Call
 from ...core.definition import Definition
@@ -5,7 +7,9 @@ from ...core.plan import Plan, Target
 from ...engines.rows.cases import EDGES, ROWS, WIDTH, row_cases
 from ...engines.rows.job import LANE_COLUMNS, Job
 from ...engines.rows.planner import plan_rows
+from ...fusion.arrays import Traced
 from ...fusion.lowering import Lowering
+from ...fusion.terms import Term
 from ...fusion.values import Stage, Value
 from . import reference
 from .reference import MAX_ORDER, factors
@@ -43,11 +47,19 @@ def _plan(call: Call, target: Target) -> Plan:
     return plan_rows(call, target, job.split(order) if exchange else job)
 
 
-def _spell(lowering: Lowering, value: Value) -> str:
+def _spell(lowering: Lowering, value: Value, x: Term, *scale: Term) -> Term:
     order = value.options["block"] or lowering.width
     odd, power, exchange = add_transform(lowering.job, order, lowering.paired)
-    scale = [] if "scale" in value.inputs else ["not_a_number()"]
-    return lowering.call(value, *scale, template=[odd, power, "Unit" if exchange else 0])
+    call = f"ck::hadamard<{odd}, {power}, {'Unit' if exchange else 0}>"
+    arguments = "(row, {0}, {1})" if scale else "(row, {0}, not_a_number())"
+    return lowering.step(call + arguments, lowering.tile(x), *scale)
+
+
+_STAGE = Stage("hadamard", reference.hadamard, "hadamard/stages.cuh", spell=_spell, span="block")
+
+
+def _fused(x: Traced, scale: Any, block: int | None) -> Traced:
+    return x._through(_STAGE, options={"block": block}, scale=scale)
 
 
 @row_cases(
@@ -63,6 +75,6 @@ hadamard = Definition(
     reference.hadamard,
     _cases,
     check=check_hadamard,
-    fused=Stage("hadamard", reference.hadamard, "hadamard/stages.cuh", spell=_spell, span="block"),
+    fused=_fused,
     static=("n",),
 )

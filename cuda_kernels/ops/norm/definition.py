@@ -7,38 +7,20 @@ from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Call
 from ...core.definition import Definition
 from ...core.dtypes import exact
-from ...core.layout import Layout
 from ...core.plan import Plan, Target
 from ...dispatch.registry import named
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from ...fusion.values import Inputs, Options, Stage, Value, arithmetic
-from . import reference
+from . import fused, reference
 
-_FACTORS = ("weight", "bias", "scale", "shift")  # what follows the norm, and so may be loaded late
-_stage = partial(Stage, header="norm/stages.cuh", weights=_FACTORS)
-RMS = _stage("rms_norm", reference.rms_norm, reductions=2)
-_LAYER = _stage("layer_norm", reference.layer_norm, reductions=6)
-_ADALN = _stage(
-    "adaln",
-    reference.adaln,
-    reductions=6,
-    spell=lambda lowering, value: lowering.call(value, template=[value.options["norm"] == "layer"]),
-)
-
-
-def _added(
-    norm: Stage, inputs: Inputs, options: Options, y: Layout, h: Layout
-) -> tuple[Value, ...]:
-    total = arithmetic("+", inputs["x"], inputs.pop("residual"), h.dtype)
-    return norm(inputs | {"x": total}, options, y), total
+FACTORS = ("weight", "bias", "scale", "shift")  # what follows the norm, and so may be loaded late
 
 
 def _plan(call: Call, target: Target) -> Plan:
     constants = tuple(norm == "layer" for norm in call.options.values())
     return plan_rows(
-        call, target, Job.of(call, weights=_FACTORS, reduces=True, constants=constants)
+        call, target, Job.of(call, weights=FACTORS, reduces=True, constants=constants)
     )
 
 
@@ -82,12 +64,12 @@ def _adaln(
     return {"x": x, "scale": scale, "shift": shift, "norm": "layer" if layer else "rms"}
 
 
-rms_norm = Definition(_plan, reference.rms_norm, _rms, fused=RMS, precompiled={})
+rms_norm = Definition(_plan, reference.rms_norm, _rms, fused=fused.rms_norm, precompiled={})
 add_rms_norm = Definition(
-    _plan, reference.add_rms_norm, _add_rms, fused=partial(_added, RMS), precompiled={}
+    _plan, reference.add_rms_norm, _add_rms, fused=fused.add_rms_norm, precompiled={}
 )
-layer_norm = Definition(_plan, reference.layer_norm, _layer, fused=_LAYER, precompiled={})
+layer_norm = Definition(_plan, reference.layer_norm, _layer, fused=fused.layer_norm, precompiled={})
 add_layer_norm = Definition(
-    _plan, reference.add_layer_norm, _add_layer, fused=partial(_added, _LAYER)
+    _plan, reference.add_layer_norm, _add_layer, fused=fused.add_layer_norm
 )
-adaln = Definition(_plan, reference.adaln, _adaln, fused=_ADALN)
+adaln = Definition(_plan, reference.adaln, _adaln, fused=fused.adaln)

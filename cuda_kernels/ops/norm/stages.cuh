@@ -4,9 +4,14 @@
 
 namespace ck {
 
-// Return 1 / sqrt(mean(x²) + eps). Where that would overflow, `x` is scaled up to go with it.
-template <class R, class X>
-CK_INLINE float inverse_rms(R& row, X& x, float eps) {
+// The normalised row is `x · scale · inverse`. One factor could overflow.
+struct Rms {
+  float scale, inverse;
+};
+
+// `scaling(scale)` runs only where some row's is not 1.
+template <class R, class X, class Scaling>
+CK_INLINE Rms rms_of(R& row, X& x, float eps, Scaling scaling) {
   const float inverse_width = row.rows.inverse_width;
   x = row.padded(x, 0.0f);
   float square = row.sum([](float v) { return v * v; }, x) * inverse_width + eps;
@@ -17,9 +22,20 @@ CK_INLINE float inverse_rms(R& row, X& x, float eps) {
     const float sum = row.sum([=](float v) { return (v * scale) * (v * scale); }, x);
     row.forget(x);
     if (scale != 1.0f) square = sum * inverse_width + eps * scale * scale;
-    assign(x, x * fmaxf(scale, 1.0f));
+    scaling(fmaxf(scale, 1.0f));
   }
-  return rsqrtf(square) * fminf(scale, 1.0f);
+  return {fmaxf(scale, 1.0f), rsqrtf(square) * fminf(scale, 1.0f)};
+}
+
+template <class R, class X>
+CK_INLINE Rms rms_of(R& row, X& x, float eps) {
+  return rms_of(row, x, eps, [](float) {});
+}
+
+// Return 1 / sqrt(mean(x²) + eps). Where that would overflow, `x` is scaled up to go with it.
+template <class R, class X>
+CK_INLINE float inverse_rms(R& row, X& x, float eps) {
+  return rms_of(row, x, eps, [&](float scale) { assign(x, x * scale); }).inverse;
 }
 
 template <class R, class X, class W>
@@ -32,9 +48,13 @@ CK_INLINE auto rms_norm(R& row, X x, const W& weight, float eps, float weight_of
   }
 }
 
-// (x - mean) / sqrt(variance + eps)
+// The normalised row is `(x · scale - mean - error) · inverse`.
+struct Moments {
+  float scale, mean, error, inverse;
+};
+
 template <class R, class X>
-CK_INLINE auto unit_variance(R& row, X x, float eps) {
+CK_INLINE Moments moments_of(R& row, X& x, float eps) {
   x = row.padded(x, 0.0f);
   const float inverse_width = row.rows.inverse_width;
   float scale = 1.0f, mean = 0.0f, error, variance;
@@ -72,8 +92,14 @@ CK_INLINE auto unit_variance(R& row, X x, float eps) {
   }
   if (R::Shape::kFrugal) row.forget(x);
   // A huge, constant row has lost its eps to the scaling.
-  const float inverse = variance == 0.0f && eps > 0.0f ? 0.0f : rsqrtf(variance);
-  return map([=](float v) { return (fmaf(v, scale, -mean) - error) * inverse; }, x);
+  return {scale, mean, error, variance == 0.0f && eps > 0.0f ? 0.0f : rsqrtf(variance)};
+}
+
+// (x - mean) / sqrt(variance + eps)
+template <class R, class X>
+CK_INLINE auto unit_variance(R& row, X x, float eps) {
+  const Moments m = moments_of(row, x, eps);
+  return map([=](float v) { return (fmaf(v, m.scale, -m.mean) - m.error) * m.inverse; }, x);
 }
 
 template <class R, class X, class W, class B>

@@ -1,22 +1,16 @@
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Binding, Call
 from ...core.definition import Definition
-from ...core.dtypes import DEVICE_TYPES
-from ...core.layout import Layout
 from ...core.plan import Plan, Target
 from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from ...engines.simple import spell
-from ...fusion.lowering import Lowering
-from ...fusion.values import Inputs, Options, Stage, Value, traced
-from . import reference
+from . import fused, reference
 
 
 def check_quantize(binding: Binding) -> None:
@@ -57,46 +51,6 @@ def _plan_dequantize(call: Call, target: Target) -> Plan:
     return _with_given_scale(call, target, "q", "y")
 
 
-def _spell_scales(lowering: Lowering, value: Value) -> str:
-    (x,), options = lowering.names(value), value.options
-    template = spell(DEVICE_TYPES[options["dtype"]], lowering.group(options["group"]))
-    return f"scales_for<{template}>(row, {x})"
-
-
-def _spell_quantize(lowering: Lowering, value: Value) -> str:
-    """A scale that was made for these values needs no saturation."""
-    scale, dtype = traced(value.inputs["scale"], value.op), value.options["dtype"]
-    fitted = scale.stage is _SCALES and scale.inputs["x"] is value.inputs["x"]
-    how = "fitted" if fitted and scale.options["dtype"] == dtype else "saturating"
-    return f"quantize_{how}<{DEVICE_TYPES[dtype]}>({', '.join(lowering.names(value))})"
-
-
-_stage = partial(Stage, header="quantize/stages.cuh", reach="tile", weights=("scale",))
-_SCALES = _stage(
-    "scales",
-    lambda **given: reference.quantize(**given, scale=None)[1],
-    reach="row",
-    spell=_spell_scales,
-    reductions=1,
-    span="group",
-)
-_QUANTIZE = _stage(
-    "quantize", lambda **given: reference.quantize(**given)[0], spell=_spell_quantize
-)
-_DEQUANTIZE = _stage(
-    "dequantize",
-    reference.dequantize,
-    spell=lambda lowering, value: " * ".join(lowering.names(value)),
-)
-
-
-def _fused(inputs: Inputs, options: Options, q: Layout, scales: Layout) -> tuple[Value, ...]:
-    scale = inputs["scale"]
-    if scale is None:
-        scale = _SCALES({"x": inputs["x"]}, options, scales)
-    return _QUANTIZE(inputs | {"scale": scale}, options, q), scale
-
-
 # The reference has rounded `q` already.
 @row_cases(
     bound=lambda arguments, results: {"q": 0},
@@ -119,8 +73,8 @@ def _dequantize(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
 
 
 quantize = Definition(
-    _plan_quantize, reference.quantize, _quantize, check=check_quantize, fused=_fused
+    _plan_quantize, reference.quantize, _quantize, check=check_quantize, fused=fused.quantize
 )
 dequantize = Definition(
-    _plan_dequantize, reference.dequantize, _dequantize, check=check_quantize, fused=_DEQUANTIZE
+    _plan_dequantize, reference.dequantize, _dequantize, check=check_quantize, fused=fused.dequantize
 )

@@ -1,4 +1,6 @@
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -6,16 +8,19 @@ from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Binding, Call
 from ...core.definition import Definition
 from ...core.dtypes import convert
-from ...core.layout import Layout
 from ...core.plan import Plan, Target
 from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import MAX_PAIRED_WIDTH, Job
 from ...engines.rows.planner import plan_rows
 from ...engines.simple import spell
-from ...fusion.lowering import Lowering, spell_operand
-from ...fusion.values import Inputs, Options, Stage, Value, refuse, traced
-from ..norm.definition import RMS
+from ...fusion.arrays import Traced
+from ...fusion.errors import refuse
+from ...fusion.lowering import Lowering, literal, spell_operand
+from ...fusion.terms import Term
+from ...fusion.values import Stage, Value
+from ..norm.definition import FACTORS
+from ..norm.fused import rms_norm
 from . import reference
 
 
@@ -55,7 +60,7 @@ def add_rotation(job: Job, tables: list[RowArray], interleaved: bool, picked: bo
 
 
 def _plan(call: Call, target: Target) -> Plan:
-    job = Job.of(call, "x", "weight", "y", weights=RMS.weights, reduces="weight" in call.arrays)
+    job = Job.of(call, "x", "weight", "y", weights=FACTORS, reduces="weight" in call.arrays)
     interleaved, picked = call.options["interleaved"], call.arrays["positions"] is not None
     if picked:
         job.arrays.append(RowArray.for_each_row(call, "positions"))
@@ -64,42 +69,56 @@ def _plan(call: Call, target: Target) -> Plan:
     return plan_rows(call, target, job)
 
 
-def _spell(lowering: Lowering, value: Value) -> str:
-    job, interleaved, positions = (
-        lowering.job,
-        value.options["interleaved"],
-        value.inputs["positions"],
-    )
-    picked, half, tables = positions is not None, job.half, []
+def _spell(lowering: Lowering, value: Value, x: Term) -> Term:
+    job, interleaved = lowering.job, value.options["interleaved"]
+    picked, half = value.inputs["positions"] is not None, job.half
+    operands = []
     for name in ("cos", "sin"):
-        table = traced(value.inputs[name], value.op)
-        field, _ = lowering.claim(table, ("rope", interleaved, picked), value.op)
-        layout = lowering.given[field]
-        layout = layout if picked else layout.broadcast_to((*lowering.leading, layout.shape[-1]))
-        tables.append(RowArray(field, layout))
-    per_channel = add_rotation(job, tables, interleaved, picked)
-    job.arrays = list({array.name: array for array in job.arrays}.values())
+        operand, key, layout, offset = lowering.viewed(value[name])
+        table = RowArray(operand, layout if picked else lowering.by_row(layout))
+        per_channel = add_rotation(job, [table], interleaved, picked)
+        table = job.arrays.pop()
+        how = {"role": table.role, "share": table.share, "halved": table.halved}
+        operands.append(lowering.array(operand, (key, *how.values()), table.layout, offset, **how))
+        lowering.tables.add(operand)
     if interleaved == lowering.paired or half not in (None, job.half):
-        refuse("rope with two different pairings", "use a call for each")
-    operands = [*(spell_operand(each.name) for each in tables), lowering.index(positions, value.op)]
-    load = f"load_rotation<{spell(interleaved, per_channel)}>(row, {', '.join(operands)})"
-    return f"{lowering.preload('rotate', load)}({lowering.names(value)[0]})"
+        refuse("rope with two different pairings", "use a call for each", value.line)
+    index = "Operand<i64, Access::kAbsent>{p.out0}"
+    if picked:
+        operand, key, layout, offset = lowering.viewed(value["positions"])
+        field = lowering.array(operand, (key, "index"), lowering.by_row(layout), offset, role="side", share=0)
+        index = spell_operand(field)
+        lowering.tables.add(operand)
+    arguments = ", ".join([*map(spell_operand, operands), index])
+    load = literal(f"load_rotation<{spell(interleaved, per_channel)}>(row, {arguments})")
+    return lowering.step("{0}({1})", lowering.term(load), lowering.tile(x))
 
 
-_ROPE = Stage(
-    "rope",
-    reference.rope,
-    "rope/stages.cuh",
-    spell=_spell,
-    gathered=("cos", "sin", "positions"),
-    pairs=lambda options: not options["interleaved"],
-)
+def _rotated(positions: Any, **given: Any) -> np.ndarray:
+    return reference.rope(**given, positions=None if positions is None else positions[..., 0])
 
 
-def _normed(inputs: Inputs, options: Options, layout: Layout) -> Value:
-    norm = {key: inputs.pop(key) for key in ("x", "weight", "eps")}
-    x = RMS(norm | {"weight_offset": traced(0.0, "rms_norm_rope")}, {}, layout)
-    return _ROPE(inputs | {"x": x}, options, layout)
+@cache
+def _stage(interleaved: bool, picked: bool) -> Stage:
+    return Stage(
+        "rope",
+        _rotated,
+        "rope/stages.cuh",
+        spell=_spell,
+        gathered=("cos", "sin", "positions"),
+        tables=("cos", "sin") * picked,
+        pairs=not interleaved,
+    )
+
+
+def _fused(x: Traced, cos: Traced, sin: Traced, interleaved: bool, positions: Any) -> Traced:
+    stage, options = _stage(interleaved, positions is not None), {"interleaved": interleaved}
+    column = None if positions is None else positions[..., None]
+    return x._through(stage, options=options, cos=cos, sin=sin, positions=column)
+
+
+def _normed(x: Traced, weight: Any, eps: Any, **others: Any) -> Traced:
+    return _fused(rms_norm(x, weight, eps), **others)
 
 
 @row_cases(variants={"part": {"interleaved": 1, "quarters": 1, "picked": 1}})
@@ -138,7 +157,7 @@ def _rms_norm_rope(
     return _rope.make(data, rows, n, interleaved, quarters, picked) | {"weight": data.normal(n)}
 
 
-rope = Definition(_plan, reference.rope, _rope, check=check_rope, fused=_ROPE)
+rope = Definition(_plan, reference.rope, _rope, check=check_rope, fused=_fused)
 rms_norm_rope = Definition(
     _plan, reference.rms_norm_rope, _rms_norm_rope, check=check_rope, fused=_normed
 )

@@ -1,5 +1,3 @@
-from functools import partial
-
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Binding, Call
 from ...core.definition import Definition
@@ -8,9 +6,7 @@ from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from ...fusion.lowering import Lowering
-from ...fusion.values import Stage, Value
-from . import reference
+from . import fused, reference
 
 
 def _plan_softmax(call: Call, target: Target) -> Plan:
@@ -33,26 +29,6 @@ def _plan_loss(call: Call, target: Target) -> Plan:
     return plan_rows(call, target, job)
 
 
-def _spell_loss(lowering: Lowering, value: Value) -> str:
-    lowering.names(value)  # the logits are loaded first
-    targets = lowering.index(value.inputs["targets"], value.op)
-    target = lowering.preload("target", f"row.value({targets})")
-    return lowering.call(value, target, lowering.constant(value.options["ignore_index"]))
-
-
-_stage = partial(Stage, header="softmax/stages.cuh", reductions=1)
-_SOFTMAX = _stage("softmax", reference.softmax, floats=1)
-_LOG = _stage("log_softmax", reference.log_softmax)
-_LOSS = _stage(
-    "cross_entropy",
-    reference.cross_entropy,
-    spell=_spell_loss,
-    reductions=2,
-    gathered=("targets",),
-    flat=True,
-)
-
-
 @row_cases()
 def _softmax(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
     return {"x": data.normal(rows, n, scale=3), "scale": 0.75}
@@ -68,8 +44,8 @@ def _loss(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
     return {"logits": data.normal(rows, n, scale=3), "targets": data.integers(n, rows)}
 
 
-softmax = Definition(_plan_softmax, reference.softmax, _softmax, fused=_SOFTMAX, precompiled={})
-log_softmax = Definition(_plan_log, reference.log_softmax, _log, fused=_LOG)
+softmax = Definition(_plan_softmax, reference.softmax, _softmax, fused=fused.softmax, precompiled={})
+log_softmax = Definition(_plan_log, reference.log_softmax, _log, fused=fused.log_softmax)
 cross_entropy = Definition(
-    _plan_loss, reference.cross_entropy, _loss, check=check_cross_entropy, fused=_LOSS
+    _plan_loss, reference.cross_entropy, _loss, check=check_cross_entropy, fused=fused.cross_entropy
 )

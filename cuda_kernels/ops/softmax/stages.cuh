@@ -76,11 +76,22 @@ CK_INLINE auto softmax(R& row, const X& x, float scale) {
   return e.own_powers * (e.op.rebase(e.own_max, e.row_max) * inverse);
 }
 
+// The log-softmax is `(x · sign - row_max) · size - log_sum`.
+struct LogSum {
+  float sign, row_max, size, log_sum;
+};
+
 template <class R, class X>
-CK_INLINE auto log_softmax(R& row, const X& x, float scale) {
+CK_INLINE LogSum log_sum_of(R& row, const X& x, float scale) {
   const Powers<typename R::Shape, X> e(row, x, scale);
-  const float log_sum = e.log_sum(), size = fmaxf(fabsf(scale), 0x1p-149f);
-  return map([&](float v) { return fmaf(fmaf(v, e.sign, -e.row_max), size, -log_sum); }, e.x);
+  return {e.sign, e.row_max, fmaxf(fabsf(scale), 0x1p-149f), e.log_sum()};
+}
+
+template <class R, class X>
+CK_INLINE auto log_softmax(R& row, X x, float scale) {
+  x = row.padded(x, scale < 0.0f ? infinity() : -infinity());  // so that one copy serves both
+  const LogSum e = log_sum_of(row, x, scale);
+  return map([&](float v) { return fmaf(fmaf(v, e.sign, -e.row_max), e.size, -e.log_sum); }, x);
 }
 
 template <class R, class X>

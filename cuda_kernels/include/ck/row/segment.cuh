@@ -27,9 +27,14 @@ class Segment {
   CK_INLINE Segment(const Rows& rows, u64 row, int thread, int lanes, Band band = {})
       : rows(rows),
         band_(band),
-        inner_(row),
         pitch_(lanes * V),
         first_(((thread & -lanes) * (S::kPaired ? P / 2 : P) + (thread & (lanes - 1))) * V) {
+    move_to(row);
+  }
+
+  // `seek` must follow.
+  CK_INLINE void move_to(u64 row) {
+    inner_ = row;
     if (!S::kDeep && !S::kWidth && rows.axes > 1) {
       const u64 above = quotient(row, rows.sizes[0]);
       inner_ = row - above * rows.sizes[0].value;
@@ -66,6 +71,9 @@ class Segment {
   // In place of `seek`, for a Shape with a width. A thread past the last row reads that one again.
   CK_INLINE void take_whole(bool prefetches) { leads_ = true, prefetches_ = prefetches; }
   CK_INLINE bool exists() const { return !S::kWidth || band_.down < band_.height; }
+
+  // Whether this is the row's first thread.
+  CK_INLINE bool leads() const { return leads_; }
 
   // The column that spans count from.
   CK_INLINE i64 origin() const { return origin_; }
@@ -336,7 +344,7 @@ class Segment {
   int phase_ = 0;    // the columns by which a ragged row's segments start early
   i64 origin_ = 0;   // the segment's first column; paired rows count from column 0
   int skipped_ = 0;  // pairs in the segments before this one
-  bool leads_;       // whether this is the row's first thread
+  bool leads_;
   bool prefetches_;  // all the block's tiny rows
 };
 

@@ -34,6 +34,8 @@ class Sweeps {
   // Whether each reduction that this run of the body has reached gave its total.
   CK_INLINE bool has_totals() const { return reached_ <= sweep_; }
   CK_INLINE bool storing() const { return has_totals() && !totalling_; }
+  CK_INLINE u64 row() const { return row_; }
+  CK_INLINE u64 segment() const { return first_ + step_; }
 
   // Call `visit(segment, empty)` for this block's share. `index` names what the blocks share, which
   // is `row` or its band.
@@ -45,11 +47,11 @@ class Sweeps {
       sweep_ = ticket / tickets, run_ = ticket - sweep_ * tickets, totalling_ = run_ == rows.runs;
       // Every other sweep goes backwards, and so starts with what is still in the L2 cache.
       if (sweep_ % 2) run_ = rows.runs - 1 - run_;
-      const u64 first = totalling_ ? 0 : u64{run_} * rows.run;
-      length_ = totalling_ ? 1 : min(rows.segments.value - first, u64(rows.run));
+      first_ = totalling_ ? 0 : u64{run_} * rows.run;
+      length_ = totalling_ ? 1 : min(rows.segments.value - first_, u64(rows.run));
       for (step_ = 0; step_ < length_; ++step_) {
         reached_ = 0;
-        visit(first + step_, idle || totalling_);
+        visit(segment(), idle || totalling_);
       }
       if (has_totals()) known = kStored | sweep_;
       if (has_totals() && !totalling_) continue;
@@ -131,7 +133,7 @@ class Sweeps {
   BlockReducer block_;
   Cascade cascade_;
   Counters* counters_;
-  u64 row_;
+  u64 row_, first_;
   u32 sweep_, run_, step_, length_;
   u32 reached_;  // reductions, by this run of the body
   bool totalling_, idle_;

@@ -1,6 +1,6 @@
-// The frame of a fused kernel. Python's string.Template fills it.
+// The frame of a fused row kernel. Python's string.Template fills it.
 // clang-format off
-#include "ck/row/engine.cuh"
+#include "ck/row/windows.cuh"
 $includes
 
 namespace ck::kernels {

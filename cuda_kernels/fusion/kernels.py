@@ -1,0 +1,103 @@
+"""What a trace is lowered to, and the row kernel, which is the usual case."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from string import Template
+from typing import Protocol
+
+from ..core.contract import Call
+from ..core.layout import Layout
+from ..core.params import Struct
+from ..core.plan import Plan, Target
+from ..core.units import Unit
+from ..engines.rows.job import MOST_REDUCTIONS
+from ..engines.rows.packing import find_anchor
+from ..engines.rows.planner import plan_kernel
+from .body import Body
+from .errors import refuse
+from .lowering import Lowering, spell_operand
+from .shaping import Shaping
+from .terms import in_order
+from .totals import Totals
+from .values import Value
+
+
+class Kernel(Protocol):
+    struct: Struct
+
+    def may_overwrite(self, result: str, operand: str) -> bool:
+        """Whether the two may be one array, given that they have the same elements."""
+
+    def plan(self, call: Call, target: Target) -> Plan: ...
+
+
+def kernel_name(function: str) -> str:
+    return "fused_" + re.sub(r"\W", "", function, flags=re.ASCII)
+
+
+def fill(frame: str, struct: Struct, headers: list[str], **parts: str) -> str:
+    """The text of a unit, from one of the frames in this folder."""
+    template = Template(Path(__file__).with_name(frame).read_text("utf-8"))
+    includes = "\n".join(f'#include "{each}"' for each in headers)
+    return f"{template.substitute(parts, includes=includes)}\n{struct.proof()}"
+
+
+class RowKernel:
+    def __init__(
+        self,
+        results: Mapping[str, Value],
+        operands: Mapping[str, str],
+        given: Mapping[str, Layout],
+        novel: bool,
+    ) -> None:
+        self.lowering = lowering = Lowering(Shaping(results, novel), operands, given)
+        self.totals = Totals(lowering) if lowering.shaping.late else None
+        self.body = Body(lowering.sinks, lowering.job)
+        if (count := lowering.job.reductions) > MOST_REDUCTIONS:
+            line = lowering.shaping.stages[-1].line
+            refuse(f"a chain of {count} reductions", f"the limit is {MOST_REDUCTIONS}", line)
+        self.job = lowering.finish()
+        self.struct = lowering.fields.struct("ck::kernels::Params")
+
+    def may_overwrite(self, result: str, operand: str) -> bool:
+        lowering, totals = self.lowering, self.totals
+        if totals and result in totals.stores:
+            return totals.may_overwrite(result, operand)
+        later = totals and {*totals.tables, *(name for name, _ in totals.reads([*totals.stores.values()]))}
+        if operand in (*lowering.foreign, *lowering.tables, *(later or ())):
+            return False
+        if all(each.more["full"] for each in lowering.sinks if each.more.get("result") == result):
+            return True
+        # All threads of a row read what stands for it, and its first thread may have moved on.
+        varying = [each for each in in_order(lowering.sinks) if each.axes or each.kind == "fold"]
+        varying += [each for each in lowering.sinks if each.more.get("full", True)]
+        shared = any(each.more.get("operand") == operand for each in in_order(varying))
+        return lowering.shaping.stored[result].columns == 1 and not shared
+
+    def plan(self, call: Call, target: Target) -> Plan:
+        job, fields, totals = self.job, self.lowering.fields, self.totals
+        name = kernel_name(call.contract.name)
+        arrays = dict.fromkeys(each.name for each in (*call.contract.operands, *job.arrays))
+        types = [f"class {each.capitalize()}" for each in arrays]
+        text = fill(
+            "totals.cu" if totals else "rows.cu",
+            self.struct,
+            self.lowering.headers,
+            name=name,
+            fields=fields.declarations(),
+            parameters=", ".join(["class S", *types, *["int Unit"] * job.exchanges]),
+            anchor=spell_operand(find_anchor(job.arrays).name),
+            body="\n    ".join(self.body.lines),
+            **(totals.text() if totals else {}),
+        )
+        last = (f"ck::kernels::{name}_totals<512>",) * bool(totals)
+
+        def unit(made: tuple[str, ...]) -> Unit:
+            return Unit(f"{name}.cu", text, made + last)
+
+        plan = replace(plan_kernel(call, target, job, name, unit, fields.values), sources=fields.sources)
+        if not totals:
+            return plan
+        return replace(plan, launches=(*plan.launches, totals.launch(plan.launches[0], last[0])))

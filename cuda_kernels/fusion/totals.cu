@@ -1,0 +1,33 @@
+// The frame of a fused row kernel with reductions across rows, and of the one that finishes those.
+// Python's string.Template fills it.
+// clang-format off
+#include "ck/row/totals.cuh"
+$includes
+
+namespace ck::kernels {
+
+struct Params {
+  $fields
+};
+
+template <$parameters>
+CK_ROW_KERNEL($name, Params) {
+  $before
+  for_many_rows<S, $by_column>(p.rows, $anchor, [&](auto& row) {
+    $body
+  }, [&](auto& row, u64 part, bool wanted) {
+    $after
+  });
+}
+
+template <int Threads>
+__global__ void __launch_bounds__(Threads) ${name}_totals(const __grid_constant__ Params p) {
+  static_assert(Threads == kJoiningThreads);
+  const i64 column = i64{blockIdx.x} * kJoinedColumns + threadIdx.x % kJoinedColumns;
+  await_earlier_kernels();
+  $joins
+  if (threadIdx.x >= kJoinedColumns) return;
+  $writes
+}
+
+}  // namespace ck::kernels

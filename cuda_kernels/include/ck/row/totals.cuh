@@ -1,0 +1,161 @@
+// Reductions across rows. A block takes many rows in turn and keeps its totals in registers. It
+// leaves them in a workspace as one part, and a second launch joins the parts in a fixed order.
+#pragma once
+
+#include "ck/row/windows.cuh"
+
+namespace ck {
+
+// Call `body(row)` for this block's rows, and then `end(row, part)`. With `ByColumn`, a thread has
+// the same columns in all of them.
+//
+// Blocks that sweep rows move from one segment to another, so there each row is a part, and `end`
+// follows every run of the body. Its last argument says whether that run counts.
+template <class S, bool ByColumn, class Anchor, class Body, class End>
+CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, End end) {
+  const u64 segments = rows.segments.value;
+  if constexpr (S::kTeam == Team::kLoop) {
+    for_each_row<S>(rows, anchor, [&](auto& row) {
+      body(row);
+      end(row, row.reducer.row(), row.storing());
+    });
+  } else {
+    constexpr bool kByLanes = S::kTeam == Team::kLanes;
+    const int lanes = kByLanes ? rows.lanes : 32, shift = 31 - __clz(lanes);
+    const u32 teams = kByLanes ? blockDim.x >> shift : 1, team = kByLanes ? threadIdx.x >> shift : 0;
+    const auto cut = [&](u64 index) { return segments > 1 ? quotient(index, rows.segments) : index; };
+    const u64 part = cut(blockIdx.x), step = (ByColumn ? cut(gridDim.x) : gridDim.x) * teams;
+    const u64 count = ByColumn ? rows.count : rows.teams;
+    u64 segment = blockIdx.x - part * segments;
+    Row<S> row(rows, 0, kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes);
+    await_earlier_kernels();
+    CK_LOOP
+    for (u64 first = (ByColumn ? part : blockIdx.x) * teams; first < count; first += step) {
+      const bool idle = first + team >= count;
+      u64 index = idle ? first : first + team;
+      if (!ByColumn) segment = index - cut(index) * segments, index = cut(index);
+      row.move_to(index);
+      row.seek(segment, anchor, idle);
+      body(row);
+    }
+    row.seek(segment, anchor);
+    end(row, part, true);
+  }
+}
+
+// A workspace of T, with a row for each part.
+template <class T>
+CK_INLINE T* part_row(char* parts, u64 part, i64 width) {
+  return reinterpret_cast<T*>(parts) + part * width;
+}
+
+// Add a row's `element(slot, i)` to the totals of its columns.
+template <class R, class Op, class T, class Element>
+CK_INLINE void add_columns(const R& row, Op op, Tile<typename R::Shape, T>& totals,
+                           Element element) {
+  CK_UNROLL
+  for (int slot = 0; slot < R::P; ++slot) {
+    if (!row.span(slot).any()) continue;
+    CK_UNROLL
+    for (int i = 0; i < R::V; ++i) totals.values[slot][i] = op.f(totals(slot, i), element(slot, i));
+  }
+}
+
+// Write the block's totals of its columns, and start them anew. A part has whole vectors.
+template <class R, class Op, class T>
+CK_INLINE void leave_columns(const R& row, Op op, Tile<typename R::Shape, T>& totals, char* parts,
+                             u64 part, bool wanted) {
+  using S = typename R::Shape;
+  using Value = typename Op::Value;
+  Value* const to = part_row<Value>(parts, part, (row.rows.width + 7) / 8 * 8);
+  CK_UNROLL
+  for (int slot = 0; slot < R::P; ++slot) {
+    typename Op::State states[R::V];
+    CK_UNROLL
+    for (int i = 0; i < R::V; ++i) states[i] = op.state(totals(slot, i));
+    if constexpr (S::kTeam == Team::kLanes) {  // the block's teams have the same columns
+      __shared__ typename Op::State passed[R::V][128];
+      const int lanes = row.rows.lanes;
+      CK_UNROLL
+      for (int apart = 16; apart > 0; apart /= 2) {
+        CK_UNROLL
+        for (int i = 0; i < R::V; ++i) {
+          if (apart >= lanes) states[i] = op.combine(states[i], exchange(states[i], apart));
+        }
+      }
+      __syncthreads();
+      CK_UNROLL
+      for (int i = 0; i < R::V; ++i) passed[i][threadIdx.x] = states[i];
+      __syncthreads();
+      wanted &= threadIdx.x < lanes;
+      CK_UNROLL
+      for (int i = 0; i < 3 * R::V; ++i) {
+        const auto other = passed[i % R::V][32 * (1 + i / R::V) + threadIdx.x % 32];
+        states[i % R::V] = op.combine(states[i % R::V], other);
+      }
+    }
+    const auto span = row.span(slot);
+    const auto value = [&](int i) { return Value(op.value(states[i])); };
+    Value* const place = to + row.column(slot);
+    if (wanted && span.any() && !S::kPaired) {
+      Pack<Value, R::V>::of(value).store(reinterpret_cast<char*>(place));
+    }
+    CK_UNROLL
+    for (int i = 0; i < S::kPaired * R::V; ++i) {
+      if (wanted && span.has(i)) place[i] = value(i);
+    }
+  }
+  totals = filled<S>(T(op.neutral));
+}
+
+// The same for one total of all columns. The whole block must call this.
+template <class R, class Op, class T>
+CK_INLINE void leave_total(const R& row, Op op, T& total, char* parts, u64 part, bool wanted) {
+  constexpr bool kSweeps = R::Shape::kTeam == Team::kLoop;
+  if (wanted) {
+    __syncthreads();
+    const auto state = BlockReducer{}.reduce(op, op.state(total));
+    if constexpr (kSweeps) part = part * row.rows.segments.value + row.reducer.segment();
+    if (threadIdx.x == 0)
+      *part_row<typename Op::Value>(parts, kSweeps ? part : blockIdx.x, 1) = op.value(state);
+    __syncthreads();
+  }
+  total = op.neutral;
+}
+
+// The second launch: a block has `kJoinedColumns` columns, and its other threads share the parts.
+constexpr int kJoiningThreads = 512, kJoinedColumns = 16;
+
+// Every thread gets the total of its `column`, or with a `width` of 1, of the only one.
+template <class Op>
+CK_INLINE auto join_parts(Op op, char* parts, i64 count, i64 width, i64 column) {
+  using Value = typename Op::Value;
+  using State = typename Op::State;
+  __shared__ State passed[kJoiningThreads / 32][kJoinedColumns];
+  const int columns = width > 1 ? kJoinedColumns : 1, sharers = kJoiningThreads / columns;
+  State state = op.identity();
+  CK_LOOP
+  for (i64 first = 0; first < count; first += 16 * sharers) {
+    State some[16];
+    CK_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const i64 part = first + i * sharers + threadIdx.x / columns;
+      some[i] = part < count ? same_bits<State>(part_row<Value>(parts, part, width)[column])
+                             : op.identity();
+    }
+    CK_UNROLL
+    for (int i = 1; i < 16; ++i) some[0] = op.combine(some[0], some[i]);
+    state = op.combine(state, some[0]);
+  }
+  state = op.combine(state, exchange(state, 16));
+  if (width == 1) state = reduce_lanes(op, state, 16);
+  __syncthreads();
+  if (threadIdx.x % 32 < kJoinedColumns) passed[threadIdx.x / 32][threadIdx.x % 32] = state;
+  __syncthreads();
+  state = op.identity();
+  CK_UNROLL
+  for (const auto& warp : passed) state = op.combine(state, warp[threadIdx.x % kJoinedColumns]);
+  return op.value(state);
+}
+
+}  // namespace ck

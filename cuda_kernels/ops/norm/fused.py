@@ -1,0 +1,61 @@
+"""The norms within `fuse`: NumPy on two primitives, whose sums neither overflow nor vanish."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...fusion.arrays import Traced
+from ...fusion.lowering import Lowering
+from ...fusion.terms import Term
+from ...fusion.values import Stage, Value
+
+
+def _reference(centres: bool, x: np.ndarray, eps: np.ndarray, member: str) -> Any:
+    mean = x.mean(-1, keepdims=True) if centres else 0.0
+    if member == "inverse":
+        return 1 / np.sqrt(np.square(x - mean).mean(-1, keepdims=True) + eps)
+    return {"scale": 1.0, "mean": mean, "error": 0.0}[member]
+
+
+def _statistics(op: str, function: str, reductions: int) -> Callable[[Traced, Any, str], Any]:
+    """Make what gives a member of the struct that `function`, of stages.cuh, returns."""
+
+    def spell(lowering: Lowering, value: Value, x: Term, eps: Term) -> Term:
+        call = f"{function}(row, {{0}}, {{1}})"
+        whole = lowering.step(call, lowering.tile(x), eps, varies=False, reductions=reductions)
+        return lowering.member(whole, f".{value.options['member']}")
+
+    stage = Stage(op, partial(_reference, op == "layer_norm"), "norm/stages.cuh", spell=spell)
+    return lambda x, eps, member: x._through(stage, 1, options={"member": member}, eps=eps)
+
+
+_rms, _moments = _statistics("rms_norm", "rms_of", 2), _statistics("layer_norm", "moments_of", 6)
+
+
+def rms_norm(x: Traced, weight: Any, eps: Any, weight_offset: Any = 0.0) -> Any:
+    y = x * _rms(x, eps, "scale") * _rms(x, eps, "inverse")
+    return y if weight is None else y * (weight + weight_offset)
+
+
+def layer_norm(x: Traced, weight: Any, bias: Any, eps: Any) -> Any:
+    scale, mean, error, inverse = (_moments(x, eps, e) for e in ("scale", "mean", "error", "inverse"))
+    y = (x * scale - mean - error) * inverse
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def add_rms_norm(x: Any, residual: Any, **others: Any) -> tuple[Any, Any]:
+    h = x + residual
+    return rms_norm(h, **others), h
+
+
+def add_layer_norm(x: Any, residual: Any, **others: Any) -> tuple[Any, Any]:
+    h = x + residual
+    return layer_norm(h, **others), h
+
+
+def adaln(x: Traced, scale: Any, shift: Any, norm: str, eps: Any) -> Any:
+    y = layer_norm(x, None, None, eps) if norm == "layer" else rms_norm(x, None, eps)
+    return y * (1.0 + scale) + shift

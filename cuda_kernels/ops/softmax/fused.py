@@ -1,0 +1,63 @@
+"""The softmax ops within `fuse`. Their primitive finds a row's max and sum in one reduction."""
+
+from typing import Any
+
+import numpy as np
+
+from ...fusion.arrays import Traced
+from ...fusion.gathers import take_along
+from ...fusion.lowering import Lowering
+from ...fusion.terms import Term
+from ...fusion.values import Stage, Value
+from . import reference
+
+
+def _log_sum(x: np.ndarray, scale: np.ndarray, member: str) -> Any:
+    sign, size = np.where(scale < 0, -1.0, 1.0), np.maximum(np.abs(scale), 2.0**-149)
+    row_max = (x * sign).max(-1, keepdims=True)
+    row_max = np.where(row_max == -np.inf, 0, row_max)
+    total = np.exp((x * sign - row_max) * size).sum(-1, keepdims=True)
+    log_sum = np.log(np.where(total == 0, 1, total))
+    return {"sign": sign, "row_max": row_max, "size": size, "log_sum": log_sum}[member]
+
+
+def _spell_log_sum(lowering: Lowering, value: Value, x: Term, scale: Term) -> Term:
+    call = "log_sum_of(row, {0}, {1})"
+    whole = lowering.step(call, lowering.tile(x), scale, varies=False, reductions=1)
+    return lowering.member(whole, f".{value.options['member']}")
+
+
+def _spell_softmax(lowering: Lowering, value: Value, x: Term, scale: Term) -> Term:
+    return lowering.step("ck::softmax(row, {0}, {1})", lowering.tile(x), scale, reductions=1)
+
+
+def _from_logs(value: Value) -> Value:
+    logs: Any = log_softmax(Traced(value["x"]), Traced(value["scale"]))
+    return np.exp(logs)._traced  # type: ignore[no-any-return]
+
+
+_HEADER = "softmax/stages.cuh"
+_LOG_SUM = Stage("log_softmax", _log_sum, _HEADER, spell=_spell_log_sum)
+_SOFTMAX = Stage(
+    "softmax", reference.softmax, _HEADER, spell=_spell_softmax, floats=1, sliceable=_from_logs
+)
+
+
+def _member(x: Traced, scale: Any, member: str) -> Any:
+    return x._through(_LOG_SUM, 1, options={"member": member}, scale=scale)
+
+
+def softmax(x: Traced, scale: Any) -> Any:
+    return x._through(_SOFTMAX, scale=scale)
+
+
+def log_softmax(x: Traced, scale: Any) -> Any:
+    sign, top, size, log_sum = (_member(x, scale, e) for e in ("sign", "row_max", "size", "log_sum"))
+    return (x * sign - top) * size - log_sum
+
+
+def cross_entropy(logits: Traced, targets: Any, ignore_index: int) -> Any:
+    column = targets[..., None]
+    chosen = Traced(take_along(logits._traced, column._traced, wraps=False))
+    loss = _member(logits, 1.0, "log_sum") + (_member(logits, 1.0, "row_max") - chosen)
+    return np.where(column == ignore_index, 0.0, loss)[..., 0]

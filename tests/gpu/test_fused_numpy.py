@@ -1,0 +1,62 @@
+"""NumPy within `fuse`, against NumPy in float64."""
+
+import numpy as np
+import pytest
+from support import idioms, trees
+from support.guarded import run
+from support.numerics import normal
+
+import cuda_kernels as ck
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("seed", range(160))
+def test_random_trees(seed):
+    tree = trees.tree(seed)
+    with ck.force(like="sm_75" if seed % 8 == 7 else None):
+        tree.check(run(ck.fuse(tree.function), *tree.arguments))
+
+
+@pytest.mark.parametrize("name", idioms.IDIOMS)
+@pytest.mark.parametrize(
+    "sizes",
+    [pytest.param((264,), marks=pytest.mark.sanitized), (10, (40, 333)), (4102, (9, 70))]
+    + [(300000, (2, 2))],
+    ids=str,
+)
+def test_idioms(name, sizes):
+    plain = idioms.IDIOMS[name]
+    args = idioms.arguments(plain, *sizes)
+    idioms.assert_same_as_plain(run(ck.fuse(plain), *args), plain, *args)
+
+
+@pytest.mark.parametrize("name", ["log", "log2", "log1p", "sin", "cos", "exp", "reciprocal"])
+def test_functions_keep_their_digits_over_the_whole_range(name):
+    bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 20, "uint32").view("float32")
+    near = np.linspace(-2, 2, 1 << 18, dtype="float32")
+    x = np.concatenate([bits, near, np.float32([0, -0.0, 1, -1, np.inf, -np.inf])])
+    got = ck.fuse(lambda x: getattr(np, name)(x))(ck.to_device(x)).numpy()
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype(float)).astype("float32")
+    np.testing.assert_allclose(got, expected, rtol=8 * trees.EPS, atol=3e-45)
+
+
+def test_sums_across_rows_give_the_same_bits_each_time():
+    x, function = ck.to_device(normal((30011, 520))), ck.fuse(lambda x: (x.sum(0), x.mean()))
+    first, *others = ([each.numpy().tobytes() for each in function(x)] for _ in range(5))
+    assert all(each == first for each in others)
+
+
+@pytest.mark.sanitized
+def test_arguments_change_in_place():
+    def step(x, velocity, gradient):
+        velocity *= 0.5
+        velocity += gradient
+        x[..., :100] -= velocity[..., :100]
+        return velocity.max(-1)
+
+    theirs = [normal((37, 264), seed=seed) for seed in range(3)]
+    ours = [ck.to_device(each) for each in theirs]
+    assert np.array_equal(ck.fuse(step)(*ours).numpy(), step(*theirs))
+    assert all(np.array_equal(a.numpy(), b) for a, b in zip(ours, theirs, strict=True))
