@@ -19,9 +19,9 @@
 // seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 // seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
-// seal input cuda_kernels/engines/gemm/sizes.h 4f613219a34dc2f4baf4e7e81ce738595b031e9fff945d7df9185a75e1dc9e0f
+// seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 // seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-// seal content 9adb0976d2fa36f210633e2d4676430b306d2b3439741b289e98d5ba1172f57c
+// seal content 0a09278cf32001c738f36772b8c39fd915975c62396bdb912ca4a738613295c2
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.

@@ -21,9 +21,7 @@ from ..core.units import OPTIONS, Binary, Unit
 
 _WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
 _END_BYTES = 1 << 16
-_USAGE = re.compile(
-    r"Function properties for (\S+)\D+(\d+) bytes stack frame.*?Used (\d+) registers", re.DOTALL
-)
+_USAGE = re.compile(r"Function properties for (\S+)\D+(\d+) bytes stack .*\n.*Used (\d+) registers")
 
 
 @dataclass(frozen=True)

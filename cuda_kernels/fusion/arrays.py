@@ -229,10 +229,10 @@ class Traced:
         return 0.0
 
     def __matmul__(self, other: Any) -> Any:
-        return ops.matmul(self, other)
+        return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return ops.matmul(other, self)
+        return matmul(other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         from .functions import call_ufunc
@@ -258,6 +258,13 @@ class Traced:
 
     def __bool__(self) -> NoReturn:
         refuse("a branch on a value", "use numpy.where, and & | ~ in place of and, or and not")
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """As NumPy's, whose product of int8 would wrap."""
+    if "float" not in (dtype := traced(a, "@").dtype):
+        refuse(f"a product of {dtype}", "for int8, call ck.matmul, which gives int32")
+    return ops.matmul(a, b)
 
 
 def result(value: Value) -> Traced:

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..core import dtypes
-from ..runtime import ops
 from . import gathers, reductions
-from .arrays import Traced, elementwise, note_novelty, result
+from .arrays import Traced, elementwise, matmul, note_novelty, result
 from .errors import refuse
 from .indexing import Index, joined
 from .primitives import PRIMITIVES, apply, cast, common_shape, converted, full, where
@@ -66,7 +65,7 @@ def call_ufunc(ufunc: Any, method: str, operands: Sequence[Any], options: dict[s
     if options:
         refuse(f"numpy.{name} with {next(iter(options))}=", "use astype or numpy.where instead")
     if name == "matmul":
-        value = traced(ops.matmul(*operands), name)
+        value = traced(matmul(*operands), name)
     elif name in PRIMITIVES:
         value = elementwise(name, *operands)
     elif name in UFUNCS:
@@ -252,7 +251,7 @@ def _dot(a: Any, b: Any) -> Any:
         return total if "float" in total.dtype else converted(total, apply("add", x, y).dtype)
     if not x.shape or not 0 < len(y.shape) <= 2:
         refuse("dot of these shapes", "use @ or *")
-    return ops.matmul(a, b)
+    return matmul(a, b)
 
 
 def _of_truths(how: str, x: Value, over: Over) -> Value:

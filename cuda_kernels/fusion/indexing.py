@@ -151,6 +151,12 @@ def _move_down(value: Value, index: Index) -> Recursion[Any]:
         return value.having(shape, {}, index=earlier.then(index) if earlier else index)
     if stage is SQUEEZE:
         return (yield _indexed(value["x"], Index((*index.axes, FIXED), shape)))
+    if stage.reach == "product":  # each operand has the result's axes, and then the one summed over
+        factors = {}
+        for name in value.inputs:
+            own = index.for_operand(value[name].shape[:-1], value.shape)
+            factors[name] = yield _indexed(value[name], own.with_columns((0, 1, -1), value[name].columns))
+        return value.having(shape, factors)
     if stage.reach == "across" or not value.shape:
         return (yield _of_total(value, index))
     if stage.reach != "element":

@@ -1,7 +1,7 @@
 """What a trace is lowered to, and the row kernel, which is the usual case."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import Template
@@ -37,7 +37,7 @@ def kernel_name(function: str) -> str:
     return "fused_" + re.sub(r"\W", "", function, flags=re.ASCII)
 
 
-def fill(frame: str, struct: Struct, headers: list[str], **parts: str) -> str:
+def fill(frame: str, struct: Struct, headers: Sequence[str], **parts: object) -> str:
     """The text of a unit, from one of the frames in this folder."""
     template = Template(Path(__file__).with_name(frame).read_text("utf-8"))
     includes = "\n".join(f'#include "{each}"' for each in headers)

@@ -14,7 +14,7 @@ from .arrays import EXACT_IN_FLOAT32
 from .errors import refuse
 from .gathers import LOOKUP, PICK, REPEAT
 from .indexing import FOLLOWS, JOIN, Index, sliced
-from .primitives import WHERE, c_type, stage_of
+from .primitives import WHERE, c_type, stage_of, unrounded
 from .reductions import COMBINED_BY, REDUCE, neutral
 from .shaping import Shaping, computed_inputs, is_lane_local
 from .terms import Fields, Term, Translation
@@ -299,7 +299,7 @@ class Lowering(Translation):
             if piece is not value:
                 at = slice(index * self.width, (index + 1) * self.width)
                 own, offset = Index.of(layout.shape, (..., at)).locate(layout)
-            term = self.translate(_unrounded(piece), self.inner(piece, (0, grain)))
+            term = self.translate(unrounded(piece), self.inner(piece, (0, grain)))
             full = piece.columns == self.width or (piece.columns > 1 and grain == 1)
             own = self.by_row(own, self.width if full else None)
             field = self.array(name, index, own, offset, written=True, role="row" if full else "side", share=int(full))
@@ -336,7 +336,3 @@ class Lowering(Translation):
         return job.split(shaping.unit)
 
 
-def _unrounded(result: Value) -> Value:
-    """A store rounds anyway, and two elements at a time."""
-    rounds = result.op == "cast" and "float" in result.dtype and result["x"].held == "float32"
-    return result["x"] if rounds else result

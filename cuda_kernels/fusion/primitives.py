@@ -191,6 +191,12 @@ def cast(value: Value, dtype: str) -> Value:
     return _conversion(dtype)({"x": value}, {}, layout_of(dtype, value.shape))
 
 
+def unrounded(result: Value) -> Value:
+    """A store rounds anyway, and two elements at a time."""
+    rounds = result.op == "cast" and result.held == "float32" == result["x"].held
+    return result["x"] if rounds else result
+
+
 def converted(value: Value, dtype: str) -> Value:
     """Make it ready for arithmetic in `dtype`."""
     if value.held == (held := held_as(dtype)):

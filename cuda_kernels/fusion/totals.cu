@@ -21,7 +21,7 @@ CK_ROW_KERNEL($name, Params) {
 }
 
 template <int Threads>
-__global__ void __launch_bounds__(Threads) ${name}_totals(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(Threads, 1) ${name}_totals(const __grid_constant__ Params p) {
   static_assert(Threads == kJoiningThreads);
   const i64 column = i64{blockIdx.x} * kJoinedColumns + threadIdx.x % kJoinedColumns;
   await_earlier_kernels();

@@ -25,13 +25,13 @@ class Stage:
     """One step of a fused kernel. Calling it with inputs, options and a layout gives its result.
 
     By `reach`, it works on each "element" of operands that broadcast, on each element of a full
-    "tile", along the "row", or "across" rows. Inputs have their columns last.
+    "tile", along the "row", "across" rows, or as a "product". Inputs have their columns last.
     """
 
     name: str
     reference: Callable[..., Any]  # takes its inputs and options by name
     header: str = ""  # that has its device code
-    reach: Literal["element", "tile", "row", "across"] = "row"
+    reach: Literal["element", "tile", "row", "across", "product"] = "row"
     code: str = ""  # of one element: C++ in which {0} and on are the inputs, and {T} their type
     quick: str = ""  # the same with a larger error, which rounding to 16 bits hides
     cost: int = 1  # in instructions

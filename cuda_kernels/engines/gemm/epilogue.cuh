@@ -1,133 +1,129 @@
 // From accumulators to stored results, two neighbouring columns at a time.
 #pragma once
 
-#include "activation/functions.cuh"
+#include "gemm/functions.cuh"
 #include "gemm/norms.cuh"
 
 namespace ck::linear {
-
-// x · (1 + tanh(u)) / 2, which is x · sigmoid(2u) with one special instruction instead of two.
-CK_INLINE float times_half_tanh(float x, float u) {
-  return fmaf(0.5f * x, quick_tanh(u), 0.5f * x);
-}
-
-// `Quick` forms are accurate relative to their argument rather than to their result.
-template <Activation A, bool Quick>
-CK_INLINE float activate(float x) {
-  if constexpr (A == Activation::relu) {
-    return x < 0.0f ? 0.0f : x;
-  } else if constexpr (A == Activation::silu || A == Activation::swiglu) {
-    return Quick ? times_half_tanh(x, 0.5f * x) : times_sigmoid(x, x);
-  } else if constexpr (A == Activation::gelu_tanh) {
-    return Quick ? times_half_tanh(x, x * fmaf(x * x, 0.0356774081f, 0.797884561f))
-                 : times_tanh_distribution(x);
-  } else if constexpr (A != Activation::none && Quick) {
-    // atanh(erf(x / √2)) / x as a polynomial in x², fitted for the least error in Φ: 1.4e-6.
-    constexpr float kFit[] = {-3.66941185e-5f, -8.78234488e-5f, 0.0363922817f, 0.797869714f};
-    float sum = 1.42504844e-6f;
-    CK_UNROLL
-    for (int i = 0; i < 4; ++i) sum = fmaf(sum, x * x, kFit[i]);
-    return times_half_tanh(x, x * sum);
-  } else if constexpr (A != Activation::none) {
-    return times_normal_distribution(x);
-  } else {
-    return x;
-  }
-}
 
 template <class T>
 struct alignas(2 * sizeof(T)) Two {
   T first, second;
 };
 
-// What belongs to one row of the weight.
-struct ColumnTerms {
-  float scale, bias;
-};
+// Of a function's `Words`.
+template <class Y>
+CK_INLINE Two<Y> rounded(float first, float second) {
+  if constexpr (sizeof(Y) == 4) {
+    return same_bits<Two<Y>>(float2{first, second});
+  } else if constexpr (!kSmallFloat<Y>) {
+    return {narrow<Y>(__float_as_int(first)), narrow<Y>(__float_as_int(second))};
+  } else {
+    using Bits = Either<sizeof(Y) == 2, u32, u16>;
+    return same_bits<Two<Y>>(static_cast<Bits>(narrow_pair<Y>(first, second)));
+  }
+}
 
-// Where a row of each array of the result's shape starts.
-struct RowStarts {
-  const char *gate, *residual;
-  char* y;
-};
-
+// Columns are given as the tile's `first` and an even `offset`; `count` of them exist from `first`.
 template <class P, bool Quick = false>
 struct Epilogue {
+  using Function = FunctionOf<P, Quick>;
   using Sum = typename P::Sum;
-  using Y = typename P::YElement;
   using Gate = typename P::Gate;
   using Residual = typename P::Residual;
+  using ColumnWords = Words<Function::kColumnWords>;
+  using RowWords = Words<Function::kRowWords>;
 
-  static constexpr bool kHasColumnTerms =
-      kPresent<typename P::Bias> || kPresent<typename P::WeightScale>;
+  // Where a row of each array of the result's shape starts.
+  struct RowStarts {
+    const char *gate, *residual;
+    char *y, *others[most(Function::kArrays, 1)];
+  };
 
   // The gate and the residual of two columns.
   struct Tail {
-    Pack<typename Gate::Element, 2> gate;
-    Pack<typename Residual::Element, 2> residual;
+    RunOf<typename Gate::Element, 2> gate;
+    RunOf<typename Residual::Element, 2> residual;
   };
 
-  const Linear& p;
+  // All that a function may need for one result. The second halves count only if it is gated.
+  struct Element {
+    Sum sums[2];
+    ColumnWords columns[2];
+    RowWords row;
+    decltype(widen(typename Gate::Element{})) gate;
+    decltype(widen(typename Residual::Element{})) residual;
+    const RowStarts& starts;
+    i64 column;  // never past the last
+  };
 
-  CK_INLINE ColumnTerms column_terms(i64 weight_row) const {
-    const i64 scale = weight_row * p.weight_scale.strides[0];
-    return {read_value<typename P::WeightScale>(p.weight_scale, scale, 1.0f),
-            read_value<typename P::Bias>(p.bias, weight_row * p.bias.step, 0.0f)};
+  struct Results {
+    Words<Function::kResults> first, second;
+  };
+
+  const typename P::Params& p;
+
+  CK_INLINE ColumnWords of_column(i64 weight_row, i64 batch) const {
+    return Function::of_column(p, weight_row, batch);
   }
+  CK_INLINE RowWords of_row(i64 row, i64 batch) const { return Function::of_row(p, row, batch); }
 
-  CK_INLINE float row_scale(i64 row) const {
-    if constexpr (!kPresent<typename P::XScale>) return 1.0f;
-    return read_value<typename P::XScale>(p.x_scale, row_offset(p.product.leading, p.x_scale, row),
-                                          1.0f);
-  }
-
-  CK_INLINE RowStarts row_starts(i64 row, i64 batch = 0) const {
-    RowStarts starts{p.gate.data, p.residual.data,
-                     p.y.data + batch_offset<P>(p.product, p.y, batch)};
+  CK_INLINE RowStarts row_starts(i64 row, i64 batch) const {
+    const auto start = [&](const Array& array) {
+      return array.data + batch_offset<P>(p.product, array, batch);
+    };
+    RowStarts starts{start(p.gate), start(p.residual), start(p.y)};
+    CK_UNROLL
+    for (int i = 0; i < Function::kArrays; ++i) starts.others[i] = start(Function::array(p, i));
     for_each_axis(p.product.leading, row, [&](int axis, i64 index) {
       starts.gate += index * p.gate.strides[axis];
       starts.residual += index * p.residual.strides[axis];
       starts.y += index * p.y.strides[axis];
+      CK_UNROLL
+      for (int i = 0; i < Function::kArrays; ++i)
+        starts.others[i] += index * Function::array(p, i).strides[axis];
     });
     return starts;
   }
 
-  // Columns are given as the tile's `first` and an even `offset`; `count` of them exist from
-  // `first`.
   CK_INLINE Tail tail(const RowStarts& row, i64 first, int offset, int count) const {
     return {load_two<Gate>(p.gate, row.gate, first, offset, count),
             load_two<Residual>(p.residual, row.residual, first, offset, count)};
   }
 
-  // The sum, scaled and biased. A result in int32 passes through all of this as bits.
-  static CK_INLINE float affine(Sum sum, float row_scale, ColumnTerms column) {
-    if constexpr (kSame<Y, int>) return __int_as_float(sum);
-    float value = static_cast<float>(sum);
-    if constexpr (P::kScalesRows) value *= row_scale;
-    if constexpr (kPresent<typename P::WeightScale>) value *= column.scale;
-    return kPresent<typename P::Bias> ? value + column.bias : value;
+  // `sum(half, i)` and `words(half, i)` are those of the pair's `i`-th column.
+  template <class SumOf, class WordsOf>
+  CK_INLINE Results finish(SumOf sum, WordsOf words, const RowWords& row, const Tail& tail,
+                           const RowStarts& starts, i64 column) const {
+    const auto one = [&](int i) {
+      return Function::apply(p, Element{{sum(0, i), sum(P::kGated, i)},
+                                        {words(0, i), words(P::kGated, i)},
+                                        row,
+                                        widen(tail.gate.element(i)),
+                                        widen(tail.residual.element(i)),
+                                        starts,
+                                        min(column + i, p.product.n - 1)});
+    };
+    return {one(0), one(1)};
   }
 
-  // `up` counts only under a gated activation.
-  static CK_INLINE float2 finish(float2 value, float2 up, const Tail& tail) {
-    value = {activate<P::kActivation, Quick>(value.x), activate<P::kActivation, Quick>(value.y)};
-    if constexpr (P::kGated) value = {value.x * up.x, value.y * up.y};
-    if constexpr (kPresent<Gate>) value = {value.x * tail.gate[0], value.y * tail.gate[1]};
-    if constexpr (kPresent<Residual>)
-      value = {value.x + tail.residual[0], value.y + tail.residual[1]};
-    return value;
+  CK_INLINE void store_first(const RowStarts& row, i64 first, int offset, int count,
+                             const Results& two) const {
+    store_two<typename P::Y, 0>(p.y, row.y, first, offset, count, two);
   }
 
-  CK_INLINE void store(const RowStarts& row, i64 first, int offset, int count, float2 value) const {
-    const Two<Y> two = rounded(value);
-    const i64 step = typename P::Y{p.y}.step();
-    char* to = row.y + first * step + offset * step;
-    if constexpr (P::Y::kAccess == Access::kPacked) {
-      if (offset < count) *reinterpret_cast<Two<Y>*>(to) = two;
-    } else {
-      if (offset < count) P::Y::write(to, two.first);
-      if (offset + 1 < count) P::Y::write(to + step, two.second);
-    }
+  template <class Other>
+  CK_INLINE void store_other(const RowStarts& row, i64 first, int offset, int count,
+                             const Results& two) const {
+    store_two<typename Other::Y, Other::kIndex + 1>(
+        Function::array(p, Other::kIndex), row.others[Other::kIndex], first, offset, count, two);
+  }
+
+  CK_INLINE void store(const RowStarts& row, i64 first, int offset, int count,
+                       const Results& two) const {
+    store_first(row, first, offset, count, two);
+    Function::for_each_other(
+        p, [&](auto other) { store_other<decltype(other)>(row, first, offset, count, two); });
   }
 
   // How many of a tile's columns exist.
@@ -137,10 +133,12 @@ struct Epilogue {
   template <class O>
   static CK_INLINE auto load_two(const Array& array, const char* row, i64 first, int offset,
                                  int count) {
-    Pack<typename O::Element, 2> two{};
+    RunOf<typename O::Element, 2> two{};
     const i64 step = O{array}.step();
     const char* from = row + first * step + offset * step;
-    if constexpr (O::kAccess == Access::kPacked) {
+    if constexpr (O::kAccess == Access::kPacked && two.kSize == 1) {
+      if (offset < count) two.words[0] = *reinterpret_cast<const u16*>(from);
+    } else if constexpr (O::kAccess == Access::kPacked) {
       if (offset < count) two.load(from);
     } else if constexpr (kPresent<O>) {
       if (offset < count) two.insert(0, O::read(from));
@@ -149,13 +147,17 @@ struct Epilogue {
     return two;
   }
 
-  static CK_INLINE Two<Y> rounded(float2 value) {
-    if constexpr (sizeof(Y) == 4) {
-      return same_bits<Two<Y>>(value);
-    } else if constexpr (sizeof(Y) == 2) {
-      return same_bits<Two<Y>>(narrow_pair<Y>(value.x, value.y));
+  template <class O, int Index>
+  static CK_INLINE void store_two(const Array& array, char* row, i64 first, int offset, int count,
+                                  const Results& results) {
+    auto two = rounded<typename O::Element>(results.first.at[Index], results.second.at[Index]);
+    const i64 step = O{array}.step();
+    char* to = row + first * step + offset * step;
+    if constexpr (O::kAccess == Access::kPacked) {
+      if (offset < count) *reinterpret_cast<decltype(two)*>(to) = two;
     } else {
-      return same_bits<Two<Y>>(static_cast<u16>(narrow_pair<Y>(value.x, value.y)));
+      if (offset < count) O::write(to, two.first);
+      if (offset + 1 < count) O::write(to + step, two.second);
     }
   }
 };
@@ -164,35 +166,35 @@ struct Epilogue {
 // `row_of(r)` and `column_of(c)` place within the tile. The second half of its pairs are the
 // partners of the first. `norms` comes from `measure_rows`.
 template <class P, int TileWidth, int Rows, int Pairs, class RowOf, class ColumnOf, class SumAt>
-CK_INLINE void finish_tile(const Linear& p, i64 top, i64 first, const float* norms, RowOf row_of,
-                           ColumnOf column_of, SumAt sum, i64 batch = 0) {
+CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 first, const float* norms,
+                           RowOf row_of, ColumnOf column_of, SumAt sum, i64 batch = 0) {
   constexpr int kResults = P::kGated ? Pairs / 2 : Pairs;
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
-  ColumnTerms terms[Pairs][2];
+  typename Epilogue<P>::ColumnWords columns[Pairs][2];
   CK_UNROLL
   for (int i = 0; i < 2 * Pairs; ++i) {
     const int column = column_of(i / 2) + i % 2;
-    terms[i / 2][i % 2] =
-        epilogue.column_terms(TileColumns<P, TileWidth>::weight_row(p.product, first, column));
+    columns[i / 2][i % 2] =
+        epilogue.of_column(TileColumns<P, TileWidth>::weight_row(p.product, first, column), batch);
   }
   CK_UNROLL
   for (int r = 0; r < Rows; ++r) {
     const i64 row = top + row_of(r);
     if (row >= p.product.m) continue;
-    const float scale = epilogue.row_scale(row) * (P::kNormalizes ? norms[row_of(r)] : 1.0f);
-    const RowStarts starts = epilogue.row_starts(row, batch);
-    const auto affine = [&](int c) {
-      return float2{epilogue.affine(sum(r, c, 0), scale, terms[c][0]),
-                    epilogue.affine(sum(r, c, 1), scale, terms[c][1])};
-    };
+    auto words = epilogue.of_row(row, batch);
+    if (P::kNormalizes) words.at[0] *= norms[row_of(r)];
+    const auto starts = epilogue.row_starts(row, batch);
     typename Epilogue<P>::Tail tails[kResults];  // all loaded first, since a store may alias them
     CK_UNROLL
     for (int c = 0; c < kResults; ++c) tails[c] = epilogue.tail(starts, first, column_of(c), count);
     CK_UNROLL
     for (int c = 0; c < kResults; ++c) {
-      const float2 value = epilogue.finish(affine(c), affine((c + kResults) % Pairs), tails[c]);
-      epilogue.store(starts, first, column_of(c), count, value);
+      const auto two =
+          epilogue.finish([&](int half, int i) { return sum(r, c + half * kResults, i); },
+                          [&](int half, int i) { return columns[c + half * kResults][i]; }, words,
+                          tails[c], starts, first + column_of(c));
+      epilogue.store(starts, first, column_of(c), count, two);
     }
   }
 }

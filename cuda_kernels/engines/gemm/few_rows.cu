@@ -239,7 +239,7 @@ template <class P, int Rows, int Columns, int Warps, int Steps, bool Ragged = fa
 __global__ __launch_bounds__(32 * Warps,
                              Rows == 8 && Steps <= 4 && !CK_SPILLED
                                  ? 2
-                                 : 1) void linear_few_rows(const __grid_constant__ Linear p) {
+                                 : 1) void linear_few_rows(const __grid_constant__ typename P::Params p) {
   using namespace linear;
   using Sum = typename P::Sum;
   using Tile = TileColumns<P, Columns>;
@@ -265,21 +265,21 @@ __global__ __launch_bounds__(32 * Warps,
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
   struct Terms {
-    float row_scale;
-    RowStarts starts;
-    ColumnTerms columns[2][2];
+    typename Epilogue<P>::RowWords row;
+    typename Epilogue<P>::RowStarts starts;
+    typename Epilogue<P>::ColumnWords columns[2][2];
     typename Epilogue<P>::Tail tail;
   } terms;
   const int items = min(product.m - top, i64{Rows}) * kPairs;
   const auto load_terms = [&](int item) {
     const int column = item % kPairs * 2;
-    terms.row_scale = epilogue.row_scale(top + item / kPairs);
+    terms.row = epilogue.of_row(top + item / kPairs, batch);
     terms.starts = epilogue.row_starts(top + item / kPairs, batch);
     terms.tail = epilogue.tail(terms.starts, first, column, count);
     CK_UNROLL
     for (int i = 0; i < (P::kGated ? 4 : 2); ++i) {
       const i64 row = weight_row(column + i / 2 * Tile::kResults + i % 2);
-      terms.columns[i / 2][i % 2] = epilogue.column_terms(row);
+      terms.columns[i / 2][i % 2] = epilogue.of_column(row, batch);
     }
   };
 
@@ -301,14 +301,12 @@ __global__ __launch_bounds__(32 * Warps,
       for (int w = 0; w < Warps; ++w) sum += parts[w][row][at];
       return sum;
     };
-    if constexpr (P::kNormalizes) terms.row_scale *= inverse_rms(p, over_warps(Columns));
-    const auto total = [&](int half, int i) {
-      const Sum sum = over_warps(half * Tile::kResults + column + i);
-      return epilogue.affine(sum, terms.row_scale, terms.columns[half][i]);
-    };
-    const float2 value = epilogue.finish({total(0, 0), total(0, 1)},
-                                         {total(P::kGated, 0), total(P::kGated, 1)}, terms.tail);
-    epilogue.store(terms.starts, first, column, count, value);
+    if constexpr (P::kNormalizes) terms.row.at[0] *= inverse_rms(p, over_warps(Columns));
+    const auto two = epilogue.finish(
+        [&](int half, int i) { return over_warps(half * Tile::kResults + column + i); },
+        [&](int half, int i) { return terms.columns[half][i]; }, terms.row, terms.tail,
+        terms.starts, first + column);
+    epilogue.store(terms.starts, first, column, count, two);
   }
 }
 

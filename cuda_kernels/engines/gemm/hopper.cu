@@ -5,7 +5,7 @@
 namespace ck::linear {
 
 template <class T>
-CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) {
+CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared, int warp) {
   using P = typename T::P;
   // The tensor cores keep about 14 bits of a sum of fp8 products, so each pipeline stage's sum is
   // moved to float32 registers. They also truncate, which would show in the terms of float32.
@@ -106,7 +106,7 @@ CK_INLINE void multiply(const Linear& p, typename T::Storage& shared, int warp) 
 namespace ck::kernels {
 
 template <class T, int SharedBytes>
-__global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_constant__ Linear p) {
+__global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_constant__ typename T::Params p) {
   using namespace linear;
   static_assert(sizeof(typename T::Storage) <= SharedBytes);
   auto& shared = dynamic_shared<typename T::Storage>();

@@ -172,22 +172,27 @@ struct Squares {
 };
 
 template <class T>
-CK_INLINE void load_terms(const Linear& p, typename T::Terms& terms, typename T::Corner corner,
-                          const Squares<T>& squares, int helper) {
+CK_INLINE void load_terms(const typename T::Params& p, typename T::Terms& terms,
+                          typename T::Corner corner, const Squares<T>& squares, int helper) {
   const Epilogue<typename T::P> epilogue{p};
   for (int column = helper; column < T::kColumns; column += 32 * T::kHelperWarps) {
-    const ColumnTerms one = epilogue.column_terms(T::weight_row(p.product, corner.first, column));
+    const auto words =
+        epilogue.of_column(T::weight_row(p.product, corner.first, column), corner.batch);
     const int slot = column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
-    reinterpret_cast<float*>(terms.scales)[slot] = one.scale;
-    reinterpret_cast<float*>(terms.biases)[slot] = one.bias;
+    CK_UNROLL
+    for (int i = 0; i < T::kColumnWords; ++i)
+      reinterpret_cast<float*>(terms.columns[i])[slot] = words.at[i];
   }
   CK_LOOP
-  for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps)
-    terms.row_scales[row] = epilogue.row_scale(corner.top + row);
+  for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
+    const auto words = epilogue.of_row(corner.top + row, corner.batch);
+    CK_UNROLL
+    for (int i = 0; i < T::kRowWords; ++i) terms.rows[i][row] = words.at[i];
+  }
   CK_UNROLL
   for (int i = 0; i < T::P::kNormalizes * squares.kCount; ++i) {
     const int row = helper + i * squares.kHelpers;
-    if (row < T::kRows) terms.row_scales[row] *= inverse_rms(p, squares.acc[i]);
+    if (row < T::kRows) terms.rows[0][row] *= inverse_rms(p, squares.acc[i]);
   }
 }
 
@@ -203,7 +208,8 @@ CK_INLINE void prefetch_tail(const Product& product, const Array& array, typenam
   __nanosleep(nanoseconds / 64 * (1 + blockIdx.x % 16));
   CK_LOOP
   for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
-    const char* start = array.data + row_offset(product.leading, array, corner.top + row);
+    const char* start = array.data + row_offset(product.leading, array, corner.top + row) +
+ batch_offset<typename T::P>(product, array, corner.batch);
     CK_LOOP
     for (int at = 0; at < bytes; at += 128) prefetch_line(start + i64{corner.first} * kSize + at);
   }
@@ -226,7 +232,7 @@ CK_INLINE void prefetch_weights(const Linear& p, int helper) {
 
 // `helper` numbers the threads of the helping warps.
 template <class T>
-CK_INLINE void help(const Linear& p, typename T::Storage& shared, int helper) {
+CK_INLINE void help(const typename T::Params& p, typename T::Storage& shared, int helper) {
   using P = typename T::P;
   Cursor<T::kStages> at;
   Cursor<T::kTurns> turn;

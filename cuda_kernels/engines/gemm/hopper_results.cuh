@@ -11,6 +11,7 @@ class ResultWriter {
   using P = typename T::P;
   // A quick activation's error vanishes in the rounding to 16 bits or fewer.
   using Finisher = Epilogue<P, (sizeof(typename P::YElement) < 4)>;
+  using Function = typename Finisher::Function;
   using Tail = typename Finisher::Tail;
   static constexpr int kFirstHeld = T::kSlabs * T::kBatches - T::kHeld;
   static constexpr int kPairs = T::kResults / 4;  // that a lane has in each slab
@@ -24,7 +25,7 @@ class ResultWriter {
   using Accumulators = typename P::Sum[T::kSlabs][T::kColumns / 2];
 
   // `down` is the warp's first row within a tile.
-  CK_INLINE ResultWriter(const Linear& p, typename T::Storage& shared, int warp, int down)
+  CK_INLINE ResultWriter(const typename T::Params& p, typename T::Storage& shared, int warp, int down)
       : epilogue_{p},
         shared_(shared),
         buffers_(shared_address(shared.buffers(warp))),
@@ -73,7 +74,7 @@ class ResultWriter {
   CK_INLINE void send_held() {
     if (!holding_) return;
     CK_UNROLL
-    for (int i = 0; i < T::kHeld; ++i) send(held_[i], kFirstHeld + i);
+    for (int i = 0; i < T::kHeld; ++i) send_first(held_[i], kFirstHeld + i);
     holding_ = false;
   }
 
@@ -103,15 +104,14 @@ class ResultWriter {
                              const Cursor<T::kStages>* places, int batch, int slab) {
     const int lane = threadIdx.x % 32, count = epilogue_.columns_from(corner_.first);
     const int index = batch * T::kSlabs + slab, pairs = width(batch) / 4;
-    const auto affine = [&](int pair) {
-      const float4 scale = terms.scales[pair / 4 * 4 + lane % 4];
-      const float4 bias = terms.biases[pair / 4 * 4 + lane % 4];
-      const float row_scale = terms.row_scales[row(slab, pair)];
-      const bool far = pair / 2 % 2;
-      const ColumnTerms first{far ? scale.z : scale.x, far ? bias.z : bias.x};
-      const ColumnTerms second{far ? scale.w : scale.y, far ? bias.w : bias.y};
-      return float2{Finisher::affine(acc[2 * pair], row_scale, first),
-                    Finisher::affine(acc[2 * pair + 1], row_scale, second)};
+    const auto column_words = [&](int pair, int i) {
+      typename Finisher::ColumnWords words;
+      CK_UNROLL
+      for (int w = 0; w < T::kColumnWords; ++w) {
+        const float4 four = terms.columns[w][pair / 4 * 4 + lane % 4];
+        words.at[w] = pair / 2 % 2 ? i ? four.w : four.z : i ? four.y : four.x;
+      }
+      return words;
     };
 
     u32 boxed[most(T::kBoxed, 1)][16];
@@ -137,25 +137,58 @@ class ResultWriter {
       }
     }
 
-    u32 words[16];
+    u32 words[Function::kResults][16];
     CK_UNROLL
     for (int i = 0; i < 16; ++i) {
       if (i >= pairs) continue;
-      const int pair = 16 * batch + i, partner = pair + P::kGated * T::kResults / 4;
-      const float2 value = Finisher::finish(affine(pair), affine(partner), tails[i]);
+      const int pair = 16 * batch + i;
+      const auto& starts = starts_[slab][i % 2];
+      typename Finisher::RowWords row_words;
+      CK_UNROLL
+      for (int w = 0; w < T::kRowWords; ++w) row_words.at[w] = terms.rows[w][row(slab, i)];
+      const auto two = epilogue_.finish(
+          [&](int half, int j) { return acc[2 * (pair + half * kPairs) + j]; },
+          [&](int half, int j) { return column_words(pair + half * kPairs, j); }, row_words,
+          tails[i], starts, corner_.first + column(pair));
+      const int existing = corner_.top + row(slab, i) < epilogue_.p.product.m ? count : 0;
       if constexpr (T::kBuffers) {
-        (index < kFirstHeld ? words : held_[index - kFirstHeld])[i] =
-            narrow_pair<typename P::YElement>(value.x, value.y);
+        (index < kFirstHeld ? words[0] : held_[index - kFirstHeld])[i] =
+            word_of<typename P::Y, 0>(two);
       } else {
-        const bool exists = corner_.top + row(slab, i) < epilogue_.p.product.m;
-        epilogue_.store(starts_[slab][i % 2], corner_.first, column(pair), exists ? count : 0,
-                        value);
+        epilogue_.store_first(starts, corner_.first, column(pair), existing, two);
       }
+      Function::for_each_other(epilogue_.p, [&](auto other) {
+        using Other = decltype(other);
+        if constexpr (kBoxes<Other>) {
+          words[Other::kIndex + 1][i] = word_of<typename Other::Y, Other::kIndex + 1>(two);
+        } else {
+          epilogue_.template store_other<Other>(starts, corner_.first, column(pair), existing, two);
+        }
+      });
     }
-    if (T::kBuffers && index < kFirstHeld) send(words, index);
+    if (T::kBuffers && index < kFirstHeld) send_first(words[0], index);
+    Function::for_each_other(epilogue_.p, [&](auto other) {
+      if constexpr (kBoxes<decltype(other)>) {
+        send(words[other.kIndex + 1], index, Function::array(epilogue_.p, other.kIndex), *other.map,
+             *other.rest_map);
+      }
+    });
   }
 
-  CK_INLINE void send(const u32* words, int index) {
+  template <class Other>
+  static constexpr bool kBoxes = Other::kBoxed && T::kBuffers && !T::kLooseResults;
+
+  template <class O, int Index>
+  static CK_INLINE u32 word_of(const typename Finisher::Results& two) {
+    return same_bits<u32>(rounded<typename O::Element>(two.first.at[Index], two.second.at[Index]));
+  }
+
+  CK_INLINE void send_first(const u32* words, int index) {
+    send(words, index, epilogue_.p.y, epilogue_.p.y_map, epilogue_.p.y_rest_map);
+  }
+
+  CK_INLINE void send(const u32* words, int index, const Array& array, const TensorMap& whole_map,
+                      const TensorMap& rest_map) {
     const int lane = threadIdx.x % 32, batch = index / T::kSlabs;
     const u32 buffer = buffers_ + next_ * kBufferBytes;
     next_ = next_ + 1 < T::kBuffers ? next_ + 1 : 0;
@@ -173,12 +206,11 @@ class ResultWriter {
     publish_shared();
     __syncwarp();
     if (elected()) {
-      const Linear& p = epilogue_.p;
-      const TensorMap& map = whole ? p.y_map : p.y_rest_map;
+      const TensorMap& map = whole ? whole_map : rest_map;
       const int column = corner_.first + 64 * batch,
                 row = corner_.top + down_ + index % T::kSlabs * 64;
       if constexpr (P::kBatched) {
-        const int2 place = T::batch_place(p.product, p.y, corner_.batch);
+        const int2 place = T::batch_place(epilogue_.p.product, array, corner_.batch);
         store_box(map, int4{column, row, place.x, place.y}, buffer);
       } else {
         store_box(map, column, row, buffer);
@@ -214,7 +246,7 @@ class ResultWriter {
   const int down_;
   int next_ = 0;
   typename T::Corner corner_;
-  RowStarts starts_[T::kSlabs][2];
+  typename Finisher::RowStarts starts_[T::kSlabs][2];
   decltype(Tail::gate) gates_[T::kSlabs][kPairs / 2];
   bool holding_ = false;
   u32 held_[most(T::kHeld, 1)][16];

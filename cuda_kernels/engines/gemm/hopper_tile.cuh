@@ -25,6 +25,7 @@ template <class Problem, int Rows, int Columns, int Down, int Across, int Stages
           bool NMajor = false, bool LooseResults = false>
 struct HopperTile : TileColumns<Problem, Columns> {
   using P = Problem;
+  using Params = typename P::Params;
   static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages;
   static constexpr int kDown = Down, kAcross = Across, kCluster = Down * Across;
   static constexpr int kBuffers = Buffers, kHeld = Held;
@@ -38,7 +39,9 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr int kReaders = kWarps + P::kNormalizes * kHelperWarps;  // of each pipeline stage
   static constexpr int kSlabs = Rows / kWarps / 16;  // of 64 rows, for each warpgroup
   static constexpr int kDepth = 128 / sizeof(typename P::XElement);  // of a pipeline stage
-  static constexpr bool kHasTerms = Epilogue<P>::kHasColumnTerms || P::kScalesRows;
+  static constexpr int kColumnWords = FunctionOf<P>::kColumnWords;
+  static constexpr int kRowWords = FunctionOf<P>::kRowWords;
+  static constexpr bool kHasTerms = kColumnWords + kRowWords > 0;
   static_assert(kCluster <= 2 && kSlabs * kWarps * 16 == Rows && Columns % 16 == 0);
 
   // Results are finished in batches of up to 64 columns. Each has a box of all the tile's rows from
@@ -51,10 +54,10 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr bool kHelped =
       kHasTerms || kPresent<typename P::Gate> || kPresent<typename P::Residual>;
 
-  // A tile's scales and biases. A lane's four of each 16 columns lie together.
+  // A tile's `Words`, such as scales and biases. A lane's four of each 16 columns lie together.
   struct alignas(16) Terms {
-    float4 scales[Columns / 4], biases[Columns / 4];
-    float row_scales[Rows];
+    float4 columns[most(kColumnWords, 2)][Columns / 4];
+    float rows[most(kRowWords, 1)][Rows];
   };
 
   struct Storage {

@@ -1,8 +1,8 @@
 """A call of `linear` as matrices: its leading axes merged, and how each array can be reached."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -10,13 +10,29 @@ from typing import Any
 from ...core.contract import Call
 from ...core.dtypes import FLOAT8
 from ...core.layout import Layout, Shape
-from ..rows.arrays import RowArray, operand_type
+from ..rows.arrays import MAX_AXES, RowArray, merge_axes, operand_type
 from ..simple import LeadingAxes, has_aligned_rows, leading, spell
 
 GATED = ("swiglu", "geglu")
 BY_ROW = ("x", "x_scale", "gate", "residual", "y")
 PACKED_REACH = 16 << 31  # bytes; the mma regime keeps offsets in units of 16
 LARGEST_TILED = 1 << 30  # sizes and counts of tiles, which all regimes but one keep in 32 bits
+
+
+@dataclass(frozen=True)
+class Function:
+    """A fused function in place of the usual epilogue; see functions.cuh. Arrays go by field."""
+
+    row_words: int = 1
+    column_words: int = 2
+    results: tuple[str, ...] = ()  # beside `y`
+    boxed: tuple[str, ...] = ()  # those of them that have tensor maps
+    loaded: tuple[str, ...] = ()  # element by element, beside `gate` and `residual`
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it needs registers that the largest tiles lack."""
+        return bool(self.results or self.loaded) or self.row_words + self.column_words > 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,7 @@ class Matrices:
     batches: Shape = ()  # under `matmul`, the axes that each array has before its rows
     may_repack: bool = True
     copies: Mapping[str, int] = field(default_factory=dict)  # the terms of each that is repacked
+    function: Function | None = None
 
     @classmethod
     def of(cls, call: Call) -> "Matrices":
@@ -43,6 +60,27 @@ class Matrices:
             bias = call["bias"]
             arrays["bias"] = RowArray("bias", bias.broadcast_to((1, *bias.shape)))
         return cls.bare(call, arrays, axes.count)
+
+    @classmethod
+    def batched(cls, call: Call, arrays: Sequence[RowArray]) -> "Matrices":
+        """From arrays with the same batch axes, which are merged, and then a matrix."""
+        outer = [
+            replace(a, layout=replace(a.layout, shape=a.layout.shape[:-1], strides=a.layout.strides[:-1]))
+            for a in arrays
+        ]
+        merged = {}
+        for array, each in zip(arrays, merge_axes(outer, False), strict=True):
+            own, batches = array.layout, each.layout.shape[:-1]
+            step = own.strides[-1] if own.shape[-1] > 1 else own.itemsize
+            strides = (*each.layout.strides[:-1], own.strides[-2], step)
+            layout = replace(own, shape=(*batches, *own.shape[-2:]), strides=strides)
+            merged[array.name] = replace(array, layout=layout)
+        if len(batches) >= MAX_AXES:
+            raise ValueError(
+                f"{call.contract.name}: these strides leave {len(batches)} batch axes that cannot "
+                f"be merged, and {MAX_AXES - 1} is the limit; copy an array, or drop an axis"
+            )
+        return cls.bare(call, merged, merged["y"].layout.shape[-2], batches)
 
     @classmethod
     def bare(
@@ -58,7 +96,7 @@ class Matrices:
 
     @cached_property
     def gated(self) -> bool:
-        return self.activation in GATED
+        return self.activation in (*GATED, "halves")
 
     @cached_property
     def weight_rows(self) -> int:
@@ -152,9 +190,16 @@ class Matrices:
         return not packed or self.k * self["weight"].itemsize % 16 > 0
 
     @property
+    def results(self) -> tuple[str, ...]:
+        return ("y", *(self.function.results if self.function else ()))
+
+    def takes_boxes(self, name: str) -> bool:
+        """Whether TMA can write a result; see store_box."""
+        return self[name].itemsize == 2 and self.pitch(name) is not None and not self.n % 8
+
+    @property
     def stores_boxes(self) -> bool:
-        """Whether TMA can write the result; see store_box."""
-        return self["y"].itemsize == 2 and self.pitch("y") is not None and not self.n % 8
+        return self.takes_boxes("y")
 
     @property
     def stores_lines(self) -> bool:
@@ -170,7 +215,7 @@ class Matrices:
         if name in ("x", "weight"):
             packed = has_aligned_rows(array) and max(map(abs, layout.extent)) < PACKED_REACH
         else:
-            paired = name in ("gate", "residual", "y") and self.n % 2 == 0
+            paired = name in ("gate", "residual", *self.results) and self.n % 2 == 0
             packed = paired and has_aligned_rows(array, 2 * layout.itemsize)
         if packed:
             return "kPacked"
@@ -188,7 +233,8 @@ class Matrices:
         ]
         activation = f"ck::linear::Activation::{self.activation or 'none'}"
         options = spell(activation, self.fast, self.normalizes, bool(self.batches), *self.terms)
-        return f"ck::linear::Problem<{spell(*types, options)}>"
+        fused = ["ck::linear::Fused", "ck::linear::Params"] * bool(self.function)
+        return f"ck::linear::Problem<{spell(*types, options, *fused)}>"
 
     def params(self, **product: int) -> dict[str, Any]:
         rows, sizes = (

@@ -83,8 +83,9 @@ def _hopper(call: Matrices, target: Target) -> Steps:
         boxes |= {role: (depth, height) for role, height in heights.items() if height}
     boxes |= {name: (64, tile.rows) for name in ("gate", "residual") if tile.boxed(call, name)}
     results = (tile.columns >> call.gated) * call.stores_boxes
-    widths = {"y": 64 * (results >= 64), "y_rest": results % 64}
-    boxes |= {name: (width, 16) for name, width in widths.items() if width}
+    for name in ("y", *(call.function.boxed if call.function else ())):
+        widths = {name: 64 * (results >= 64), f"{name}_rest": results % 64}
+        boxes |= {role: (width, 16) for role, width in widths.items() if width}
     shape = spell(tile.rows, tile.columns, tile.down, tile.across, tile.stages, tile.buffers)
     splits = tiles.can_split(call, tile)
     shape += ", " + spell(tile.held, "gate" in boxes, "residual" in boxes, splits, *across)

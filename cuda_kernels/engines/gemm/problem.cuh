@@ -7,15 +7,18 @@
 
 namespace ck::linear {
 
-enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu };
+// Under `halves`, a fused function takes two sums for each result, as the gated ones do.
+enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, halves };
 
 // Each array is an `Operand`. For `x` and `weight`, kPacked means rows that start at multiples of
 // 16 bytes; for the arrays of the result's shape, aligned pairs. An operand with several `Terms` is
-// a copy that repack.cu has split.
+// a copy that repack.cu has split. `Fused` is a function as in functions.cuh, with its `Params`.
 template <class X_, class Weight_, class Bias_, class XScale_, class WeightScale_, class Gate_,
           class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes,
-          bool Batched = false, int XTerms = 1, int WeightTerms = 1>
+          bool Batched = false, int XTerms = 1, int WeightTerms = 1, class Fused_ = void, class Params_ = Linear>
 struct Problem {
+  using Fused = Fused_;
+  using Params = Params_;
   using X = X_;
   using Weight = Weight_;
   using Bias = Bias_;
@@ -33,7 +36,7 @@ struct Problem {
   static constexpr bool kFast = Fast, kNormalizes = Normalizes, kBatched = Batched;
   static constexpr int kXTerms = XTerms, kWeightTerms = WeightTerms;
   static constexpr bool kScalesRows = kPresent<XScale> || Normalizes;
-  static constexpr bool kGated = Applied == Activation::swiglu || Applied == Activation::geglu;
+  static constexpr bool kGated = Applied >= Activation::swiglu;
   static constexpr bool kUpcasts = sizeof(WeightElement) < sizeof(XElement);
 };
 

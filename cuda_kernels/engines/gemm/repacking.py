@@ -19,7 +19,8 @@ def float_terms(call: Matrices) -> dict[str, int]:
     """How many bfloat16 terms each operand needs beside float32 weights; see terms.cuh."""
     if call["x"].dtype != "bfloat16":
         return {"x": 3, "weight": 3}
-    return {"weight": 3 if call["y"].itemsize == 4 else 2}  # two err by less than 2^-16
+    wide = any(call[name].itemsize == 4 for name in call.results)
+    return {"weight": 3 if wide else 2}  # two err by less than 2^-16
 
 
 def _distinct(call: Matrices, name: str) -> Layout:
@@ -41,7 +42,7 @@ def fits(call: Matrices, copies: Mapping[str, int]) -> bool:
 
 
 def _launch(call: Matrices, name: str, terms: int, copy: Layout) -> Launch:
-    axes = LeadingAxes.of(call.call.contract.name, [RowArray(name, _distinct(call, name))])
+    axes = LeadingAxes.of(call.call.contract.name, [replace(call.arrays[name], layout=_distinct(call, name))])
     (source,), columns = axes.arrays, ceil_div(call.k, _TILE)
     access = "kLoose" if source.is_dense else "kStrided" if source.is_aligned else "kBytewise"
     kernel = f"ck::kernels::linear_repack<{operand_type(source.layout.dtype, access)}, {terms}>"

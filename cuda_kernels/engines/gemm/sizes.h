@@ -24,11 +24,13 @@ constexpr int hopper_rest_bytes(int rows, int columns, int stages, int buffers, 
 // Tiles in progress. The warpgroups share a tile, unless it has only 64 rows.
 constexpr int hopper_turns(int rows) { return 1 + (rows == 64); }
 
-// Each pipeline stage and each turn has 32 bytes of barriers. A turn has its scales and biases too.
-constexpr int hopper_gemm_bytes(int rows, int columns, int stages, int buffers, int upcasts) {
+// Each pipeline stage and each turn has 32 bytes of barriers. A turn has its scales and biases too,
+// or a fused function's words for each row and column.
+constexpr int hopper_gemm_bytes(int rows, int columns, int stages, int buffers, int upcasts,
+                                int row_words, int column_words) {
   return stages * (stage_bytes(rows, columns) + 32) +
          hopper_rest_bytes(rows, columns, stages, buffers, upcasts) +
-         hopper_turns(rows) * (8 * columns + 4 * rows + 32);
+         hopper_turns(rows) * (4 * column_words * columns + 4 * row_words * rows + 32);
 }
 
 // Split-K within a block: a warp's partial accumulators, in rows padded against bank conflicts.

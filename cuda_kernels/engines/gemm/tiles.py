@@ -15,7 +15,7 @@ from ...core.symbols import cheapest, least, remembered
 from ...runtime import sizes
 from ..rows.regimes import ceil_div
 from .costs import Costs, Shape
-from .matrices import Matrices
+from .matrices import Function, Matrices
 from .schedules import Schedule
 
 FEW_ROWS = 64
@@ -23,6 +23,10 @@ FORCED = ("rows", "columns", "warps")  # what `force` may choose a tile by
 MOST_STAGES = 16
 BAND_ROWS = 2048  # of x, that the tiles running at one time share
 PREFETCHED_BYTES = 32 << 10  # of weights, for each block of a call with few rows
+
+
+def _is_heavy(call: Matrices) -> bool:
+    return call.function is not None and call.function.is_heavy
 
 
 @dataclass(frozen=True)
@@ -59,16 +63,25 @@ class HopperTile(Tile):
 
     def shared_memory(self, call: Matrices) -> int:
         shape = self.rows, self.columns, self.stages, self.buffers
-        return sizes.hopper_gemm_bytes(*shape, call.upcasts)
+        function = call.function or Function()
+        words = max(function.row_words, 1), max(function.column_words, 2)
+        return sizes.hopper_gemm_bytes(*shape, call.upcasts, *words)
+
+    def fitted(self, call: Matrices, shared_memory: int) -> "HopperTile":
+        """With as many pipeline stages as there is room for."""
+        tile = self
+        while tile.shared_memory(call) > shared_memory:
+            tile = replace(tile, stages=tile.stages - 1)
+        return tile
 
     def boxed(self, call: Matrices, name: str) -> bool:
         """Whether the gate or the residual comes by TMA."""
-        able = self.rows > 64 and not call.upcasts and name in call.arrays
+        able = self.rows > 64 and not (call.upcasts or call.batches) and name in call.arrays
         return able and call[name].itemsize == 2 and call.pitch(name) is not None
 
     def is_worth_a_kernel(self, call: Matrices) -> bool:
         """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
-        if self.rows == 192 and {"gate", "residual"} & call.arrays.keys():
+        if self.rows == 192 and ({"gate", "residual"} & call.arrays.keys() or _is_heavy(call)):
             return False  # three warpgroups have no registers for those
         if self.rows == 64 and self.columns in (112, 192):
             return (call.m <= 64) == (self.columns == 112)
@@ -159,7 +172,8 @@ def hopper_tiles(call: Matrices) -> list[HopperTile]:
     unit = 16 if call.pitch("weight") else 64  # N-major weights come in panels
 
     def suits(tile: HopperTile) -> bool:
-        crowded = tile.rows * tile.columns > 32768 and not all(tile.boxed(call, n) for n in tails)
+        needy = _is_heavy(call) or not all(tile.boxed(call, name) for name in tails)
+        crowded = tile.rows * tile.columns > 32768 and needy
         return (tile.columns >> call.gated) % unit == 0 and not crowded
 
     return list(filter(suits, HOPPER_TIGHT if call.promotes or call.upcasts else HOPPER))
@@ -195,8 +209,9 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
         tile = replace(tile, buffers=int(call.stores_lines), held=0)
     if call.gated:
         tile = replace(tile, held=0)
-    while tile.shared_memory(call) > gpu.shared_memory:
-        tile = replace(tile, stages=tile.stages - 1)
+    if call.function and tile.buffers > 1 and tile.fitted(call, gpu.shared_memory).stages < 4:
+        tile = replace(tile, buffers=tile.buffers - 1)  # its words should not cost a pipeline stage
+    tile = tile.fitted(call, gpu.shared_memory)
     return tile, Schedule.of(tile.count(call), gpu.multiprocessors // tile.cluster, splits)
 
 
@@ -225,7 +240,7 @@ def _largest_that_fills(tiles: Sequence[T], call: Matrices, blocks: float) -> T:
 def mma(call: Matrices, target: Target) -> MmaTile:
     copied = call.access("x") == call.access("weight") == "kPacked" and not call.upcasts
     # The largest leaves no registers for elements on their way, or for upcasting fp8.
-    tiles = MMA[not copied or "float8" in call["x"].dtype :]
+    tiles = MMA[not copied or "float8" in call["x"].dtype or _is_heavy(call) :]
     tiles = tuple(each for each in tiles if each.shared_memory <= target.card.shared_memory)
     return _forced(tiles, target) or _largest_that_fills(
         tiles, call, 0.8 * target.card.multiprocessors

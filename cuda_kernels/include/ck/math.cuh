@@ -27,6 +27,21 @@ CK_INLINE auto element_at(i64 address) {
   return widen(load_element<T, Aligned>(from));
 }
 
+// A value as floats: itself, or else its bits, in two parts if it has 64.
+template <int Part, class T>
+CK_INLINE float word(T value) {
+  if constexpr (kSame<T, float>) return value;
+  if constexpr (sizeof(T) == 8) return __uint_as_float(same_bits<u64>(value) >> 32 * Part);
+  return __int_as_float(value);
+}
+
+template <class T>
+CK_INLINE T from_words(float low, float high = 0.0f) {
+  if constexpr (kSame<T, float>) return low;
+  if constexpr (sizeof(T) == 8) return same_bits<T>(float2{low, high});
+  return static_cast<T>(__float_as_int(low));
+}
+
 // One of the two elements that were loaded as an integer of twice their size.
 template <class T, int Which, class Pair>
 CK_INLINE auto of_pair(Pair pair) {
@@ -172,20 +187,34 @@ CK_INLINE float quick_power(float x, float y) {
   return !whole && x < 0.0f && x > -infinity() ? not_a_number() : odd ? copysignf(size, x) : size;
 }
 
-// Out of line, since CUDA's own keep a table on the stack for large arguments.
-template <bool Cosine, class T>
-__device__ __noinline__ T any_wave(T x) {
-  return Cosine ? cos(x) : sin(x);
+// The bits of 1 / π, after a word of zeros.
+__device__ const u32 kInversePi[] = {0,          0x517cc1b7, 0x27220a94, 0xfe13abe8,
+                                     0xfa9a6ee0, 0x6db14acc, 0x9e21c820, 0xff28b1d5};
+
+// x / π modulo 2 in units of 2^-63, for x beyond 2^16 (Payne and Hanek). CUDA's own keeps a table on
+// the stack, which would look like a spill.
+CK_INLINE u64 half_turns(float x) {
+  const u32 bits = __float_as_uint(x), first = (bits >> 23 & 255) - 119;
+  const u64 whole = bits & 0x7fffff | 0x800000;
+  const auto word = [&](int i) {
+    return u64{__funnelshift_l(kInversePi[first / 32 + i + 1], kInversePi[first / 32 + i], first)};
+  };
+  const u64 size = (whole * word(0) << 32) + whole * word(1) + (whole * word(2) >> 32);
+  return x < 0.0f ? -size : size;
 }
 
 // Whole half turns are taken off with π / 2 in three parts, and a fit gives the sine of the rest.
 template <bool Cosine>
 CK_INLINE float wave(float x) {
-  if (__builtin_expect(fabsf(x) > 65536.0f, false)) return any_wave<Cosine>(x);
-  const float halves = __fadd_rn(fmaf(x, 0.318309886f, Cosine ? 0.5f : 0.0f), 0x1.8p23f);
+  float halves = __fadd_rn(fmaf(x, 0.318309886f, Cosine ? 0.5f : 0.0f), 0x1.8p23f);
   const float quarters = fmaf(halves - 0x1.8p23f, 2.0f, Cosine ? -1.0f : 0.0f);
   float rest = fmaf(quarters, -0x1.921fb6p+0f, x);
   rest = fmaf(quarters, 0x1.ee59dap-50f, fmaf(quarters, 0x1.777a5cp-25f, rest));
+  if (__builtin_expect(fabsf(x) > 65536.0f, false)) {
+    const u64 turns = half_turns(x) + (u64{Cosine} << 62);
+    halves = __uint_as_float(turns + (u64{1} << 62) >> 63);
+    rest = fmaf(static_cast<float>(static_cast<i64>(turns << 1)), 0x1.921fb6p-63f, x - x);
+  }
   constexpr float kFit[] = {2.75338787e-06f, -0.000198410513f, 0.00833333262f, -0.166666667f, 1.0f};
   float sum = -2.40221742e-08f;
   CK_UNROLL
@@ -194,7 +223,7 @@ CK_INLINE float wave(float x) {
 }
 template <bool Cosine>
 CK_INLINE double wave(double x) {
-  return any_wave<Cosine>(x);
+  return Cosine ? cos(x) : sin(x);
 }
 
 // A reduction of T by `F`, in the form that reduce.cuh takes: its state is only T's bits.

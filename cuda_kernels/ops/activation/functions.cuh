@@ -30,4 +30,25 @@ CK_INLINE float times_tanh_distribution(float x) {
   return times_sigmoid(x, x * fmaf(x * x, 0.0713548163f, 1.59576912f));
 }
 
+// The quick forms are accurate relative to their argument rather than to their result. They use
+// x · (1 + tanh(u)) / 2, which is x · sigmoid(2u) with one special instruction instead of two.
+CK_INLINE float times_half_tanh(float x, float u) {
+  return fmaf(0.5f * x, quick_tanh(u), 0.5f * x);
+}
+
+CK_INLINE float quick_silu(float x) { return times_half_tanh(x, 0.5f * x); }
+
+CK_INLINE float quick_gelu_tanh(float x) {
+  return times_half_tanh(x, x * fmaf(x * x, 0.0356774081f, 0.797884561f));
+}
+
+CK_INLINE float quick_gelu(float x) {
+  // atanh(erf(x / √2)) / x as a polynomial in x², fitted for the least error in Φ: 1.4e-6.
+  constexpr float kFit[] = {-3.66941185e-5f, -8.78234488e-5f, 0.0363922817f, 0.797869714f};
+  float sum = 1.42504844e-6f;
+  CK_UNROLL
+  for (int i = 0; i < 4; ++i) sum = fmaf(sum, x * x, kFit[i]);
+  return times_half_tanh(x, x * sum);
+}
+
 }  // namespace ck

@@ -5,7 +5,7 @@ from ...core.definition import Definition
 from ...core.dtypes import FLOAT8
 from ...engines.gemm import tiles
 from ...engines.gemm.planner import plan_gemm
-from . import errors, reference
+from . import errors, fused, reference
 from .batches import plan_matmul
 from .checks import check_linear, check_matmul
 
@@ -69,5 +69,5 @@ def _batches(
     return {"a": a, "b": data.normal(2 if form == 1 else batch, k, n)}
 
 
-matmul = Definition(plan_matmul, reference.matmul, _batches, check=check_matmul)
-linear = Definition(plan_gemm, reference.linear, _cases, check=check_linear)
+matmul = Definition(plan_matmul, reference.matmul, _batches, check=check_matmul, fused=fused.matmul)
+linear = Definition(plan_gemm, reference.linear, _cases, check=check_linear, fused=fused.linear)

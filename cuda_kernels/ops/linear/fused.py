@@ -1,0 +1,51 @@
+"""`linear` and `matmul` within `fuse`: a product, and then elementwise work."""
+
+from typing import Any
+
+import numpy as np
+
+from ...fusion.arrays import Traced
+from ...fusion.products import product
+from ..activation.fused import gelu, silu
+
+_ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "silu": silu,
+    "gelu": lambda z: gelu(z, False),
+    "gelu_tanh": lambda z: gelu(z, True),
+    "swiglu": lambda z: silu(z[..., : z.shape[-1] // 2]) * z[..., z.shape[-1] // 2 :],
+    "geglu": lambda z: gelu(z[..., : z.shape[-1] // 2], False) * z[..., z.shape[-1] // 2 :],
+}
+
+
+def linear(
+    x: Traced,
+    weight: Traced,
+    bias: Any,
+    activation: str | None,
+    x_scale: Any,
+    weight_scale: Any,
+    gate: Any,
+    residual: Any,
+    out_dtype: str,
+    fast: bool,
+    normalize: bool,
+    eps: Any,
+) -> Any:
+    z: Any = product("linear", x, weight, (..., None, slice(None)), ..., fast, eps if normalize else None)
+    if out_dtype == "int32":
+        return z
+    z = z.astype("float32", copy=False)
+    z = z if x_scale is None else z * x_scale
+    if weight_scale is not None:
+        z = z * (weight_scale[:, 0] if weight_scale.ndim == 2 else weight_scale)
+    y = _ACTIVATIONS[activation](z if bias is None else z + bias)
+    y = y if gate is None else y * gate
+    return y if residual is None else y + residual
+
+
+def matmul(a: Traced, b: Traced, out_dtype: str, fast: bool) -> Any:
+    rows = (..., *[None] * (b.ndim > 1), slice(None))
+    columns = (..., *[None] * (a.ndim > 1), slice(None), slice(None)) if b.ndim > 1 else ...
+    return product("matmul", a, b.mT if b.ndim > 1 else b, rows, columns, fast, None)
