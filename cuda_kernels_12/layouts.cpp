@@ -6,7 +6,7 @@
 // seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 // seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h f533311ba3eddb371c445105f9f4c85a766cfaae974441bd530ebbd8a8aa2097
+// seal input cuda_kernels/ops/attention/contract.h 9c0fff28115829a3c96cdbdc70be898329db3aeba97a345d72f31448ae3c7668
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
 // seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
@@ -21,7 +21,7 @@
 // seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
 // seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 // seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-// seal content 0a09278cf32001c738f36772b8c39fd915975c62396bdb912ca4a738613295c2
+// seal content b78723f06d01e98eee68fbaec15f01eafd458541c01333eaf4fec0568ad0b14a
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -106,7 +106,22 @@ static_assert(offsetof(ck::Gelu, y) == 424);
 static_assert(sizeof(ck::TensorMap) == 128);
 static_assert(offsetof(ck::TensorMap, opaque) == 0);
 
-static_assert(sizeof(ck::Heads) == 152);
+static_assert(sizeof(ck::Survey) == 64);
+static_assert(offsetof(ck::Survey, steps) == 0);
+static_assert(offsetof(ck::Survey, diagonals) == 8);
+static_assert(offsetof(ck::Survey, rows) == 16);
+static_assert(offsetof(ck::Survey, group) == 20);
+static_assert(offsetof(ck::Survey, pack) == 24);
+static_assert(offsetof(ck::Survey, sequences) == 28);
+static_assert(offsetof(ck::Survey, heads) == 32);
+static_assert(offsetof(ck::Survey, lists) == 36);
+static_assert(offsetof(ck::Survey, pitch) == 40);
+static_assert(offsetof(ck::Survey, alignment) == 44);
+static_assert(offsetof(ck::Survey, table_heads) == 48);
+static_assert(offsetof(ck::Survey, width) == 52);
+static_assert(offsetof(ck::Survey, origin) == 56);
+
+static_assert(sizeof(ck::Heads) == 216);
 static_assert(offsetof(ck::Heads, batch) == 0);
 static_assert(offsetof(ck::Heads, queries) == 4);
 static_assert(offsetof(ck::Heads, keys) == 8);
@@ -133,91 +148,93 @@ static_assert(offsetof(ck::Heads, rows) == 132);
 static_assert(offsetof(ck::Heads, sequence_tokens) == 136);
 static_assert(offsetof(ck::Heads, snakes) == 140);
 static_assert(offsetof(ck::Heads, few) == 144);
+static_assert(offsetof(ck::Heads, survey) == 152);
 
-static_assert(sizeof(ck::Attention) == 1536);
+static_assert(sizeof(ck::Attention) == 1664);
 static_assert(offsetof(ck::Attention, q_map) == 0);
 static_assert(offsetof(ck::Attention, k_map) == 128);
 static_assert(offsetof(ck::Attention, v_map) == 256);
 static_assert(offsetof(ck::Attention, sizes) == 384);
-static_assert(offsetof(ck::Attention, parts) == 536);
-static_assert(offsetof(ck::Attention, q) == 544);
-static_assert(offsetof(ck::Attention, k) == 648);
-static_assert(offsetof(ck::Attention, v) == 752);
-static_assert(offsetof(ck::Attention, causal) == 856);
-static_assert(offsetof(ck::Attention, scale) == 860);
-static_assert(offsetof(ck::Attention, mask) == 864);
-static_assert(offsetof(ck::Attention, window) == 968);
-static_assert(offsetof(ck::Attention, softcap) == 976);
-static_assert(offsetof(ck::Attention, return_lse) == 980);
-static_assert(offsetof(ck::Attention, q_scale) == 984);
-static_assert(offsetof(ck::Attention, k_scale) == 1088);
-static_assert(offsetof(ck::Attention, v_scale) == 1192);
-static_assert(offsetof(ck::Attention, out_dtype) == 1296);
-static_assert(offsetof(ck::Attention, radius) == 1304);
-static_assert(offsetof(ck::Attention, fast) == 1312);
-static_assert(offsetof(ck::Attention, y) == 1320);
-static_assert(offsetof(ck::Attention, lse) == 1424);
-static_assert(offsetof(ck::Attention, score_mod) == 1528);
-static_assert(offsetof(ck::Attention, mask_mod) == 1529);
-static_assert(offsetof(ck::Attention, mod_args) == 1530);
+static_assert(offsetof(ck::Attention, tickets) == 600);
+static_assert(offsetof(ck::Attention, parts) == 608);
+static_assert(offsetof(ck::Attention, q) == 616);
+static_assert(offsetof(ck::Attention, k) == 720);
+static_assert(offsetof(ck::Attention, v) == 824);
+static_assert(offsetof(ck::Attention, causal) == 928);
+static_assert(offsetof(ck::Attention, scale) == 932);
+static_assert(offsetof(ck::Attention, mask) == 936);
+static_assert(offsetof(ck::Attention, window) == 1040);
+static_assert(offsetof(ck::Attention, softcap) == 1048);
+static_assert(offsetof(ck::Attention, return_lse) == 1052);
+static_assert(offsetof(ck::Attention, q_scale) == 1056);
+static_assert(offsetof(ck::Attention, k_scale) == 1160);
+static_assert(offsetof(ck::Attention, v_scale) == 1264);
+static_assert(offsetof(ck::Attention, out_dtype) == 1368);
+static_assert(offsetof(ck::Attention, radius) == 1376);
+static_assert(offsetof(ck::Attention, fast) == 1384);
+static_assert(offsetof(ck::Attention, y) == 1392);
+static_assert(offsetof(ck::Attention, lse) == 1496);
+static_assert(offsetof(ck::Attention, score_mod) == 1600);
+static_assert(offsetof(ck::Attention, mask_mod) == 1601);
+static_assert(offsetof(ck::Attention, mod_args) == 1602);
 
-static_assert(sizeof(ck::VarlenAttention) == 1664);
+static_assert(sizeof(ck::VarlenAttention) == 1728);
 static_assert(offsetof(ck::VarlenAttention, q_map) == 0);
 static_assert(offsetof(ck::VarlenAttention, k_map) == 128);
 static_assert(offsetof(ck::VarlenAttention, v_map) == 256);
 static_assert(offsetof(ck::VarlenAttention, sizes) == 384);
-static_assert(offsetof(ck::VarlenAttention, tickets) == 536);
-static_assert(offsetof(ck::VarlenAttention, parts) == 544);
-static_assert(offsetof(ck::VarlenAttention, q) == 552);
-static_assert(offsetof(ck::VarlenAttention, k) == 656);
-static_assert(offsetof(ck::VarlenAttention, v) == 760);
-static_assert(offsetof(ck::VarlenAttention, query_start) == 864);
-static_assert(offsetof(ck::VarlenAttention, key_start) == 968);
-static_assert(offsetof(ck::VarlenAttention, causal) == 1072);
-static_assert(offsetof(ck::VarlenAttention, scale) == 1076);
-static_assert(offsetof(ck::VarlenAttention, window) == 1080);
-static_assert(offsetof(ck::VarlenAttention, softcap) == 1088);
-static_assert(offsetof(ck::VarlenAttention, return_lse) == 1092);
-static_assert(offsetof(ck::VarlenAttention, q_scale) == 1096);
-static_assert(offsetof(ck::VarlenAttention, k_scale) == 1200);
-static_assert(offsetof(ck::VarlenAttention, v_scale) == 1304);
-static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1408);
-static_assert(offsetof(ck::VarlenAttention, radius) == 1416);
-static_assert(offsetof(ck::VarlenAttention, fast) == 1424);
-static_assert(offsetof(ck::VarlenAttention, y) == 1432);
-static_assert(offsetof(ck::VarlenAttention, lse) == 1536);
-static_assert(offsetof(ck::VarlenAttention, score_mod) == 1640);
-static_assert(offsetof(ck::VarlenAttention, mask_mod) == 1641);
-static_assert(offsetof(ck::VarlenAttention, mod_args) == 1642);
+static_assert(offsetof(ck::VarlenAttention, tickets) == 600);
+static_assert(offsetof(ck::VarlenAttention, parts) == 608);
+static_assert(offsetof(ck::VarlenAttention, q) == 616);
+static_assert(offsetof(ck::VarlenAttention, k) == 720);
+static_assert(offsetof(ck::VarlenAttention, v) == 824);
+static_assert(offsetof(ck::VarlenAttention, query_start) == 928);
+static_assert(offsetof(ck::VarlenAttention, key_start) == 1032);
+static_assert(offsetof(ck::VarlenAttention, causal) == 1136);
+static_assert(offsetof(ck::VarlenAttention, scale) == 1140);
+static_assert(offsetof(ck::VarlenAttention, window) == 1144);
+static_assert(offsetof(ck::VarlenAttention, softcap) == 1152);
+static_assert(offsetof(ck::VarlenAttention, return_lse) == 1156);
+static_assert(offsetof(ck::VarlenAttention, q_scale) == 1160);
+static_assert(offsetof(ck::VarlenAttention, k_scale) == 1264);
+static_assert(offsetof(ck::VarlenAttention, v_scale) == 1368);
+static_assert(offsetof(ck::VarlenAttention, out_dtype) == 1472);
+static_assert(offsetof(ck::VarlenAttention, radius) == 1480);
+static_assert(offsetof(ck::VarlenAttention, fast) == 1488);
+static_assert(offsetof(ck::VarlenAttention, y) == 1496);
+static_assert(offsetof(ck::VarlenAttention, lse) == 1600);
+static_assert(offsetof(ck::VarlenAttention, score_mod) == 1704);
+static_assert(offsetof(ck::VarlenAttention, mask_mod) == 1705);
+static_assert(offsetof(ck::VarlenAttention, mod_args) == 1706);
 
-static_assert(sizeof(ck::PagedAttention) == 1664);
+static_assert(sizeof(ck::PagedAttention) == 1728);
 static_assert(offsetof(ck::PagedAttention, q_map) == 0);
 static_assert(offsetof(ck::PagedAttention, k_map) == 128);
 static_assert(offsetof(ck::PagedAttention, v_map) == 256);
 static_assert(offsetof(ck::PagedAttention, sizes) == 384);
-static_assert(offsetof(ck::PagedAttention, tickets) == 536);
-static_assert(offsetof(ck::PagedAttention, counters) == 544);
-static_assert(offsetof(ck::PagedAttention, parts) == 552);
-static_assert(offsetof(ck::PagedAttention, q) == 560);
-static_assert(offsetof(ck::PagedAttention, k_cache) == 664);
-static_assert(offsetof(ck::PagedAttention, v_cache) == 768);
-static_assert(offsetof(ck::PagedAttention, block_table) == 872);
-static_assert(offsetof(ck::PagedAttention, seq_lens) == 976);
-static_assert(offsetof(ck::PagedAttention, query_start) == 1080);
-static_assert(offsetof(ck::PagedAttention, causal) == 1184);
-static_assert(offsetof(ck::PagedAttention, scale) == 1188);
-static_assert(offsetof(ck::PagedAttention, window) == 1192);
-static_assert(offsetof(ck::PagedAttention, softcap) == 1200);
-static_assert(offsetof(ck::PagedAttention, return_lse) == 1204);
-static_assert(offsetof(ck::PagedAttention, k_scale) == 1208);
-static_assert(offsetof(ck::PagedAttention, v_scale) == 1312);
-static_assert(offsetof(ck::PagedAttention, out_dtype) == 1416);
-static_assert(offsetof(ck::PagedAttention, fast) == 1424);
-static_assert(offsetof(ck::PagedAttention, y) == 1432);
-static_assert(offsetof(ck::PagedAttention, lse) == 1536);
-static_assert(offsetof(ck::PagedAttention, score_mod) == 1640);
-static_assert(offsetof(ck::PagedAttention, mask_mod) == 1641);
-static_assert(offsetof(ck::PagedAttention, mod_args) == 1642);
+static_assert(offsetof(ck::PagedAttention, tickets) == 600);
+static_assert(offsetof(ck::PagedAttention, counters) == 608);
+static_assert(offsetof(ck::PagedAttention, parts) == 616);
+static_assert(offsetof(ck::PagedAttention, q) == 624);
+static_assert(offsetof(ck::PagedAttention, k_cache) == 728);
+static_assert(offsetof(ck::PagedAttention, v_cache) == 832);
+static_assert(offsetof(ck::PagedAttention, block_table) == 936);
+static_assert(offsetof(ck::PagedAttention, seq_lens) == 1040);
+static_assert(offsetof(ck::PagedAttention, query_start) == 1144);
+static_assert(offsetof(ck::PagedAttention, causal) == 1248);
+static_assert(offsetof(ck::PagedAttention, scale) == 1252);
+static_assert(offsetof(ck::PagedAttention, window) == 1256);
+static_assert(offsetof(ck::PagedAttention, softcap) == 1264);
+static_assert(offsetof(ck::PagedAttention, return_lse) == 1268);
+static_assert(offsetof(ck::PagedAttention, k_scale) == 1272);
+static_assert(offsetof(ck::PagedAttention, v_scale) == 1376);
+static_assert(offsetof(ck::PagedAttention, out_dtype) == 1480);
+static_assert(offsetof(ck::PagedAttention, fast) == 1488);
+static_assert(offsetof(ck::PagedAttention, y) == 1496);
+static_assert(offsetof(ck::PagedAttention, lse) == 1600);
+static_assert(offsetof(ck::PagedAttention, score_mod) == 1704);
+static_assert(offsetof(ck::PagedAttention, mask_mod) == 1705);
+static_assert(offsetof(ck::PagedAttention, mod_args) == 1706);
 
 static_assert(sizeof(ck::CacheSizes) == 40);
 static_assert(offsetof(ck::CacheSizes, tokens) == 0);

@@ -28,6 +28,9 @@ class Definition:
     fused
         The op as a function that `fuse` can trace, taking its arguments by name, as `reference`
         does. Without it the op cannot be fused.
+    specialize
+        Built-in ops that take functions only: given the `Operation`, those and the number of their
+        further arguments, it makes the operation that has them built in.
     static
         Named axes whose size `check` must know, so `torch.compile` traces each value anew.
     draws
@@ -42,6 +45,7 @@ class Definition:
     _: KW_ONLY
     check: Callable[[Binding], None] = Binding.take_inputs
     fused: Callable[..., Any] | None = None
+    specialize: Callable[..., Any] | None = None
     static: tuple[str, ...] = ()
     draws: Callable[[Mapping[str, Any]], bool] = lambda inputs: True
     precompiled: Mapping[str, int] | None = None

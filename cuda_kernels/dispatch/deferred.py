@@ -59,15 +59,17 @@ class Deferred:
         whole = isinstance(value, int | np.integer)
         return replace(NUMBER, dtype="int64" if whole else "float64"), float(value)
 
+    def layouts(self, arrays: Mapping[str, Layout]) -> list[Layout | None]:
+        """Of all inputs, given that of each which is no number."""
+        numbers = {name: self._number(name)[0] for name in self.inputs if name not in arrays}
+        return [arrays.get(name) or numbers.get(name) for name in self.operation.input_names]
+
     def bind(self, arrays: Mapping[str, Layout]) -> Call:
         """Check the call, given the layout of each input that is no number."""
         operation = self.operation
-        numbers = {name: self._number(name) for name in self.inputs if name not in arrays}
-        known = {name: layout for name, (layout, _) in numbers.items()} | dict(arrays)
-        layouts = [known.get(name) for name in operation.input_names]
-        call = operation.bind(layouts, None, operation.options(self.values))
+        call = operation.bind(self.layouts(arrays), None, operation.options(self.values))
         for operand, name in zip(call.contract.inputs, operation.input_names, strict=True):
             if bound := call.bounds.get(operand.name):
-                bound.check(self.label(name), numbers[name][1])
+                bound.check(self.label(name), self._number(name)[1])
         call.review(self.values)
         return call

@@ -63,6 +63,7 @@ class Traced:
     def __init__(self, value: Value | Index, base: "Traced | None" = None) -> None:
         self._held, self._base = value, base
         self._scalar = False  # as NumPy's scalars, which never change
+        self._row: tuple[Value, Value, list[Value]] | None = None  # itself, its table, its indices
 
     @property
     def _traced(self) -> Value:
@@ -142,9 +143,14 @@ class Traced:
         fixed = [i for i, each in enumerate(items) if _is_integer(each)]
         together = sorted(places + fixed)
         rest = [slice(None) if i in places else each for i, each in enumerate(items)]
+        if self._row and self._row[0] is self._held and len(items) == 1:  # table[i][j]
+            return Traced(gathers.gather(self._row[1], [*self._row[2], *indices]))
         table = indexed(self._traced, Index.of(self.shape, rest))
         if together == [*range(len(together))]:
-            return Traced(gathers.gather(table, indices))
+            found = Traced(gathers.gather(table, indices))
+            if found.shape and not any(each.shape for each in indices):
+                found._row = found._traced, table, indices
+            return found
         last = places == [len(items) - 1] and not fixed and len(indices[0].shape) == 1
         if last and (any(e is ... for e in items) or sum(e is not None for e in items) == self.ndim):
             return Traced(gathers.take_along(table, indices[0]))
@@ -306,10 +312,10 @@ def _define_operators() -> None:
     for method, name in binary.items():
         define(f"r{method}", lambda a, b, name=name: result(elementwise(name, b, a)))
         define(f"i{method}", lambda a, b, name=name: _in_place(name, a, b))
-    reading = "use NumPy's functions and not math's, and keep sizes and slices constant"
+    reading = "use NumPy's functions and not math's, keep slices constant, and pass tables as arguments"
     for method in ("float", "int", "index", "round"):
         define(method, lambda *_: refuse("reading a value on the host", reading))
-    advice = "leave out asarray, and call NumPy's functions, which also take CuPy's arrays"
+    advice = "leave out asarray, call NumPy's functions and not CuPy's, and pass tables as arguments"
     define("array", lambda *_, **__: refuse("making a NumPy array of a value", advice))
 
 

@@ -10,7 +10,7 @@ from ..core.params import Field, Struct
 from .errors import refuse
 from .gathers import GATHER
 from .primitives import INLINED, c_type
-from .values import ARGUMENT, CONSTANT, SAME, Recursion, Value, ancestors, unwind
+from .values import ARGUMENT, CONSTANT, SAME, Recursion, Stage, Value, ancestors, unwind
 
 MOST_BYTES, MOST_SOURCES = 4096, 64  # of a kernel's parameter, and the addresses in it
 _CODES = {"float": "f", "double": "d"}
@@ -195,8 +195,10 @@ class Translation:
             number = value["1"].options["value"]
             if isinstance(number, int) and abs(number) < 1 << 63:
                 operands[1] = self.term(str(number), type=operands[1].type)
-        code = (self.quick and stage.quick) or stage.code
-        return self.term(code, *operands, type=c_type(value.held), cost=stage.cost, name=stage.name)
+        return self.term(self.code(stage, operands), *operands, type=c_type(value.held), cost=stage.cost, name=stage.name)
+
+    def code(self, stage: Stage, operands: Sequence[Term]) -> str:
+        return (self.quick and stage.quick) or stage.code
 
     def inner(self, operand: Value, place: Any) -> Any:
         """The place of an operand of an elementwise value."""

@@ -166,8 +166,13 @@ def _whole_bounds(results: Sequence[Value]) -> list[tuple[str, Bound]]:
     return found
 
 
-def evaluate(results: Sequence[Value], arguments: Mapping[str, Any]) -> list[np.ndarray]:
-    """Compute with NumPy. Floats are in float64, and only casts round."""
+def evaluate(
+    results: Sequence[Value], arguments: Mapping[str, Any], spread: bool = False
+) -> list[np.ndarray]:
+    """Compute with NumPy. Floats are in float64, and only casts round.
+
+    With `spread`, arrays stand for the arguments that have no axes, and broadcast.
+    """
     known: dict[Value | None, Any] = {None: None}
     for value in ancestors(results):
         if not value.layout.nbytes:
@@ -180,6 +185,9 @@ def evaluate(results: Sequence[Value], arguments: Mapping[str, Any]) -> list[np.
         else:
             found = np.asarray(arguments[value.options["name"]])
         found = found.astype("float64" if "float" in value.held else value.held, copy=False)
+        if spread:
+            known[value] = found
+            continue
         fills = found.size * dtypes.ITEMSIZES[value.dtype] == value.layout.nbytes
         known[value] = found.reshape(value.shape) if fills else np.broadcast_to(found, value.shape)
     return [known[each] for each in results]

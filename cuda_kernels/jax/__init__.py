@@ -17,12 +17,14 @@ if find_spec("jax") is None:
 import jax
 
 from ..fusion import function as fusion
+from ..fusion import special
 from ..ops.rope import tables
 from ..runtime import ops
 from .calls import wrap
 from .flax import flax_attention, guarded
 
-__all__ = ["flax_attention", "fuse", "rope_tables", "wrap", *ops.__all__]
+__all__ = ["erf", "flax_attention", "fuse", "rope_tables", "rsqrt", "sigmoid", "wrap", *ops.__all__]
+erf, rsqrt, sigmoid = map(wrap, (special.erf, special.rsqrt, special.sigmoid))
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,11 +13,13 @@ from ..core import dtypes
 from ..core.layout import Layout
 from ..dispatch.deferred import GENERATOR_STATE, Deferred, is_number
 from ..dispatch.registry import Op, plain
+from ..fusion.function import Fused
 from ..runtime import call, xla
+from .pure import Pure
 from .site import Site
 
 _TARGET = "cuda_kernels"
-_names: dict[tuple[object, str], str] = {}
+_names: dict[tuple[object, str, object], str] = {}
 
 for _platform, _handler in xla.HANDLERS.items():
     jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
@@ -52,7 +54,8 @@ def _site(
 ) -> tuple[str, Site]:
     """Find or make a call's site. Its name repeats from run to run, for JAX's compilation cache."""
     request = call.current_request()
-    key = op, repr((others, layouts, request))
+    shown = {name: each for name, each in others.items() if not inspect.isfunction(each)}
+    key = op, repr((shown, layouts, request)), deferred.operation
     if key not in _names:
         site = Site(op, others, deferred, layouts, _gpus(), request)
         digest = hashlib.sha256(f"{len(_names)} {key[1]}".encode()).hexdigest()[:16]
@@ -90,6 +93,9 @@ def _emit(op: Op, deferred: Deferred, arguments: Mapping[str, Any]) -> Any:
         return deferred.operation.plan_on(deferred.bind(layouts), [*_gpus(), -1][0], request)
     arrays |= {name: _state(deferred, name) for name in generators}
     others = {name: value for name, value in arguments.items() if name not in arrays}
+    if "mod_args" in others and not isinstance(op, Fused):
+        places = enumerate(others["mod_args"])
+        others["mod_args"] = [None if f"mod_args[{i}]" in arrays else each for i, each in places]
     name, site = _site(op, others, deferred, layouts)
 
     types = [_result_type(deferred.label("a result"), site.layout(r.name)) for r in site.results]
@@ -118,14 +124,16 @@ def wrap(op: Op) -> Callable[..., Any]:
     """Make a JAX function of an op, such as a project's, or of a fused function."""
     op = plain(op)
     signature = inspect.signature(op)
+    pure = {size: Pure(op, size) for size in (4, 8) if isinstance(op, Fused)}
 
     @wraps(op, updated=())
     def traceable(*args: Any, **kwargs: Any) -> Any:
         if (request := call.current_request()) and request.tracer:  # within a fused function
             return op(*args, **kwargs)
-        deferred = Deferred(op, *args, **kwargs)
+        own = pure.get(jax.dtypes.canonicalize_dtype("int64").itemsize, op)
+        deferred = Deferred(own, *args, **kwargs)
         kwargs = {name: v for name, v in kwargs.items() if name not in ("out", "stream")}
-        return _emit(op, deferred, signature.bind(*args, **kwargs).arguments)
+        return _emit(own, deferred, signature.bind(*args, **kwargs).arguments)
 
     vars(traceable)["_plain"] = op
     return traceable

@@ -66,7 +66,11 @@ class Site:
         contract = self.call.contract
         outs = tuple(found.get(each.name) for each in contract.outputs)
         out = outs if contract.returns_tuple else outs[0] if outs else None
-        self.op(**self.plain, **arrays, out=out)
+        plain = dict(self.plain)
+        if "mod_args" in plain:
+            places = enumerate(plain["mod_args"])
+            plain["mod_args"] = tuple(arrays.pop(f"mod_args[{i}]", each) for i, each in places)
+        self.op(**plain, **arrays, out=out)
 
 
 def _array_at(address: int, layout: Layout) -> np.ndarray:

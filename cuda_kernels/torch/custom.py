@@ -17,8 +17,9 @@ from ..core.contract import Contract
 from ..core.layout import Layout
 from ..dispatch.deferred import GENERATOR_STATE, Deferred
 from ..dispatch.registry import Op, operation_of, plain
-from ..runtime import call, ops
+from ..runtime import call, callers, ops
 from ..runtime.generator import Lent
+from .traced import caller
 
 _LIBRARY = torch.library.Library("cuda_kernels", "DEF")
 _TYPES = {"real": "float?", "integer": "int", "size": "int?", "flag": "bool"}  # or a name
@@ -113,8 +114,48 @@ def _is_explaining() -> bool:
 
 
 def wrap(op: Op) -> Callable[..., Any]:
-    """Make a custom op of an op, such as a project's. Call this outside `torch.compile`."""
-    return _function(plain(op))
+    """Make a custom op of an op or a fused function. Call this outside `torch.compile`."""
+    op = plain(op)
+    function = (_fused if isinstance(op, callers.Caller) else _function)(op)
+    function.__name__ = function.__qualname__ = op.__name__
+    function.__doc__, function.__module__ = op.__doc__, __package__
+    vars(function)["_plain"] = op
+    return function
+
+
+def _binder(op: Op, *left_out: str) -> Callable[..., dict[str, Any]]:
+    """Make what gives all of a call's arguments by name, in Python that Dynamo can follow."""
+    parameters, name = inspect.signature(op).parameters.values(), op.__name__
+    kept = [each for each in parameters if each.name not in ("out", "stream", *left_out)]
+    names = tuple(each.name for each in kept)
+    positional = tuple(each.name for each in kept if each.kind != each.KEYWORD_ONLY)
+    defaults = {each.name: each.default for each in kept if each.default is not each.empty}
+
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+        unknown = [key for key in kwargs if key not in names[len(args) :]]
+        if unknown or len(args) > len(positional) or len(given) != len(names):
+            raise TypeError(f"{name} takes {', '.join(names)}, each once, and nothing else")
+        for key, value in given.items():
+            for each in value if isinstance(value, tuple | list) else (value,):
+                if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
+                    raise TypeError(
+                        f"{name}: {key} requires a gradient, which these ops do not compute; "
+                        "pass its .detach() or call under torch.no_grad()"
+                    )
+        return given
+
+    return bind
+
+
+@cache
+def _fused(op: Op) -> Callable[..., Any]:
+    bind, traced = _binder(op), caller(op)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return traced(bind(args, kwargs)) if torch.compiler.is_compiling() else op(*args, **kwargs)
+
+    return function
 
 
 @cache
@@ -123,29 +164,19 @@ def _function(op: Op) -> Callable[..., Any]:
     custom = Custom(op)
     fields, contract, generators = tuple(custom.fields), custom.contract, custom.generators
     name, registered = contract.name, getattr(torch.ops.cuda_kernels, custom.name).default
-    parameters = inspect.signature(op).parameters.values()
-    kept = [each for each in parameters if each.name not in ("out", "stream", *generators)]
-    names = tuple(each.name for each in kept)
-    positional = tuple(each.name for each in kept if each.kind != each.KEYWORD_ONLY)
-    defaults = {each.name: each.default for each in kept if each.default is not each.empty}
+    bind, traced = _binder(op, *generators), caller(op)
     numbers = tuple(each.name for each in contract.inputs if each.number)
     typed = tuple(each.name for each in contract.scalars if each.kind == "dtype")
-    first = contract.inputs[0].name
+    first, takes_functions = contract.inputs[0].name, bool(operation_of(op).definition.specialize)
     outputs = tuple((each.given, each.when) for each in contract.outputs)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (not generators or _is_explaining()):
             return op(*args, **kwargs)  # the same, without the dispatcher's cost
-        given = {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
-        unknown = [key for key in kwargs if key not in names[len(args) :]]
-        if unknown or len(args) > len(positional) or len(given) != len(names):
-            raise TypeError(f"{name} takes {', '.join(names)}, each once, and nothing else")
-        for key, value in given.items():
-            if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
-                raise TypeError(
-                    f"{name}: {key} requires a gradient, which these ops do not compute; "
-                    "pass its .detach() or call under torch.no_grad()"
-                )
+        given = bind(args, kwargs)
+        more = given.pop("mod_args", ()) if takes_functions else ()
+        if takes_functions and (more or given["score_mod"] is not None or given["mask_mod"] is not None):
+            return traced(given, more)
         passed = [given[stand_in] if stand_in else None for stand_in, _ in outputs]
         for key in numbers:
             if not isinstance(given[key], torch.Tensor):
@@ -167,9 +198,6 @@ def _function(op: Op) -> Callable[..., Any]:
         ]
         return tuple(results) if len(results) > 1 else results[0]
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__, function.__module__ = op.__doc__, __package__
-    vars(function)["_plain"] = op
     return function
 
 

@@ -33,7 +33,7 @@ def all_arguments(op, *args, **kwargs):
     return {
         name: float(np.float32(value)) if isinstance(value, float) else value
         for name, value in bound.arguments.items()
-        if name not in ("out", "stream")
+        if name not in ("out", "stream", "score_mod", "mask_mod", "mod_args")
     }
 
 

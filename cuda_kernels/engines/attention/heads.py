@@ -30,9 +30,27 @@ _STRIDES = {
 
 
 @dataclass(frozen=True)
+class Mods:
+    """What a plan must know of a call's score and mask functions."""
+
+    scores: bool
+    masks: bool
+    mask_reads: tuple[str, ...]  # of "batch" and "head"
+    tables: int  # terms that could be tabled by distance
+    table_reads: tuple[str, ...]
+    listed: bool = False
+    tabled: bool = False
+
+
+@dataclass(frozen=True)
 class Heads:
     call: Call
     few: int = 0  # as in contract.h
+    mods: Mods | None = None
+
+    @property
+    def listed(self) -> bool:
+        return bool(self.mods and self.mods.listed)
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -146,7 +164,11 @@ class Heads:
             paired = even and has_aligned_rows(RowArray("", mask), 2 * mask.itemsize)
             types["mask"] = operand_type(mask.dtype, "kPacked" if paired else "kLoose")
         flags = kind == "keys", self.ahead > 0, splits > 1, *[True] * tf32
-        arguments = spell(self.call.contract.struct.name, *types.values(), *flags)
+        if self.mods:
+            mods = f"ck::attention::Mods<{spell(self.mods.listed, self.mods.tabled)}>"
+            arguments = spell("ck::attention::Params", *types.values(), *flags[:3], tf32, mods)
+        else:
+            arguments = spell(self.call.contract.struct.name, *types.values(), *flags)
         return f"ck::attention::Problem<{arguments}>"
 
     def _array(self, name: str, axes: tuple[str, ...]) -> dict[str, Any]:

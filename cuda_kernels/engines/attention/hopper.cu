@@ -12,14 +12,15 @@ template <class H>
 class Attender {
   using T = typename H::T;
   using OwnSoftmax = Softmax<typename H::P, T, H::kKeys>;
+  using OwnSteps = Steps<typename H::P, H::kKeys>;
   using Accumulators = float[H::kDim / 2];
   using Scores = float[H::kKeys / 2];
   static constexpr int kDepth = 32 / sizeof(T), kPanelBytes = H::kKeys * 128;
   using Weights = u32[H::kKeys / kDepth * 4];
 
  public:
-  CK_INLINE Attender(const typename H::Storage& shared, int group)
-      : shared_(shared), group_(group) {
+  CK_INLINE Attender(const Heads& sizes, const typename H::Storage& shared, int group)
+      : sizes_(sizes), shared_(shared), group_(group) {
     if (group == H::kGroups - 1) pass_turn();
   }
 
@@ -27,18 +28,27 @@ class Attender {
     if (group_ == 0) take_turn();
   }
 
-  CK_INLINE void pass(OwnSoftmax& softmax, Accumulators& acc, int first_key, int steps) {
+  CK_INLINE void pass(OwnSoftmax& softmax, Accumulators& acc, OwnSteps steps) {
     shared_.q_ring.await_full(q_at_);
     if constexpr (H::kEightBits) {
-      pass_in_8_bits(softmax, acc, first_key, steps);
+      pass_in_8_bits(softmax, acc, steps.first, steps.count);
     } else {
-      pass_in_16_bits(softmax, acc, first_key, steps);
+      pass_in_16_bits(softmax, acc, steps.first, steps.count);
     }
   }
 
  private:
+  static constexpr int kStride = H::P::kListed ? 1 : H::kKeys;  // from a step's `first` to the next's
+
+  // Return the step's first key.
+  CK_INLINE int look_ahead(OwnSoftmax& softmax, int first) const {
+    const int key = OwnSteps{first}.key(sizes_, 0);
+    softmax.look_ahead(key, OwnSteps{first}.hides(sizes_, 0));
+    return key;
+  }
+
   // One step's scores and the last step's values are started together.
-  CK_INLINE void pass_in_16_bits(OwnSoftmax& softmax, Accumulators& acc, int key, int steps) {
+  CK_INLINE void pass_in_16_bits(OwnSoftmax& softmax, Accumulators& acc, int first, int steps) {
     Scores scores;
     Weights weights;
     const auto start_values = [&] {
@@ -53,7 +63,7 @@ class Attender {
     };
     shared_.k_ring.await_full(k_at_);
     start_scores(scores);
-    softmax.look_ahead(key);
+    int key = look_ahead(softmax, first);
     await_products<0>();
     const bool alone = steps == 1;  // then the next queries can be on their way during the softmax
     if (alone) release(shared_.q_ring, q_at_);
@@ -61,13 +71,13 @@ class Attender {
     round(weights, scores);
     CK_LOOP
     while (--steps) {
-      key += H::kKeys;
+      first += kStride;
       shared_.k_ring.await_full(k_at_);
       take_turn();
       start_scores(scores);
       start_values();
       pass_turn();
-      softmax.look_ahead(key);
+      key = look_ahead(softmax, first);
       await_products<1>();
       const float2 factors = weigh(softmax, scores, key);
       end_values();
@@ -81,15 +91,15 @@ class Attender {
 
   // The tensor cores keep about 14 bits of a sum of 8-bit products, so each step's sum is made
   // apart and then added. It takes the registers that the scores had, 128 columns at a time.
-  CK_INLINE void pass_in_8_bits(OwnSoftmax& softmax, Accumulators& acc, int key, int steps) {
+  CK_INLINE void pass_in_8_bits(OwnSoftmax& softmax, Accumulators& acc, int at, int steps) {
     CK_LOOP
-    for (; steps--; key += H::kKeys) {
+    for (; steps--; at += kStride) {
       Scores scores;
       Weights weights;
       shared_.k_ring.await_full(k_at_);
       take_turn();
       start_scores(scores);
-      softmax.look_ahead(key);
+      const int key = look_ahead(softmax, at);
       await_products<0>();
       pass_turn();
       if (!steps) release(shared_.q_ring, q_at_);
@@ -165,6 +175,7 @@ class Attender {
     arrive_at_numbered(group_ + 1 < H::kGroups ? group_ + 2 : 1, 256);
   }
 
+  const Heads& sizes_;
   const typename H::Storage& shared_;
   const int group_;
   Cursor<1> q_at_;
@@ -174,7 +185,7 @@ class Attender {
 template <class H>
 CK_INLINE void attend(const typename H::P::Params& p, typename H::Storage& shared, int warp) {
   const Arguments a = arguments_of(p);
-  Attender<H> attender(shared, warp / 4);
+  Attender<H> attender(a.sizes, shared, warp / 4);
   for_each_tile<H>(p, shared, false, [&](const Work& work) {
     const Sequence& sequence = work.tile.sequence;
     const auto row_at = [&](int below) {
@@ -187,7 +198,7 @@ CK_INLINE void attend(const typename H::P::Params& p, typename H::Storage& share
     const Row rows[2] = {row_at(0), row_at(8)};
     Softmax<typename H::P, typename H::T, H::kKeys> softmax(a, sequence, rows, work.kv_head);
     float acc[H::kDim / 2] = {};
-    if (work.steps) attender.pass(softmax, acc, work.first_key, work.steps);
+    if (work.steps) attender.pass(softmax, acc, H::steps_of(work));
     store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, acc, work.part);
   });
   attender.close();
@@ -213,7 +224,7 @@ __global__ __launch_bounds__(H::kThreads, 1) void attention_hopper(const __grid_
     shared.k_ring.init(kLoaders, 4 * H::kGroups);
     shared.v_ring.init(kLoaders, H::kEightBits ? 3 : 4 * H::kGroups);
     shared.transposed_ring.init(3, 4 * H::kGroups);
-    if (H::P::kPacked)
+    if (H::kDraws)
       shared.work_ring.init(1, 4 * H::kGroups + (H::P::kPaged || H::kEightBits ? 4 : 1));
     publish_barriers();
   }

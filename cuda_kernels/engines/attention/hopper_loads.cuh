@@ -34,17 +34,18 @@ CK_INLINE void load_even_operands(const typename H::P::Params& p, typename H::St
     // Keys past the sequence's end must load as zeros. So packed ones are named by that end and
     // their distance back from it, and the next sequence's lie outside the map; see planner.py.
     const Sequence& sequence = work.tile.sequence;
-    const int first = work.first_key + H::P::kPacked * (p.sizes.keys - sequence.keys);
+    const int shift = H::P::kPacked * (p.sizes.keys - sequence.keys);
     const int outer = H::P::kPacked ? sequence.first_key + sequence.keys : sequence.index;
     const auto load = [&](const auto& tiles, const auto& ring, auto& at, const TensorMap& map,
                           int step) {
+      const int key = H::steps_of(work).key(p.sizes, step) + shift;
       ring.await_empty(at);
       if (elected()) {
         ring.full(at.stage).arrive_expecting(H::kPanels * H::kKeys * 128);
         CK_UNROLL
         for (int i = 0; i < H::kPanels; ++i) {
           load_box(shared_address(tiles[at.stage][i]), map,
-                   int4{i * H::kPanelColumns, first + step * H::kKeys, work.kv_head, outer},
+                   int4{i * H::kPanelColumns, key, work.kv_head, outer},
                    ring.full(at.stage));
         }
       }
@@ -62,7 +63,7 @@ CK_INLINE void load_even_operands(const typename H::P::Params& p, typename H::St
 
 // For four warps. The second loads the queries, since the first draws the tiles.
 template <class H>
-CK_INLINE void load_paged_operands(const PagedAttention& p, typename H::Storage& shared, int warp) {
+CK_INLINE void load_paged_operands(const typename H::P::Params& p, typename H::Storage& shared, int warp) {
   Cursor<1> q_at;
   PageRing<H> own(shared, warp);
   for_each_tile<H>(p, shared, warp == 0, [&](const Work& work) {

@@ -25,6 +25,20 @@ struct PageRing {
   CK_INLINE u32 tile(int stage) const { return tiles + stage * H::kPanels * H::kKeys * 128; }
 };
 
+// Of the keys that a tile may need.
+template <class H>
+CK_INLINE int end_of(const Work& work) {
+  const int keys = work.tile.sequence.keys;
+  return H::P::kListed ? keys : min(work.first + work.steps * H::kKeys, keys);
+}
+
+// A step's first key, which is not before that end if the tile has no such step.
+template <class H>
+CK_INLINE int key_or_end(const Arguments& a, const Work& work, int step) {
+  if (H::P::kListed && step >= work.steps) return end_of<H>(work);
+  return H::steps_of(work).key(a.sizes, step);
+}
+
 // By TMA, in boxes that lie within a page. A page's slots are named like packed keys, so that
 // unused ones, which may hold NaN, lie outside the map. `after_first` runs once the first step is
 // on its way.
@@ -36,11 +50,12 @@ CK_INLINE void load_pages(const PagedAttention& p, PageRing<H>& own, const Work&
   const Sequence& sequence = work.tile.sequence;
   const int lane = threadIdx.x % 32, box = a.sizes.box, size = a.sizes.page_size.value;
   const TensorMap& map = own.of_keys ? p.k_map : p.v_map;
-  const int end = min(work.first_key + work.steps * H::kKeys, sequence.keys);
+  const auto steps = H::steps_of(work);
+  const int end = end_of<H>(work);
   // Lanes look up four steps at once, with eight lanes for each, and as many steps ahead.
   const bool has_box = lane % 8 * box < kHalf;
   const auto key_at = [&](int step) {
-    return work.first_key + (step + lane / 8) * H::kKeys + own.half * kHalf + lane % 8 * box;
+    return key_or_end<H>(a, work, step + lane / 8) + own.half * kHalf + lane % 8 * box;
   };
   const auto look_up = [&](int step) {
     return Slot<typename H::P>(a, sequence, key_at(step), has_box ? end : 0);
@@ -77,7 +92,7 @@ CK_INLINE void load_pages(const PagedAttention& p, PageRing<H>& own, const Work&
     if ((odd >> step % 4 * 8 & 255) == 0) {
       for_each_box([&](int row, int page, int offset) { load(row, page, offset, size); });
     } else {
-      const int left = sequence.keys - (work.first_key + step * H::kKeys + own.half * kHalf);
+      const int left = sequence.keys - (steps.key(a.sizes, step) + own.half * kHalf);
       for_each_box([&](int row, int page, int offset) {
         if (page >= 0) return load(row, page, offset, min(left - row + offset, size));
         // The map's origin lies before the cache, where TMA faults on a box that has no element
@@ -109,12 +124,13 @@ CK_INLINE void gather_pages(const PagedAttention& p, PageRing<H>& own, const Wor
   constexpr int kRuns = H::kKeys / 64, kAhead = H::kStages > 2;
   const Arguments a = arguments_of(p);
   const Array& cache = own.of_keys ? a.k : a.v;
-  const int end = min(work.first_key + work.steps * H::kKeys, work.tile.sequence.keys);
+  const int end = end_of<H>(work);
   const auto place = [&](int stage, int run) {
     return static_cast<char*>(
         __cvta_shared_to_generic(own.tile(stage) + (2 * run + own.half) * 32 * 128));
   };
-  int key = work.first_key + 32 * own.half + threadIdx.x % 32;
+  const int own_key = 32 * own.half + threadIdx.x % 32;
+  int key = key_or_end<H>(a, work, 0) + own_key;
   Slot<typename H::P> slot(a, work.tile.sequence, key, end);
   Cursor<H::kStages> ahead = own.at;
   CK_LOOP
@@ -124,7 +140,9 @@ CK_INLINE void gather_pages(const PagedAttention& p, PageRing<H>& own, const Wor
       CK_LOOP
       for (int run = 0; run < kRuns; ++run) {
         const RowSource row = slot.in(a, cache, own.of_keys, work.kv_head);
-        slot = Slot<typename H::P>(a, work.tile.sequence, key += 64, end);
+        const bool leaps = H::P::kListed && run == kRuns - 1;
+        key = leaps ? key_or_end<H>(a, work, step + kAhead + 1) + own_key : key + 64;
+        slot = Slot<typename H::P>(a, work.tile.sequence, key, end);
         Rows::start_scattered(place(ahead.stage, run), cache, a.sizes.dim, row);
       }
       ahead.advance();

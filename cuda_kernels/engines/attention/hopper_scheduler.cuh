@@ -1,7 +1,7 @@
 // Which tiles a block of the Hopper kernel takes. Blocks are persistent.
 //
 // Where sequences have one length, each warp works the tiles out for itself. Packed ones have tiles
-// of any cost, so a block draws a ticket for its next, and its first warp tells the others.
+// of any cost, as a mask function makes them, so a block draws a ticket for its next, and its first warp tells the others.
 #pragma once
 
 #include "attention/hopper_tile.cuh"
@@ -12,17 +12,16 @@ namespace ck::attention {
 template <class H>
 CK_INLINE Work work_of(const Heads& sizes, Tile tile, u32 head, u32 part) {
   // Under a causal mask the tile that is not full should be the first, which has the fewest keys.
-  if (H::kRows % H::kKeys && sizes.causal && !H::kPacks)
+  if (H::kRows % H::kKeys && sizes.causal && !H::kPacks && !H::P::kListed)
     tile.top -= H::kRows - 1 - (tile.sequence.queries - 1) % H::kRows;
   KeyRange<typename H::P> range(sizes, tile.sequence, max(tile.top, 0),
                                 min(tile.top + H::span(sizes), tile.sequence.queries) - 1);
   if (H::P::kPaged) range.first &= -sizes.box;
-  range.template keep_part<H::kKeys>(sizes, part);
+  const auto steps = Steps<typename H::P, H::kKeys>::of(sizes, tile, head, range, part);
   return {tile,
           int(head * H::pack(sizes)),
           int(H::kPacks ? head : head / sizes.group),
-          range.first,
-          (range.end - range.first + H::kKeys - 1) / H::kKeys,
+          steps.first, steps.count,
           int(part)};
 }
 
@@ -113,9 +112,23 @@ struct PackedOrder {
   }
 };
 
+// That of sequences of one length: a head's tiles stay together, and the last comes first.
+template <class H>
+struct EvenOrder {
+  int count;
+
+  static CK_INLINE u32 each(const Heads& sizes) { return H::P::kSplits ? sizes.splits : 1; }
+
+  CK_INLINE explicit EvenOrder(const Arguments& a)
+      : count(a.sizes.tiles * H::heads(a.sizes) * a.sizes.batch) {}
+};
+
+template <class H>
+using Order = Either<H::P::kPacked, PackedOrder<H>, EvenOrder<H>>;
+
 // Find a block's first work, or else draw its next. With none left it has -1 steps.
 template <class H>
-CK_INLINE Work draw_work(const typename H::P::Params& p, PackedOrder<H> order, bool is_first) {
+CK_INLINE Work draw_work(const typename H::P::Params& p, Order<H> order, bool is_first) {
   const Arguments a = arguments_of(p);
   const u32 splits = H::P::kSplits ? a.sizes.splits : 1, heads = H::heads(a.sizes);
   const u32 count = order.count * order.each(a.sizes);
@@ -127,10 +140,18 @@ CK_INLINE Work draw_work(const typename H::P::Params& p, PackedOrder<H> order, b
       item = gridDim.x + atomicInc(reinterpret_cast<u32*>(p.tickets), count - 1);
     item = __shfl_sync(kAllLanes, item, 0);
     if (item >= count) return {{}, 0, 0, 0, -1};
-    const u32 whole = item / splits, index = whole / heads;
-    const Tile tile = order.at(a, index);
-    if (tile.top < tile.sequence.queries)
-      return work_of<H>(a.sizes, tile, whole - index * heads, item - whole * splits);
+    const u32 whole = item / splits, part = item - whole * splits;
+    if constexpr (H::P::kPacked) {
+      const u32 index = whole / heads;
+      const Tile tile = order.at(a, index);
+      if (tile.top < tile.sequence.queries)
+        return work_of<H>(a.sizes, tile, whole - index * heads, part);
+    } else {
+      const u32 tiles = a.sizes.tiles, head_index = whole / tiles, sequence = head_index / heads;
+      const int number = (head_index + 1) * tiles - 1 - whole;
+      const Tile tile = find_tile<typename H::P>(a, sequence, number, H::span(a.sizes), 1);
+      return work_of<H>(a.sizes, tile, head_index - sequence * heads, part);
+    }
   }
 }
 
@@ -139,7 +160,7 @@ CK_INLINE Work draw_work(const typename H::P::Params& p, PackedOrder<H> order, b
 template <class H, class Visit>
 CK_INLINE void for_each_tile(const typename H::P::Params& p, typename H::Storage& shared,
                              bool leads, Visit visit) {
-  if constexpr (!H::P::kPacked) {
+  if constexpr (!H::kDraws) {
     for_each_even_tile<H>(arguments_of(p), visit);
   } else {
     constexpr int kWords = sizeof(Work) / 4;
@@ -147,9 +168,9 @@ CK_INLINE void for_each_tile(const typename H::P::Params& p, typename H::Storage
     for (u32 turn = 0;; ++turn) {
       const Cursor<2> at{int(turn % 2), int(turn / 2 % 2)};
       if (leads) {
-        auto& order = reinterpret_cast<PackedOrder<H>&>(shared.order);
+        auto& order = reinterpret_cast<Order<H>&>(shared.order);
         if (turn == 0) {
-          const PackedOrder<H> made(arguments_of(p));
+          const Order<H> made(arguments_of(p));
           if (threadIdx.x == 0) order = made;
           __syncwarp();
         }

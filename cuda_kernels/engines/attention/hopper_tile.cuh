@@ -4,8 +4,8 @@
 // has 64 rows. A row is a query with one of the heads that share a key head.
 #pragma once
 
-#include "attention/problem.cuh"
 #include "attention/sizes.h"
+#include "attention/steps.cuh"
 #include "ck/shared.cuh"
 #include "ck/tma.cuh"
 #include "ck/wgmma.cuh"
@@ -15,7 +15,8 @@ namespace ck::attention {
 struct Work {
   Tile tile;
   int head, kv_head;  // the first of the tile's heads
-  int first_key, steps, part;
+  int first, steps;   // as in `Steps`
+  int part;
 };
 
 // With `Gathers`, pages come row by row and not by TMA.
@@ -29,8 +30,9 @@ struct HopperTile {
   static constexpr bool kEightBits = sizeof(T) == 1, kPacks = Packs, kGathers = Gathers;
   static constexpr int kPanelColumns = 128 / sizeof(T), kPanels = panels(Dim, sizeof(T));
   static_assert(!kEightBits || Keys == 128);
+  static constexpr bool kDraws = P::kPacked || P::kListed;  // tiles, since they may have any cost
   // A thread's, in the first warpgroup and in the others.
-  static constexpr int kFewRegisters = Groups == 3 ? 32 : Gathers ? 72 : P::kPacked ? 40 : 24;
+  static constexpr int kFewRegisters = Groups == 3 ? 32 : Gathers ? 72 : kDraws ? 40 : 24;
   static constexpr int kManyRegisters = Groups == 3 ? 160 : (504 - kFewRegisters) / 2;
 
   struct Storage {
@@ -42,8 +44,10 @@ struct HopperTile {
     Ring<Stages> k_ring, v_ring, transposed_ring;
     Ring<2> work_ring;
     Work works[2];
-    int order[2];  // a PackedOrder
+    int order[2];  // an Order
   };
+
+  static CK_INLINE Steps<P, Keys> steps_of(const Work& work) { return {work.first, work.steps}; }
 
   // The heads and the queries of a tile.
   static CK_INLINE int pack(const Heads& sizes) { return Packs ? sizes.group : 1; }

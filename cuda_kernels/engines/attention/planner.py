@@ -14,7 +14,8 @@ from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..rows.regimes import ceil_div
 from ..simple import spell, unit_of
 from . import splitting, tiles
-from .heads import Heads
+from .heads import Heads, Mods
+from .surveys import Survey
 
 MOST_BLOCKS = (1 << 31) - 1
 MOST_PARTS = 128  # of one sequence, in any tile of decoding
@@ -51,12 +52,15 @@ def _hopper(call: Heads, target: Target) -> Steps:
     count, heads = call.tiles(span, 1), call.sizes["heads"] // pack
     busy = tile.busy(call)
     splits = splitting.choose(call, busy, multiprocessors, tile.keys, tile.step(call), target)
-    paired = call.causal and not call.packed and splits == 1 and busy > multiprocessors
+    box = math.gcd(call.sizes["page_size"], tile.keys // 2, 64) if call.paged else tile.keys
+    survey = Survey.of(call, span, 1, pack, tile.keys, box if call.paged else 1)
+    call = survey.call
+    draws = call.packed or call.listed
+    paired = call.causal and not draws and splits == 1 and busy > multiprocessors
     # Pairs of tiles cost alike and keep a head in the L2 cache, but may leave a wave half empty.
     snakes = paired and _snakes(call, heads * call.batch * ceil_div(count, 2), target)
     paired = paired and not snakes
     items = heads * (1 if call.packed else call.batch) * ceil_div(count, 1 + paired) * splits
-    box = math.gcd(call.sizes["page_size"], tile.keys // 2, 64) if call.paged else tile.keys
     boxes = {"q": (pack, span)} | ({} if call.gathers else {"k": (box,), "v": (box,)})
     order = {"tiles": count, "paired": paired, "snakes": snakes}
     if call.packed:
@@ -64,18 +68,19 @@ def _hopper(call: Heads, target: Target) -> Steps:
         order["cached_keys"] = CACHED_BYTES // (2 * key_bytes)
     shared = tile.shared_memory(call)
     flags = pack > 1, *[True] * call.gathers
-    shape = spell(call.problem(pack > 1, splits), dim, *astuple(tile), *flags)
+    problem, params = call.problem(pack > 1, splits), call.params(splits, span=span, box=box, **order)
+    shape = spell(problem, dim, *astuple(tile), *flags)
     launch = Launch(
         f"ck::kernels::attention_hopper<ck::attention::HopperTile<{shape}>, {shared}>",
         (least(items, multiprocessors) if items <= MOST_BLOCKS else items, 1, 1),
         128 * (tile.groups + 1),
         shared_memory=shared,
-        params=call.params(splits, span=span, box=box, **order),
+        params=params,
         maps=tuple(_tensor_map(call, *each) for each in boxes.items()),
     )
     # Offsets that decrease can make more tiles than `count`, so it is there even for a few.
-    tickets = [Workspace("tickets", 4, "counters")] * call.packed
-    return [launch, *tickets, *splitting.merging(call, splits)]
+    tickets = [Workspace("tickets", 4, "counters")] * draws
+    return [*survey.steps(problem, params), launch, *tickets, *splitting.merging(call, splits)]
 
 
 def _half(call: Heads) -> str:
@@ -94,15 +99,17 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
         tile.rows * tile.keys * (call.dim + 64) / (2e5 if tf32 else 7e5 if regime == "mma" else 2e4)
     )
     splits = splitting.choose(call, busy, slots, tile.keys, step, target)
-    shape = spell(call.problem(True, splits, tf32), element, call.dim, *astuple(tile))
+    survey = Survey.of(call, tile.rows, call.group, call.group, tile.keys)
+    problem, params = survey.call.problem(True, splits, tf32), call.params(splits, tiles=count)
+    shape = spell(problem, element, call.dim, *astuple(tile))
     launch = Launch(
         f"ck::kernels::attention_tiled<{shape}>",
         (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
         32 * tile.warps,
         shared_memory=shared,
-        params=call.params(splits, tiles=count),
+        params=params,
     )
-    return [launch, *splitting.merging(call, splits)]
+    return [*survey.steps(problem, params), launch, *splitting.merging(call, splits)]
 
 
 def _decode(call: Heads, target: Target) -> Steps:
@@ -239,7 +246,7 @@ REGIMES: dict[str, Regime[Heads]] = {
 }
 
 
-def plan_attention(call: Call, target: Target) -> Plan:
+def plan_attention(call: Call, target: Target, mods: Mods | None = None) -> Plan:
     op = call.contract.name
     target.check_tuning(
         op,
@@ -249,9 +256,9 @@ def plan_attention(call: Call, target: Target) -> Plan:
         groups=(2, 3),
         splits=range(1, splitting.MOST_SPLITS + 1),
     )
-    plan = plan_regime(call, target, Heads(call), REGIMES)
+    plan = plan_regime(call, target, Heads(call, mods=mods), REGIMES)
     if "warps" in target.tuning and plan.regime not in ("decode", "mixed"):
         raise ValueError(f"{op}: warps is for the regimes decode and mixed")
-    if plan.grid[0] > MOST_BLOCKS:
+    if any(each.grid[0] > MOST_BLOCKS for each in plan.launches):
         raise ValueError(f"{op}: this call has 2^31 tiles of queries or more; split its batch")
     return plan

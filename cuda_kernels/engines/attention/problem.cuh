@@ -7,11 +7,18 @@
 
 namespace ck::attention {
 
+// The score and mask functions of a call; fusion/scores.cu has the form of those that it is given.
+struct NoMods {
+  static constexpr bool kScores = false, kMasks = false, kListed = false;
+  static constexpr int kTables = 0;
+  struct Row {};
+};
+
 // Each array is an `Operand`, for which kPacked means rows that start at multiples of 16 bytes.
 // `KeyPlaces` is `key_start` or `seq_lens`. A mask over `KeysAlone` is the same for a warp's rows.
 template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
           class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
-          bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false>
+          bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false, class Mods_ = NoMods>
 struct Problem {
   using Params = Params_;
   using Q = Q_;
@@ -26,6 +33,8 @@ struct Problem {
   using Table = Table_;
   using Y = Y_;
   using Lse = Lse_;
+  using Mods = Mods_;
+  static constexpr bool kListed = Mods::kListed;  // a tile takes only the steps in its list
   static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
   static constexpr bool kPacked = kPresent<QueryStart>;
   static constexpr bool kTwoSided = TwoSided, kSplits = Splits, kTf32 = Tf32;
@@ -38,20 +47,26 @@ struct Arguments {
   const Array &query_start, &key_places, &table, &y, &lse;
   float scale, softcap;  // NaN for None
   char* parts;
+  const void* whole;  // the kernel's parameter
+
+  template <class P>
+  CK_INLINE const typename P::Params& params() const {
+    return *static_cast<const typename P::Params*>(whole);
+  }
 };
 
 // clang-format off
 CK_INLINE Arguments arguments_of(const Attention& p) {
   return {p.sizes, p.q, p.k, p.v, p.mask, p.q_scale, p.k_scale, p.v_scale,
-          p.q, p.q, p.q, p.y, p.lse, p.scale, p.softcap, p.parts};
+          p.q, p.q, p.q, p.y, p.lse, p.scale, p.softcap, p.parts, &p};
 }
 CK_INLINE Arguments arguments_of(const VarlenAttention& p) {
   return {p.sizes, p.q, p.k, p.v, p.q, p.q_scale, p.k_scale, p.v_scale,
-          p.query_start, p.key_start, p.q, p.y, p.lse, p.scale, p.softcap, p.parts};
+          p.query_start, p.key_start, p.q, p.y, p.lse, p.scale, p.softcap, p.parts, &p};
 }
 CK_INLINE Arguments arguments_of(const PagedAttention& p) {
   return {p.sizes, p.q, p.k_cache, p.v_cache, p.q, p.q, p.k_scale, p.v_scale,
-          p.query_start, p.seq_lens, p.block_table, p.y, p.lse, p.scale, p.softcap, p.parts};
+          p.query_start, p.seq_lens, p.block_table, p.y, p.lse, p.scale, p.softcap, p.parts, &p};
 }
 // clang-format on
 

@@ -2,7 +2,7 @@
 // accumulators of mma.cuh, and four lanes share those rows.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "attention/steps.cuh"
 
 namespace ck::attention {
 
@@ -10,6 +10,7 @@ namespace ck::attention {
 template <class P, class T, int Keys>
 class Softmax {
   using Mask = typename P::Mask;
+  using Mods = typename P::Mods;
   static constexpr int kCount = Keys / 2;
 
  public:
@@ -31,6 +32,12 @@ class Softmax {
       scales_[r] = scale * read_value<typename P::QScale>(a.q_scale, own, 1.0f);
       causal_limits_[r] = max(sequence.causal_limit<P>(a.sizes, rows[r].query), 0);
       masks_[r] = a.mask.data + offset_of(a.mask, rows[r].query, rows[r].head, sequence.index);
+      if constexpr (Mods::kScores || Mods::kMasks) {
+        // Queries outside all sequences see no key, so any batch serves them.
+        const int batch = u32(sequence.index) < a.sizes.batch ? sequence.index : 0;
+        mods_[r] = Mods::of_row(a.params<P>(), batch, rows[r].head,
+                                sequence.keys - sequence.queries + rows[r].query);
+      }
       row_maxes[r] = -infinity();
       sums[r] = sequence.broken ? not_a_number() : 0.0f;
     }
@@ -40,11 +47,12 @@ class Softmax {
     if (P::kTwoSided) all_see_.y = min(all_see_.y, sequence.keys);
     const bool positive = scales_[0] > 0.0f && scales_[1] > 0.0f;
     plain_ = __all_sync(kAllLanes, positive) && a.softcap != a.softcap &&
-             (P::kKeysAlone || !kPresent<Mask>);
+             (P::kKeysAlone || !kPresent<Mask>) && !Mods::kScores;
   }
 
-  // Do what `weigh` needs no scores for, while they are being made.
-  CK_INLINE void look_ahead(int first_key) {
+  // Do what `weigh` needs no scores for, while they are being made. See `Steps::hides`.
+  CK_INLINE void look_ahead(int first_key, bool hides = true) {
+    hides_ = Mods::kMasks && hides;
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
       key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
@@ -61,6 +69,7 @@ class Softmax {
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i) masked |= addend(key_mask_[i]) != 0.0f;
     if (P::kKeysAlone) masked = __any_sync(kAllLanes, masked);
+    masked |= hides_;
     float best[2];
     if (usual_ && !masked) {
       // Negative scores cannot raise the row max, and the others are in the order of their bits.
@@ -186,13 +195,20 @@ class Softmax {
   }
 
   CK_INLINE void transform(float (&scores)[kCount], int own_key) const {
+    // A score function takes the scale with it, where it may join a multiply-add.
+    const bool capped = a_.softcap == a_.softcap;
     CK_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] *= scales_[row(i)];
-    if (a_.softcap == a_.softcap) {
+    for (int i = 0; i < !Mods::kScores * kCount; ++i) scores[i] *= scales_[row(i)];
+    if (capped) {
       const float inverse = quick_inverse(a_.softcap);
       CK_UNROLL
-      for (float& score : scores) score = a_.softcap * hyperbolic_tangent(score * inverse);
+      for (int i = 0; i < kCount; ++i) {
+        const float score = Mods::kScores ? scores[i] * scales_[row(i)] : scores[i];
+        scores[i] = a_.softcap * hyperbolic_tangent(score * inverse);
+      }
     }
+    if constexpr (Mods::kScores)
+      modify(scores, own_key, capped ? float2{1.0f, 1.0f} : float2{scales_[0], scales_[1]});
     CK_UNROLL
     for (int i = 0; i < kPresent<Mask> * kCount; ++i) {
       if (P::kKeysAlone && row(i)) continue;
@@ -204,6 +220,32 @@ class Softmax {
       CK_UNROLL
       for (int j = i; j <= i + 2 * P::kKeysAlone; j += 2)
         scores[j] = added == -infinity() ? added : scores[j] + added;
+    }
+    if constexpr (Mods::kMasks) {
+      if (!hides_) return;
+      CK_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (!Mods::mask(a_.params<P>(), mods_[row(i)], own_key + key(i))) scores[i] = -infinity();
+      }
+    }
+  }
+
+  CK_INLINE void modify(float (&scores)[kCount], int own_key, float2 scales) const {
+    CK_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      float tabled[2][most(Mods::kTables, 1)];
+      CK_UNROLL
+      for (int t = 0; t < Mods::kTables; ++t) {
+        const float2* const table = mods_[row(i)].table + i64{own_key} * Mods::kTables;
+        __builtin_assume(__isGlobal(table));
+        const float2 two = table[key(i) * Mods::kTables + t];
+        tabled[0][t] = two.x, tabled[1][t] = two.y;
+      }
+      CK_UNROLL
+      for (int j = i; j < i + 2; ++j) {
+        scores[j] = Mods::score(a_.params<P>(), mods_[row(j)], own_key + key(j),
+                                scores[j] * (row(j) ? scales.y : scales.x), tabled[j - i]);
+      }
     }
   }
 
@@ -217,6 +259,8 @@ class Softmax {
   int2 all_see_;  // the keys that every row of the warp sees
   bool plain_;    // scores need nothing but a positive scale, short of a key mask
   bool usual_;    // and this step's are all seen, by rows whose row maxima are not negative
+  bool hides_;    // the mask function may hide some of this step's
+  typename Mods::Row mods_[2];
   const char* masks_[2];
   MaskElement key_mask_[kMaskWords];
   Pack<MaskElement, kTiledCount> mask_tile_;

@@ -47,7 +47,11 @@ __global__ __launch_bounds__(32 * Warps,
     return Row{int(query), kv_head * group + int(index - query * group), row < count};
   };
   KeyRange<P> range(sizes, sequence, row_at(0).query, row_at(kRows - 1).query);
-  range.template keep_part<Keys>(sizes, part);
+  const auto steps = Steps<P, Keys>::of(sizes, tile, kv_head, range, part);
+  const auto key_at = [&](int step) {
+    return step < steps.count ? steps.key(sizes, step) : range.end;
+  };
+  if (P::kListed) range.first = key_at(0);
   const auto start = [&](auto loader, char* landing, const Array& array, bool is_key, int first) {
     if (first >= range.end) return;
     if constexpr (P::kPaged) {
@@ -88,20 +92,21 @@ __global__ __launch_bounds__(32 * Warps,
   const Own products(queries + down * kPitch<T, Dim>);
 
   CK_LOOP
-  for (int first = range.first; first < range.end; first += Keys) {
+  for (int first = range.first, next, step = 0; first < range.end; first = next, ++step) {
+    next = P::kListed ? key_at(step + 1) : first + Keys;
     await_rows<0>();
     KLoader::settle(k_landing, keys);
     __syncthreads();
     start(VLoader{}, v_landing, a.v, false, first);
     float scores[Slabs][Keys / 2] = {};
     CK_UNROLL
-    for (int slab = 0; slab < Slabs; ++slab) softmax[slab].look_ahead(first);
+    for (int slab = 0; slab < Slabs; ++slab) softmax[slab].look_ahead(first, steps.hides(sizes, step));
     if (works) products.score(scores, keys);
 
     await_rows<0>();
     VLoader::settle(v_landing, values);
     __syncthreads();
-    start(KLoader{}, k_landing, a.k, true, first + Keys);
+    start(KLoader{}, k_landing, a.k, true, next);
     if (!works) continue;
     CK_UNROLL
     for (int slab = 0; slab < Slabs; ++slab)

@@ -137,8 +137,8 @@ def hopper(call: Heads, target: Target) -> HopperTile:
     if call.gathers and call.dim <= 128:
         tile = GATHERING
     choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
-    # Three warpgroups leave no registers for a tile of the mask.
-    if mask in ("tiles", "elements"):
+    # Three warpgroups leave no registers for a tile of the mask, or for a score function.
+    if mask in ("tiles", "elements") or (call.mods and call.mods.scores):
         choices = choices[-1:]
     if forced := target.tuning.get("groups"):
         choices = [each for each in choices if each.groups == forced]
@@ -159,7 +159,8 @@ def mma(call: Heads, target: Target) -> Tile:
         return TF32[call.dim]
     tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
     # Paged sequences often have few queries, and masks and gathered rows need the registers.
-    if not whole or call.paged or call.call.arrays.get("mask") or call.queries * call.group <= 64:
+    masked = call.call.arrays.get("mask") or call.mods
+    if not whole or call.paged or masked or call.queries * call.group <= 64:
         return Tile(tile.warps, 1, min(tile.keys, 64))
     # The compilers of later GPUs need more registers for the same code.
     return tile if target.card.capability <= 90 else replace(tile, keys=tile.keys // 2)

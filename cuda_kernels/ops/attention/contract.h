@@ -4,6 +4,17 @@
 
 namespace ck {
 
+// What a first launch prepares for score and mask functions; see survey.cuh.
+struct Survey {
+  char *steps, *diagonals;          // its workspaces
+  int rows, group;                  // of a tile, as `find_tile` takes them
+  int pack;                         // the heads of a tile that the mask tells apart
+  int sequences, heads;             // that have lists of their own, or else 1
+  int lists, pitch;                 // and the words of each
+  int alignment;                    // of a tile's first key
+  int table_heads, width, origin;   // of the diagonals: those with a table, its length, its 0
+};
+
 // The sizes of a call, and how a plan shares it out. The plan gives every array the strides of its
 // token, head and sequence, in that order; a cache's are those of its place in a page, head and
 // page.
@@ -26,6 +37,7 @@ struct Heads {
   int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
   int snakes;  // Hopper: blocks take the longest tiles first, every other wave from the last block
   int few;  // where two launches share a batch, decoding takes the sequences of this many queries
+  Survey survey;
 };
 
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
@@ -35,7 +47,8 @@ struct Heads {
 struct CK_OP(name="attention") Attention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
-  char* parts;  // the workspace of split-KV
+  char* tickets;  // Hopper: the counter by which blocks draw tiles, under a mask function
+  char* parts;    // the workspace of split-KV
   /// The queries.
   In q CK(shape="batch queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.

@@ -107,7 +107,13 @@ def _paged(
     }
 
 
-_define = partial(Definition, plan_attention)
+def _specialize(*given: Any) -> Any:
+    from .modified import Modified  # other calls need not import the tracer
+
+    return Modified(*given)
+
+
+_define = partial(Definition, plan_attention, specialize=_specialize)
 attention = _define(reference.attention, _attention, check=checks.check_attention)
 varlen_attention = _define(reference.varlen_attention, _varlen, check=checks.check_varlen_attention)
 paged_attention = _define(reference.paged_attention, _paged, check=checks.check_paged_attention)

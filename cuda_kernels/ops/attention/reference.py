@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,15 @@ def attend(
     window: int | None,
     softcap: float | None,
     radius: int | None = None,
+    modify: Callable[..., tuple[Any, Any]] | None = None,
+    batch: int = 0,
+    first_key: int = 0,
     **_: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One sequence, in float64. `mask` is `[heads, queries, keys]`."""
+    """One sequence, in float64. `mask` is `[heads, queries, keys]`.
+
+    `modify` takes what a score function does, and gives the new scores and which of them attend.
+    """
     (queries, heads, dim), keys = q.shape, len(k)
     y, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
     rows = max(_SCORES_AT_ONCE // max(keys, 1), 1)
@@ -35,10 +41,15 @@ def attend(
         scores = q[own, head] @ k[:, kv_head].T * (dim**-0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
+        attends = True
+        if modify:
+            q_index = np.arange(keys - queries, keys)[own, None] + first_key
+            scores, attends = modify(scores, batch, head, q_index, np.arange(keys) + first_key)
         if mask is not None:
             part = mask[head, own]
             added = exact(part) if is_float(part) else np.where(part, 0, -np.inf)
             scores = np.where(added == -np.inf, -np.inf, scores + added)
+        scores = np.where(attends, scores, -np.inf)
         if causal or window or radius:
             behind = np.arange(keys - queries, keys)[own, None] - np.arange(keys)
             hidden = (
@@ -68,7 +79,8 @@ def attention(
     y, lse = np.zeros(q.shape), np.zeros(q.shape[:3])
     masks = None if mask is None else np.broadcast_to(mask, (batch, heads, queries, k.shape[1]))
     for i in range(batch):
-        y[i], lse[i] = attend(q[i], k[i], v[i], None if masks is None else masks[i], **options)
+        own = None if masks is None else masks[i]
+        y[i], lse[i] = attend(q[i], k[i], v[i], own, batch=i, **options)
     return (y, lse) if options["return_lse"] else y
 
 
@@ -93,7 +105,7 @@ def varlen_attention(
     for i, own in _sequences(query_start, len(q)):
         first, end = key_start[i : i + 2]
         if 0 <= first <= end <= len(k):
-            y[own], lse[own] = attend(q[own], k[first:end], v[first:end], None, **options)
+            y[own], lse[own] = attend(q[own], k[first:end], v[first:end], None, batch=i, **options)
         else:
             y[own] = lse[own] = np.nan
     return (y, lse) if options["return_lse"] else y
@@ -124,5 +136,5 @@ def paged_attention(
         k, v = (np.full((len(named), *k_cache.shape[2:]), fill) for fill in (np.nan, 0.0))
         k[valid] = _scaled(k_cache[named[valid], offsets[valid]], k_scale)
         v[valid] = _scaled(v_cache[named[valid], offsets[valid]], v_scale)
-        y[own], lse[own] = attend(exact(q[own]), k, v, None, **options)
+        y[own], lse[own] = attend(exact(q[own]), k, v, None, batch=i, first_key=first, **options)
     return (y, lse) if options["return_lse"] else y
