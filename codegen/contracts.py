@@ -80,7 +80,9 @@ def read(header: Path, include: Path) -> list[Op]:
     for struct in host:
         if layout(struct.type) not in on_device:
             raise error_at(struct, f"{struct.spelling} is laid out differently on host and device")
-    return [_op(struct, header.parent.name, header.is_relative_to(include.parent)) for struct in host]
+    return [
+        _op(struct, header.parent.name, header.is_relative_to(include.parent)) for struct in host
+    ]
 
 
 def _op_structs(scope: Cursor, header: Path) -> Iterator[Cursor]:

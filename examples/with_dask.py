@@ -21,7 +21,8 @@ import cuda_kernels as ck
 
 @ck.fuse
 def score(x: Any, gain: float) -> Any:
-    return ck.softmax(ck.gelu(ck.rms_norm(x)) * gain)
+    z = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    return ck.softmax(np.tanh(z) * gain)
 
 
 def local_cluster() -> Any:

@@ -25,7 +25,10 @@ def test_on_the_host(name):
 
 
 def test_the_buckets_are_those_of_t5():
-    torch, t5 = pytest.importorskip("torch"), pytest.importorskip("transformers.models.t5.modeling_t5")
+    torch, t5 = (
+        pytest.importorskip("torch"),
+        pytest.importorskip("transformers.models.t5.modeling_t5"),
+    )
     distances = np.arange(-300, 300)
     theirs = t5.T5Attention._relative_position_bucket(torch.from_numpy(distances))
     assert np.array_equal(mods.t5_bucket(distances), theirs)
@@ -86,7 +89,10 @@ SLOPES = normal(4)
     [
         ({"score_mod": 2.0}, "score_mod is of type float; it must be a function"),
         ({"mod_args": (SLOPES,)}, "mod_args has no effect without"),
-        ({"mask_mod": np.less, "mod_args": SLOPES}, "mod_args is of type ndarray; it must be a tuple"),
+        (
+            {"mask_mod": np.less, "mod_args": SLOPES},
+            "mod_args is of type ndarray; it must be a tuple",
+        ),
         ({"mask_mod": lambda b, h, q, k: q - k}, "mask_mod returned .* it must return a bool"),
         ({"score_mod": lambda s, b, h, q, k: q > k}, "score_mod returned .* a number"),
         ({"score_mod": lambda s, b, h, q, k: None}, "score_mod returned None"),

@@ -20,6 +20,9 @@ import numpy as np, cuda_kernels as ck
 WORKLOAD = """
 x = np.ones((300, 576), "float16") if sys.argv[2] == "host" else ck.empty((300, 576), "float16")
 ck.rms_norm(x), ck.linear(x, x), ck.fuse(lambda x: ck.silu(x) * 2)(x)
+ck.fuse(lambda x: np.square(x).mean(0))(x), ck.fuse(lambda x: np.tanh(x @ x[:8].T))(x)
+q = x[None, :, None, :64]
+ck.attention(q, q, q, mask_mod=lambda b, h, q, k: q // 100 == k // 100)
 """
 WITH_THE_WHEEL = """
 import inspect, pickle, unit_rows

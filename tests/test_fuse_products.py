@@ -43,7 +43,9 @@ def test_the_epilogue_of_linear_is_an_instance(case):
 def test_what_depends_on_a_row_or_a_column_alone_is_computed_once():
     function = ck.fuse(lambda x, w, r, c: x @ w.T * np.exp(r) * np.log(c * c + 1))
     source = plan(function, blank(300, 64), blank(256, 64), blank(300, 1), blank(256)).source
-    of_column, of_row, each = source.split("of_column(")[1].replace("apply(", "of_row(").split("of_row(")
+    of_column, of_row, each = (
+        source.split("of_column(")[1].replace("apply(", "of_row(").split("of_row(")
+    )
     assert "log(" in of_column and "exp" in of_row and "log(" not in each and "exp" not in each
 
 

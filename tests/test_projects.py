@@ -11,7 +11,8 @@ from support.projects import edit, run, starter
 
 import cuda_kernels as ck
 from cuda_kernels import author
-from cuda_kernels.author import cli
+from cuda_kernels.author import cli, subjects
+from cuda_kernels.author.trials import Trial
 
 pytestmark = pytest.mark.one_major
 
@@ -53,10 +54,40 @@ def test_calls_are_checked_like_ours(folder):
         (lambda: op(x, None, 1e-3), TypeError, "too many positional"),
         (lambda: op(x, scale=2), TypeError, "unexpected keyword argument 'scale'"),
         (lambda: op(x[:2], out=x[1:3]), ValueError, "out overlaps x"),
-        (lambda: ck.fuse(lambda x: op(x))(x), TypeError, "no built-in row op"),
+        (lambda: ck.fuse(lambda x: op(x))(x), TypeError, "unit_rows cannot be fused"),
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+FUSED = """
+def _fused(x, weight, eps):
+    y = x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), eps)
+    return y if weight is None else y * weight
+
+
+"""
+
+
+def test_an_op_that_declares_itself_fusable(folder):
+    file = folder / "definition.py"
+    edit(file, "import math\n", "import math\nimport numpy as np\n")
+    edit(
+        file,
+        "unit_rows = author.Definition(",
+        f"{FUSED}unit_rows = author.Definition(fused=_fused, ",
+    )
+    op, x = ck.load(folder).unit_rows, normal((4, 8))
+    function = ck.fuse(lambda x: op(x + 1, x[0]).sum(-1))
+    assert np.allclose(function(x), op(x + 1, x[0]).sum(-1), rtol=1e-5, atol=1e-6)
+    assert len(plan(function, x).launches) == 1
+
+    def fault():
+        return Trial.at(subjects.find(str(folder))[0], "float32", {"rows": 3, "n": 9}).run_fused()
+
+    assert fault() is None
+    edit(file, "y * weight", "y + weight")
+    assert "elements are wrong" in fault()
 
 
 def test_a_launch_in_a_stream_and_a_graph(folder, driver):

@@ -187,6 +187,13 @@ class Checker:
             trial.setup.regime or UNFORCED, tool, FAILED, f"{trial.setup.title}: {text}", path
         )
 
+    def fused(self, trials: Sequence[Trial]) -> Finding:
+        """Hold the definition's `fused` to the reference too, as it is traced and run on the host."""
+        for trial in trials:
+            if fault := trial.run_fused():
+                return self.finding("", "fused", FAILED, f"{trial.setup.title}: {fault}")
+        return self.finding("", "fused", PASSED, f"{len(trials)} trials")
+
     def findings(self, dtypes: Sequence[str], sanitize: bool) -> Iterator[Finding]:
         trials = list(all_trials(self.subject, dtypes))
         regimes = _plan_all(trials, self.card)
@@ -195,6 +202,8 @@ class Checker:
         for other in map(typical, project.settings.archs if project else ()):
             if other.arch != self.card.arch:
                 yield from self.resources(_plan_all(trials[:1], other), other)
+        if project and self.subject.operation.definition.fused:
+            yield self.fused([trial for aspect, trial in trials if aspect == "shapes"])
         absent = self.obstacle
         self.run(regimes)
         for name, regime in regimes.items():

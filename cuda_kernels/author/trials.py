@@ -17,6 +17,7 @@ from ..core.layout import NUMBER, Layout
 from ..core.plan import Plan, Target, UnknownRegime
 from ..dispatch.deferred import Deferred, is_number
 from ..dispatch.overrides import force
+from ..fusion import trace
 from ..runtime.streams import Event
 from . import bounds
 from .guarded import BAND, POISON, Guarded
@@ -181,6 +182,27 @@ class Trial:
             if name not in self.setup.in_place
         }
         return placed | {result: placed[name] for result, name in self.setup.in_place.items()}
+
+    def run_fused(self) -> str | None:
+        """Run it on the host within a fused function, and return what is first found wrong."""
+
+        def call(arrays: dict[str, Any]) -> Any:
+            return self.subject.function(**self.setup.scalars, **arrays)
+
+        layouts = {name: self.setup.layouts[name] for name in self.values}
+        try:
+            traced = trace.trace(self.subject.name, call, layouts)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        with np.errstate(all="ignore"):
+            results = trace.evaluate(traced.results, self.values)
+        judges, outputs = self.judges(), self.call().contract.outputs
+        for each, value, result in zip(outputs, traced.results, results, strict=True):
+            if each.name in judges and (
+                text := judges[each.name].fault(dtypes.convert(result, value.dtype))
+            ):
+                return f"{each.name}: {text}"
+        return None
 
     def run(self, judges: Judges) -> Fault | None:
         """Run it several times on the GPU, and return what is first found wrong."""

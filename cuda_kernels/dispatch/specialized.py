@@ -40,7 +40,9 @@ def _identity(value: Any, scope: Any, seen: list[Any]) -> Hashable:
     return value.__code__, _identity(read, scope, seen)
 
 
-def specialize(operation: Operation, functions: tuple[Any, ...], arguments: Any) -> Callable[..., Any]:
+def specialize(
+    operation: Operation, functions: tuple[Any, ...], arguments: Any
+) -> Callable[..., Any]:
     """Return what takes the op's inputs, its scalars and then the `arguments`, all by position."""
     if not isinstance(arguments, tuple | list):
         kind = type(arguments).__name__
@@ -51,7 +53,11 @@ def specialize(operation: Operation, functions: tuple[Any, ...], arguments: Any)
         assert operation.definition.specialize is not None
         special = operation.definition.specialize(operation, functions, len(arguments))
         scalars = (each.name for each in operation.scalars)
-        names = (*operation.input_names, *scalars, *special.input_names[len(operation.input_names) :])
+        names = (
+            *operation.input_names,
+            *scalars,
+            *special.input_names[len(operation.input_names) :],
+        )
         if len(_kept) >= MOST_KEPT:
             _kept.clear()
         found = _kept[key] = callers.Loaded(special, names, len(names), {}), seen

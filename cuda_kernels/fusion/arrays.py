@@ -136,7 +136,9 @@ class Traced:
         places = [i for i, each in enumerate(items) if not _is_basic(each)]
         if not places:
             view = self._view(Index.of(self.shape, items))
-            return view if view.shape or any(each is ... for each in items) else result(view._traced)
+            return (
+                view if view.shape or any(each is ... for each in items) else result(view._traced)
+            )
         note_novelty()
         indices = [traced(items[i], "indexing") for i in places]
         # With an array among them, NumPy takes integers as arrays too.
@@ -152,7 +154,9 @@ class Traced:
                 found._row = found._traced, table, indices
             return found
         last = places == [len(items) - 1] and not fixed and len(indices[0].shape) == 1
-        if last and (any(e is ... for e in items) or sum(e is not None for e in items) == self.ndim):
+        if last and (
+            any(e is ... for e in items) or sum(e is not None for e in items) == self.ndim
+        ):
             return Traced(gathers.take_along(table, indices[0]))
         refuse("this form of indexing", "index the first axes, or the last with a 1-D array")
 
@@ -177,7 +181,9 @@ class Traced:
     def _update(self, name: str, value: Value) -> "Traced":
         """As a ufunc's `out`."""
         if _kind(value.dtype) > _kind(own := self._traced.dtype):
-            raise TypeError(f"the {value.dtype} result of {name} cannot be stored in place in {own}")
+            raise TypeError(
+                f"the {value.dtype} result of {name} cannot be stored in place in {own}"
+            )
         self._assign(self._as_own(value))
         return self
 
@@ -221,7 +227,11 @@ class Traced:
             value = None if each is None else traced(each, stage.name)
             if value and name in stage.gathered:
                 gathers.require_argument(value, stage.name)
-            inputs[name] = value if not value or name in stage.gathered else primitives.converted(value, "float32")
+            inputs[name] = (
+                value
+                if not value or name in stage.gathered
+                else primitives.converted(value, "float32")
+            )
         rows = [v.shape[:-1] for k, v in inputs.items() if v and k not in stage.tables]
         leading: Any = reduce(broadcast_shapes, rows, x.shape[:-1])  # type: ignore[arg-type]
         shape = (*leading, columns or x.columns) if x.shape else ()
@@ -312,10 +322,14 @@ def _define_operators() -> None:
     for method, name in binary.items():
         define(f"r{method}", lambda a, b, name=name: result(elementwise(name, b, a)))
         define(f"i{method}", lambda a, b, name=name: _in_place(name, a, b))
-    reading = "use NumPy's functions and not math's, keep slices constant, and pass tables as arguments"
+    reading = (
+        "use NumPy's functions and not math's, keep slices constant, and pass tables as arguments"
+    )
     for method in ("float", "int", "index", "round"):
         define(method, lambda *_: refuse("reading a value on the host", reading))
-    advice = "leave out asarray, call NumPy's functions and not CuPy's, and pass tables as arguments"
+    advice = (
+        "leave out asarray, call NumPy's functions and not CuPy's, and pass tables as arguments"
+    )
     define("array", lambda *_, **__: refuse("making a NumPy array of a value", advice))
 
 

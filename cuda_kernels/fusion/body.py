@@ -73,7 +73,10 @@ class Body:
         self.late = [
             each
             for each, readers in self.readers.items()
-            if each.more.get("cached") and len(readers) == 1 and levels[readers[0]][0] > (readers[0].kind == "fold" or "reductions" in readers[0].more)
+            if each.more.get("cached")
+            and len(readers) == 1
+            and levels[readers[0]][0]
+            > (readers[0].kind == "fold" or "reductions" in readers[0].more)
         ]
         fields = {each.more["field"] for each in self.late}
         job.arrays = [replace(each, weight=each.name in fields) for each in job.arrays]
@@ -81,7 +84,9 @@ class Body:
         job.floats = max(job.floats, self._most_words())
 
         self.lines: list[str] = []
-        for (kind, _), run in groupby(self.order, lambda each: (each.kind, levels[each][0] * (each.kind == "fold"))):
+        for (kind, _), run in groupby(
+            self.order, lambda each: (each.kind, levels[each][0] * (each.kind == "fold"))
+        ):
             group = [*run]
             if kind == "sink":  # since a store may overwrite what is loaded late
                 self._make_ready(group)
@@ -115,7 +120,11 @@ class Body:
     def _function(self, term: Term, own: bool = False) -> str:
         """Spell a function of a slot and an element. With `own`, it computes a kept term."""
         cone = _cone(term) if own else in_order([term], _is_declared)
-        known = {each: self.names[each] + "(slot, i)" * bool(each.axes) for each in cone if _is_declared(each)}
+        known = {
+            each: self.names[each] + "(slot, i)" * bool(each.axes)
+            for each in cone
+            if _is_declared(each)
+        }
         lines, (name,) = statements([term], known)
         return "\n      ".join(["[&](int slot, int i) {", *lines, f"return {name};"]) + "\n    }"
 

@@ -109,7 +109,9 @@ class Epilogue(Translation):
             array = self.arrays[place]
             if array.layout.itemsize > 4 or not free:
                 start = f"e.starts.others[{len(self.results) + len(loaded)}]"
-                term.operands[0].text = f"reinterpret_cast<i64>({start}) + column * p.{array.name}.step"
+                term.operands[
+                    0
+                ].text = f"reinterpret_cast<i64>({start}) + column * p.{array.name}.step"
                 loaded.append(array.name)
                 continue
             repeats = array.layout.strides[-2:-1] == (0,)  # which the gate is made for
@@ -146,7 +148,9 @@ class Epilogue(Translation):
         """Settle `text`, the parts of epilogue.cu, and return the kernel's parameter."""
         function, structs = matrices.function, runtime.generated("contracts").STRUCTS
         assert function is not None
-        maps = {f"{n}{e}_map": structs["ck::TensorMap"] for n in function.boxed for e in ("", "_rest")}
+        maps = {
+            f"{n}{e}_map": structs["ck::TensorMap"] for n in function.boxed for e in ("", "_rest")
+        }
         arrays = {e.name: structs["ck::Array"] for e in self.arrays if e.name not in base.offsets}
         self.fields.kinds = maps | arrays | self.fields.kinds
 
@@ -154,7 +158,9 @@ class Epilogue(Translation):
             kind = operand_type(matrices[name].dtype, matrices.access(name))
             if name not in function.boxed:
                 return f"visit(OtherResult<{index}, {kind}>{{}});"
-            return f"visit(OtherResult<{index}, {kind}, true>{{&p.{name}_map, &p.{name}_rest_map}});"
+            return (
+                f"visit(OtherResult<{index}, {kind}, true>{{&p.{name}_map, &p.{name}_rest_map}});"
+            )
 
         count = 1 + self.gated
         known = _read(self.row_terms, lambda i: f"e.row.at[{i}]")
@@ -167,7 +173,9 @@ class Epilogue(Translation):
             "column_words": function.column_words,
             "results": len(self.roots),
             "count": len(self.results) + len(self.loaded),
-            "arrays": "".join(f"i == {i} ? p.{n} : " for i, n in enumerate([*self.results, *self.loaded])),
+            "arrays": "".join(
+                f"i == {i} ? p.{n} : " for i, n in enumerate([*self.results, *self.loaded])
+            ),
             "others": "\n    ".join(other(*each) for each in enumerate(self.results)),
             "of_row": _body(self.row_terms, {}),
             "of_column": _body(self.column_terms, {}, self.gated),
@@ -191,5 +199,7 @@ def _body(terms: Sequence[Term], known: Mapping[Term, str], halves: bool = False
     lines, names = statements(terms, known)
     words = [f"math::word<{part}>({names[terms.index(term)]})" for term, part in _words(terms)]
     if halves:
-        words = [f"up ? {b} : {a}" for a, b in zip(words[::2], [*words[1::2], "0.0f"], strict=False)]
+        words = [
+            f"up ? {b} : {a}" for a, b in zip(words[::2], [*words[1::2], "0.0f"], strict=False)
+        ]
     return "\n    ".join([*lines, f"return {{{', '.join(words)}}};"])

@@ -84,7 +84,9 @@ def _stored(name: str, out: Any, value: Value) -> Traced:
 def _reduction(op: str, compute: Callable[..., Value], *names: str) -> Callable[..., Traced]:
     """`names` are the options that it takes after `axis`. Only `dtype` may come by position."""
 
-    def function(a: Any, axis: Any = None, *more: Any, keepdims: bool = False, **given: Any) -> Traced:
+    def function(
+        a: Any, axis: Any = None, *more: Any, keepdims: bool = False, **given: Any
+    ) -> Traced:
         if len(more) > ("dtype" in names):
             refuse(f"{op} with so many arguments by position", "pass them by name")
         given |= dict(zip(["dtype"], more, strict=False))
@@ -113,7 +115,15 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return result(over.finish(reductions.norm(value, over, ord)))
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
     value = traced(a, "clip")
     for name, *limits in (("maximum", a_min, min), ("minimum", a_max, max)):
         for limit in (each for each in limits if each is not None):
@@ -261,7 +271,10 @@ def _of_truths(how: str, x: Value, over: Over) -> Value:
 _REDUCTIONS = {
     **{how: _reduction(how, partial(reductions.plain, how), "dtype") for how in ("sum", "prod")},
     **{how: _reduction(how, partial(reductions.plain, how)) for how in ("max", "min")},
-    **{f"arg{how}": _reduction(f"arg{how}", partial(reductions.position, how)) for how in ("max", "min")},
+    **{
+        f"arg{how}": _reduction(f"arg{how}", partial(reductions.position, how))
+        for how in ("max", "min")
+    },
     "any": _reduction("any", partial(_of_truths, "max")),
     "all": _reduction("all", partial(_of_truths, "min")),
     "mean": _reduction("mean", reductions.mean, "dtype"),
@@ -286,7 +299,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = METHODS | {
     "astype": lambda x, dtype: cast(traced(x, "astype"), dtypes.named(dtype)),
     "broadcast_to": _broadcast_to,
     "concatenate": _concatenate,
-    "count_nonzero": _reduction("count_nonzero", lambda x, over: reductions.plain("sum", _truth(x), over)),
+    "count_nonzero": _reduction(
+        "count_nonzero", lambda x, over: reductions.plain("sum", _truth(x), over)
+    ),
     "diff": _diff,
     "expand_dims": _expand_dims,
     "flip": lambda m, axis: _along(m, axis, slice(None, None, -1)),

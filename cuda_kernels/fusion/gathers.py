@@ -102,4 +102,6 @@ def repeat(x: Value, count: Any) -> Value:
     """Each column, `count` times."""
     if x.columns == 1 or count == 1:
         return x if count == 1 else relabelled(x, x.dtype, (*x.shape[:-1], count))
-    return REPEAT({"x": x}, {"count": count}, layout_of(x.dtype, (*x.shape[:-1], x.columns * count)))
+    return REPEAT(
+        {"x": x}, {"count": count}, layout_of(x.dtype, (*x.shape[:-1], x.columns * count))
+    )

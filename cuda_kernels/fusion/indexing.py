@@ -94,7 +94,9 @@ class Index:
         places = range(-len(own), 0)
         axes = tuple(FIXED if own[i] == 1 and whole[i] != 1 else self.axes[i] for i in places)
         kept = {to for *_, to in axes if to is not None}
-        return Index(axes, tuple(self.shape[i] if i in kept else 1 for i in range(min(kept, default=0), 0)))
+        return Index(
+            axes, tuple(self.shape[i] if i in kept else 1 for i in range(min(kept, default=0), 0))
+        )
 
     def with_columns(self, axis: Axis, count: int) -> "Index":
         """Add a last axis to both the array and the view."""
@@ -155,7 +157,9 @@ def _move_down(value: Value, index: Index) -> Recursion[Any]:
         factors = {}
         for name in value.inputs:
             own = index.for_operand(value[name].shape[:-1], value.shape)
-            factors[name] = yield _indexed(value[name], own.with_columns((0, 1, -1), value[name].columns))
+            factors[name] = yield _indexed(
+                value[name], own.with_columns((0, 1, -1), value[name].columns)
+            )
         return value.having(shape, factors)
     if stage.reach == "across" or not value.shape:
         return (yield _of_total(value, index))
@@ -199,7 +203,9 @@ def _of_rows(value: Value, index: Index) -> Recursion[Any]:
     whole = start == 0 and count == value.columns
     if stage is COLUMN:
         first, stride = value.options["start"], value.options["step"]
-        return value.having(shape, {}, start=first + stride * start, step=stride * step, count=count)
+        return value.having(
+            shape, {}, start=first + stride * start, step=stride * step, count=count
+        )
     if stage is JOIN:
         return (yield _of_join(value, rows, range(start, start + count * columns[1], columns[1])))
     if stage.sliceable and not whole:
@@ -223,10 +229,14 @@ def _of_join(value: Value, rows: Index, wanted: range) -> Recursion[Value]:
     parts, first = [], 0
     for part in value.operands:
         end, (start, step) = first + part.columns, (wanted.start, wanted.step)
-        near, far = (first - start, end - start) if step > 0 else (start - end + 1, start - first + 1)
+        near, far = (
+            (first - start, end - start) if step > 0 else (start - end + 1, start - first + 1)
+        )
         span = wanted[max(-(-near // abs(step)), 0) : max(-(-far // abs(step)), 0)]
         if span:
-            parts.append((yield _indexed(part, rows.with_columns((span.start - first, step, -1), len(span)))))
+            parts.append(
+                (yield _indexed(part, rows.with_columns((span.start - first, step, -1), len(span))))
+            )
         first = end
     return joined(parts if wanted.step > 0 else parts[::-1])
 

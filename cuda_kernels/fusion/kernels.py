@@ -65,7 +65,10 @@ class RowKernel:
         lowering, totals = self.lowering, self.totals
         if totals and result in totals.stores:
             return totals.may_overwrite(result, operand)
-        later = totals and {*totals.tables, *(name for name, _ in totals.reads([*totals.stores.values()]))}
+        later = totals and {
+            *totals.tables,
+            *(name for name, _ in totals.reads([*totals.stores.values()])),
+        }
         if operand in (*lowering.foreign, *lowering.tables, *(later or ())):
             return False
         if all(each.more["full"] for each in lowering.sinks if each.more.get("result") == result):
@@ -97,7 +100,9 @@ class RowKernel:
         def unit(made: tuple[str, ...]) -> Unit:
             return Unit(f"{name}.cu", text, made + last)
 
-        plan = replace(plan_kernel(call, target, job, name, unit, fields.values), sources=fields.sources)
+        plan = replace(
+            plan_kernel(call, target, job, name, unit, fields.values), sources=fields.sources
+        )
         if not totals:
             return plan
         return replace(plan, launches=(*plan.launches, totals.launch(plan.launches[0], last[0])))

@@ -38,10 +38,14 @@ def literal(text: str) -> str:
 def combiner(value: Value, how: str) -> str:
     """Spell the `math::Reduction` of values like this one."""
     kind, first = c_type(value.held), neutral(how, value.held)
-    start = f"{int(first) % (1 << 64)}ull" if math.isfinite(first) else f"{'-' * (first < 0)}infinity()"
+    start = (
+        f"{int(first) % (1 << 64)}ull" if math.isfinite(first) else f"{'-' * (first < 0)}infinity()"
+    )
     code = stage_of(COMBINED_BY[how], value.held).code.format("a", "b")
     code = "a + b" if how == "sum" and "float" in value.held else code
-    return f"math::reduction({kind}({start}), []({kind} a, {kind} b) -> {kind} {{ return {code}; }})"
+    return (
+        f"math::reduction({kind}({start}), []({kind} a, {kind} b) -> {kind} {{ return {code}; }})"
+    )
 
 
 class Lowering(Translation):
@@ -119,30 +123,57 @@ class Lowering(Translation):
             index: Any = value.options.get("index")
             if not (self._is_own(value, place) or index.is_expansion(self.given[name].shape)):
                 self.foreign.add(name)
-            return self.term(literal(f"row.value({spell_operand(field)})"), type=kind, more={"operand": name})
+            return self.term(
+                literal(f"row.value({spell_operand(field)})"), type=kind, more={"operand": name}
+            )
         if not self._is_own(value, place) or (columns == 1 and self.width > 1):
             self.foreign.add(name)
         if grain > 1:
             self.job.aligned = True
-            field = self.array(name, (key, place), self.by_row(layout), offset, role="side", share=0, **how)
+            field = self.array(
+                name, (key, place), self.by_row(layout), offset, role="side", share=0, **how
+            )
             text = f"row.template load_groups<{grain}>({spell_operand(field)})"
             return self.term(literal(text), type=kind, axes=1, kind="load", more={"words": 0.25})
 
         window = self._window(first, columns) if columns > 1 else ""
-        which, layout, offset = self._in_pairs(name, layout, offset) if not first else (None, layout, offset)
+        which, layout, offset = (
+            self._in_pairs(name, layout, offset) if not first else (None, layout, offset)
+        )
         if first:
             back = first * layout.strides[-1]
-            offset, layout = offset - back, replace(layout, misalignment=int((layout.misalignment - back) % 16))
+            offset, layout = (
+                offset - back,
+                replace(layout, misalignment=int((layout.misalignment - back) % 16)),
+            )
         key = (key, place) if which is None else (key[0][:-1], key[1], int(offset))
         field = self.array(name, key, self.by_row(layout, self.width), offset, **how)
         operand = literal(spell_operand(field))
-        text = f"load_in(row, {operand}, row.start({operand}), {window})" if window else f"row.load({operand})"
-        cached = len(layout.shape) <= len(self.leading) or any(n == 1 != m for n, m in zip(layout.shape[-2::-1], self.leading[::-1], strict=False))
-        more = {"words": layout.itemsize / 4 * (columns > 1), "field": field, "cached": cached and not window and columns > 1}
-        tile = self.term(text, type=c_type(layout.dtype) if which is not None else kind, axes=1, kind="load", more=more)
+        text = (
+            f"load_in(row, {operand}, row.start({operand}), {window})"
+            if window
+            else f"row.load({operand})"
+        )
+        cached = len(layout.shape) <= len(self.leading) or any(
+            n == 1 != m for n, m in zip(layout.shape[-2::-1], self.leading[::-1], strict=False)
+        )
+        more = {
+            "words": layout.itemsize / 4 * (columns > 1),
+            "field": field,
+            "cached": cached and not window and columns > 1,
+        }
+        tile = self.term(
+            text,
+            type=c_type(layout.dtype) if which is not None else kind,
+            axes=1,
+            kind="load",
+            more=more,
+        )
         if which is None:
             return tile
-        return self.term(f"math::of_pair<{DEVICE_TYPES[value.dtype]}, {which}>({{0}})", tile, type=kind, cost=1)
+        return self.term(
+            f"math::of_pair<{DEVICE_TYPES[value.dtype]}, {which}>({{0}})", tile, type=kind, cost=1
+        )
 
     def _in_pairs(self, name: str, layout: Layout, offset: int) -> tuple[int | None, Layout, int]:
         """Take every other element as half of a wider one, which can be loaded in vectors."""
@@ -150,7 +181,9 @@ class Lowering(Translation):
         if size > 4 or layout.shape[-1] == 1 or layout.strides[-1] != 2 * size:
             return None, layout, offset
         which, (begin, end) = layout.misalignment // size % 2, self.given[name].extent
-        wide = replace(layout, dtype=f"uint{16 * size}", misalignment=layout.misalignment - which * size)
+        wide = replace(
+            layout, dtype=f"uint{16 * size}", misalignment=layout.misalignment - which * size
+        )
         start = offset - which * size
         inside = begin <= start + wide.extent[0] and start + wide.extent[1] <= end
         if not inside or not RowArray(name, wide).is_aligned:
@@ -171,7 +204,11 @@ class Lowering(Translation):
         start = self.address(name, offset - back, *zip(indices, layout.strides, strict=False))
         operand, window = literal(spell_operand(field)), self._window(place[0], value.columns)
         pointer = "reinterpret_cast<const char*>({0})"
-        text = f"load_in(row, {operand}, {pointer}, {window})" if window else f"row.load({operand}, Pick{{{{{pointer}, true}}}})"
+        text = (
+            f"load_in(row, {operand}, {pointer}, {window})"
+            if window
+            else f"row.load({operand}, Pick{{{{{pointer}, true}}}})"
+        )
         more = {"words": layout.itemsize / 4}
         return self.term(text, start, type=c_type(value.dtype), axes=1, kind="load", more=more)
 
@@ -181,7 +218,9 @@ class Lowering(Translation):
         self.tables.add(name)
         first = self.by_row(replace(layout, shape=(*layout.shape[:-1], 1)))
         field = self.array(name, (key, "start"), first, offset, role="side", share=0)
-        start = self.term(literal(f"reinterpret_cast<i64>(row.start({spell_operand(field)}))"), type="i64")
+        start = self.term(
+            literal(f"reinterpret_cast<i64>(row.start({spell_operand(field)}))"), type="i64"
+        )
         step = self.constant(layout.strides[-1])
         return self.element(layout, self.term("{0} + {1} * {2}", start, index, step, type="i64"))
 
@@ -204,7 +243,9 @@ class Lowering(Translation):
         for part in reversed(value.operands):
             term = yield self.visit(part, self.inner(part, (end - part.columns, 1)))
             if found is not None:
-                before = self.term("{0} < {1}", self._column(dtype), self.constant(end, dtype), type="bool", cost=1)
+                before = self.term(
+                    "{0} < {1}", self._column(dtype), self.constant(end, dtype), type="bool", cost=1
+                )
                 term = self.term(WHERE.code, before, term, found, type=term.type, cost=1)
             found, end = term, end - part.columns
         return found  # type: ignore[return-value]
@@ -221,9 +262,15 @@ class Lowering(Translation):
         found, stage = None, stage_of(COMBINED_BY[how], x.held)
         for piece in self.pieces(x):
             term = yield self.visit(piece, START)
-            found = term if found is None else self.term(stage.code, found, term, type=term.type, cost=1)
+            found = (
+                term
+                if found is None
+                else self.term(stage.code, found, term, type=term.type, cost=1)
+            )
         assert found is not None
-        return found, (self._window(0, piece.columns) if piece.columns > 1 else None) or "AllColumns{{}}"
+        return found, (
+            self._window(0, piece.columns) if piece.columns > 1 else None
+        ) or "AllColumns{{}}"
 
     def _reduce(self, value: Value) -> Recursion[Term]:
         x, how = value["x"], value.options["how"]
@@ -247,7 +294,9 @@ class Lowering(Translation):
             return (yield self._reduce(value))
         grain = self.width // value.columns if self.shaping.is_grouped(value) else 1
         if place[1] != grain and value.columns > 1:
-            refuse(f"{value.op} for groups of columns", "pass its result as an argument", value.line)
+            refuse(
+                f"{value.op} for groups of columns", "pass its result as an argument", value.line
+            )
         if stage is COLUMN:
             return self._numbered(value, place)
         if stage is REPEAT:
@@ -265,11 +314,15 @@ class Lowering(Translation):
     def tile(self, term: Term) -> Term:
         """An operand that a stage takes whole."""
         if not term.axes:
-            return self.term("filled<S>({0})", term, type=term.type, axes=1, kind="tile", more={"words": 0})
+            return self.term(
+                "filled<S>({0})", term, type=term.type, axes=1, kind="tile", more={"words": 0}
+            )
         term.more["kept"] = True
         return term
 
-    def step(self, text: str, *operands: Term, varies: bool = True, type: str = "float", **more: Any) -> Term:
+    def step(
+        self, text: str, *operands: Term, varies: bool = True, type: str = "float", **more: Any
+    ) -> Term:
         """A call of a stage's device function. Say how many `reductions` it makes at most."""
         term = self.term(text, *operands, type=type, kind="tile", more=more)
         term.axes = int(varies)
@@ -302,7 +355,15 @@ class Lowering(Translation):
             term = self.translate(unrounded(piece), self.inner(piece, (0, grain)))
             full = piece.columns == self.width or (piece.columns > 1 and grain == 1)
             own = self.by_row(own, self.width if full else None)
-            field = self.array(name, index, own, offset, written=True, role="row" if full else "side", share=int(full))
+            field = self.array(
+                name,
+                index,
+                own,
+                offset,
+                written=True,
+                role="row" if full else "side",
+                share=int(full),
+            )
             to = literal(spell_operand(field))
             if not full:
                 whole = self.width // piece.columns == self.shaping.unit
@@ -312,7 +373,9 @@ class Lowering(Translation):
                 text = f"store_in(row, {to}, {{0}}, {window})"
             else:
                 text = f"row.store({to}, {{0}})"
-            self.sinks.append(self.term(text, term, kind="sink", more={"result": name, "full": full}))
+            self.sinks.append(
+                self.term(text, term, kind="sink", more={"result": name, "full": full})
+            )
 
     def finish(self) -> Job:
         job, shaping = self.job, self.shaping
@@ -323,10 +386,14 @@ class Lowering(Translation):
             if job.half % run or (self.width - 2 * job.half) % (2 * run):
                 what = "hadamard" if job.exchanges else f"groups of {max(groups)}"
                 line = next(each.line for each in shaping.stages if each.stage.pairs)
-                refuse(f"half-split rope with {what}", f"each half must be a multiple of {run}", line)
+                refuse(
+                    f"half-split rope with {what}", f"each half must be a multiple of {run}", line
+                )
         if job.vector == 4 and job.lane_columns > LANE_COLUMNS // 2:
             line = next(each.line for each in shaping.stages if each.stage.span == "block")
-            refuse("a hadamard block this short beside a group or block of 256", "use two calls", line)
+            refuse(
+                "a hadamard block this short beside a group or block of 256", "use two calls", line
+            )
         job.joinable = (
             shaping.has_rows_only
             and not (job.reduces or job.exchanges or job.by_column)
@@ -334,5 +401,3 @@ class Lowering(Translation):
         )
         job.arrays.sort(key=lambda array: array.role != "row")
         return job.split(shaping.unit)
-
-

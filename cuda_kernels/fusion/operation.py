@@ -27,7 +27,9 @@ def signature_of(layouts: Sequence[Layout | None]) -> tuple[Layout | None, ...]:
     return tuple(each and layout_of(each.dtype, each.shape, each.is_number) for each in layouts)
 
 
-def merged_bounds(bounds: Sequence[tuple[str, Bound]], names: Mapping[str, str]) -> dict[str, Bound]:
+def merged_bounds(
+    bounds: Sequence[tuple[str, Bound]], names: Mapping[str, str]
+) -> dict[str, Bound]:
     found: dict[str, Bound] = {}
     for name, new in bounds:
         old = found.get(names[name], new)
@@ -97,7 +99,9 @@ class FusedOperation(Operation):
             for name in names
         }
         count, updates = len(names) - len(traced.updates), [self.fields[n] for n in traced.updates]
-        for name, changed, value in zip(names[count:], traced.updates, traced.results[count:], strict=True):
+        for name, changed, value in zip(
+            names[count:], traced.updates, traced.results[count:], strict=True
+        ):
             if self.fields[changed] not in places[name]:
                 advice = "other threads still read it, so return the new value instead"
                 refuse(f"this change of {changed} in place", advice, value.line)

@@ -36,7 +36,9 @@ def _everywhere(code: str, tests: bool = False) -> Primitive:
 def _wrapping(symbol: str, intrinsic: str, truth: str = "") -> Primitive:
     """The intrinsic keeps the compiler from contracting one copy of a term and not another."""
     whole = f"math::Bits<{{T}}>({{0}}) {symbol} math::Bits<{{T}}>({{1}})"
-    return Primitive(f"__{{p}}{intrinsic}_rn({{0}}, {{1}})", whole, truth and f"{{0}} {truth} {{1}}")
+    return Primitive(
+        f"__{{p}}{intrinsic}_rn({{0}}, {{1}})", whole, truth and f"{{0}} {truth} {{1}}"
+    )
 
 
 def _library(name: str, cost: int, **more: Any) -> Primitive:
@@ -63,7 +65,10 @@ PRIMITIVES = {
     "floor_divide": _ours("floor_divide", 20),
     "remainder": _ours("remainder", 20),
     "power": Primitive(
-        "pow{f}({0}, {1})", "math::whole_power({0}, {1})", cost=40, quick="math::quick_power({0}, {1})"
+        "pow{f}({0}, {1})",
+        "math::whole_power({0}, {1})",
+        cost=40,
+        quick="math::quick_power({0}, {1})",
     ),
     "maximum": _ours("maximum", 1, truth="{0} | {1}"),
     "minimum": _ours("minimum", 1, truth="{0} & {1}"),
@@ -110,7 +115,9 @@ PRIMITIVES = {
         for name, sign in _BITWISE.items()
     },
     "invert": Primitive("", "~{0}", "!{0}"),
-    **{name: Primitive("", f"math::{name}({{0}}, {{1}})") for name in ("left_shift", "right_shift")},
+    **{
+        name: Primitive("", f"math::{name}({{0}}, {{1}})") for name in ("left_shift", "right_shift")
+    },
 }
 # The second operand of these is written into the code if it is a constant integer.
 INLINED = ("floor_divide", "remainder", "left_shift", "right_shift")

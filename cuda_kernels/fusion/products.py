@@ -31,7 +31,9 @@ def _product(x: np.ndarray, weight: np.ndarray, eps: float | None, **_: Any) -> 
     x, weight = (each.astype(np.float64) for each in (x, weight))
     sizes = np.broadcast_shapes(x.shape, weight.shape)
     letters = string.ascii_letters[: len(sizes)]
-    axes = [[a for a, n in zip(letters[-e.ndim :], e.shape, strict=True) if n != 1] for e in (x, weight)]
+    axes = [
+        [a for a, n in zip(letters[-e.ndim :], e.shape, strict=True) if n != 1] for e in (x, weight)
+    ]
     kept = [a for a, n in zip(letters, sizes[:-1], strict=False) if n != 1]
     formula = "{},{}->{}".format(*map("".join, (*axes, kept)))
     z = np.einsum(formula, x.squeeze(), weight.squeeze(), optimize=True).reshape(sizes[:-1])
@@ -55,7 +57,9 @@ def _unscaled(value: Value, later: list[tuple[str, Any]]) -> Value:
     return value
 
 
-def product(op: str, x: Traced, weight: Traced, of_x: Any, of_weight: Any, fast: bool, eps: Any) -> Traced:
+def product(
+    op: str, x: Traced, weight: Traced, of_x: Any, of_weight: Any, fast: bool, eps: Any
+) -> Traced:
     """The two keys give the operands the result's axes, before the one that is summed over."""
     note_novelty()
     later: list[tuple[str, Any]] = []
@@ -86,14 +90,18 @@ class ProductKernel:
         products = [each for each in ancestors(results.values()) if each.stage is PRODUCT]
         self.product = first = products[0]
         if len(results) > MOST_RESULTS:
-            refuse(f"a product with {len(results)} results", f"the limit is {MOST_RESULTS}", first.line)
+            refuse(
+                f"a product with {len(results)} results", f"the limit is {MOST_RESULTS}", first.line
+            )
         self.shape = first.shape or (1,)
         for each in results.values():
             if each.shape != first.shape and not each.total:
                 what = f"a result of shape {each.shape} beside a product of shape {first.shape}"
                 refuse(what, "only elementwise work may follow a product; use two calls", each.line)
         x, weight, halves = self._halves(products)
-        self.epilogue = Epilogue(self.shape, self._batches(weight), halves, results, operands, given)
+        self.epilogue = Epilogue(
+            self.shape, self._batches(weight), halves, results, operands, given
+        )
         self.matrices = self._matrices(x, weight, len({*halves.values()}) > 1)
         self.struct = self.epilogue.finish(self.matrices, named("linear").contract.struct)
 
@@ -122,8 +130,15 @@ class ProductKernel:
         apart = self.shape[-1] * weight.layout.strides[-2]
         halves = {}
         for value, (own_x, (name, own)) in found.items():
-            same = own_x == (x_name, x) and name == weight_name and value.options == self.product.options
-            same &= (own.layout.shape, own.layout.strides) == (weight.layout.shape, weight.layout.strides)
+            same = (
+                own_x == (x_name, x)
+                and name == weight_name
+                and value.options == self.product.options
+            )
+            same &= (own.layout.shape, own.layout.strides) == (
+                weight.layout.shape,
+                weight.layout.strides,
+            )
             if not same or own.offset - weight.offset not in (0, apart):
                 advice = "a function has one, whose columns may be split in halves; use two calls"
                 refuse("a second product, or this slice of the first,", advice, value.line)
@@ -168,11 +183,19 @@ class ProductKernel:
         plan, epilogue = plan_matrices(self.matrices, target), self.epilogue
         *copies, gemm = plan.launches
         assert gemm.unit
-        text = fill("epilogue.cu", self.struct, [gemm.unit.name, *epilogue.headers], **epilogue.text)
-        params = {**gemm.params, **epilogue.fields.values, "eps": self.product.options["eps"] or 0.0}
+        text = fill(
+            "epilogue.cu", self.struct, [gemm.unit.name, *epilogue.headers], **epilogue.text
+        )
+        params = {
+            **gemm.params,
+            **epilogue.fields.values,
+            "eps": self.product.options["eps"] or 0.0,
+        }
         unit = Unit(f"{kernel_name(call.contract.name)}.cu", text, gemm.unit.kernels)
         gemm = replace(gemm, unit=unit, params=params)
-        launches = [each.borrowed(self.matrices.call.contract.struct, self.sources) for each in copies]
+        launches = [
+            each.borrowed(self.matrices.call.contract.struct, self.sources) for each in copies
+        ]
         launches += [gemm.borrowed(self.struct, self.sources | epilogue.fields.sources)]
         return replace(plan, op=call.contract.name, launches=tuple(launches))
 

@@ -62,7 +62,9 @@ class Over:
         chosen = sorted(int(each) % count for each in axes)
         self.size = math.prod(x.shape[each] for each in chosen)
         self.shape = tuple(
-            1 if each in chosen else x.shape[each] for each in every if keepdims or each not in chosen
+            1 if each in chosen else x.shape[each]
+            for each in every
+            if keepdims or each not in chosen
         )
         self.along = chosen == [count - 1] and not x.flat
         self.by_column = chosen == [*every[:-1]] and not x.flat
@@ -122,7 +124,9 @@ def var(x: Value, over: Over, dtype: str | None = None, ddof: Any = 0) -> Value:
     over.require_rows()
     x = x if dtype is None else cast(x, dtype)
     apart = apply("subtract", x, mean(x, over))
-    count = max(over.size - ddof, 0) if isinstance(ddof, int) else apply("subtract", over.size, ddof)
+    count = (
+        max(over.size - ddof, 0) if isinstance(ddof, int) else apply("subtract", over.size, ddof)
+    )
     return apply("divide", over("sum", apply("multiply", apart, apart)), count)
 
 

@@ -91,7 +91,9 @@ class ScoreFunctions(Translation):
         super().__init__(Fields(), {name: name for name in added}, added)
         self.quick, self._slopes = quick, dict[Term, tuple[int, int] | None]()
         shapes = dict(zip(added, signature_of([*added.values()]), strict=True))
-        traces = {n: _trace(op, n, each, shapes) for n, each in functions.items() if each is not None}
+        traces = {
+            n: _trace(op, n, each, shapes) for n, each in functions.items() if each is not None
+        }
         self.bounds = [bound for each in traces.values() for bound in each.bounds]
         self.results = {name: each.results[0] for name, each in traces.items()}
         if "score_mod" in traces:
@@ -106,7 +108,8 @@ class ScoreFunctions(Translation):
         self.tabled = [
             each
             for each in _last([self.score], lambda t: t.axes & (QUERY | _BY_KEY) == DISTANCE)
-            if each.type in ("float", "i32", "bool") and _cost(each, lambda t: not t.axes & _BY_KEY) > CHEAP
+            if each.type in ("float", "i32", "bool")
+            and _cost(each, lambda t: not t.axes & _BY_KEY) > CHEAP
         ][:MOST_TABLES]
         self.mods = Mods(
             *(name in traces for name in functions),
@@ -188,7 +191,9 @@ class ScoreFunctions(Translation):
         return "\n    ".join([*lines, *(use.format(name, i=i) for i, name in enumerate(names))])
 
     def unit(self, file: str, kernels: tuple[str, ...]) -> Unit:
-        looked_up = {t: f"math::from_words<{t.type}>(tabled[{i}])" for i, t in enumerate(self.tabled)}
+        looked_up = {
+            t: f"math::from_words<{t.type}>(tabled[{i}])" for i, t in enumerate(self.tabled)
+        }
         headers = sorted({each.stage.header for each in ancestors(self.results.values())} - {""})
         mods = self.mods
         text = fill(
@@ -201,7 +206,10 @@ class ScoreFunctions(Translation):
             masks=str(mods.masks).lower(),
             tables=mods.tables,
             table=" + ".join(
-                ["0", *({"batch": "batch * survey.table_heads"}.get(n, n) for n in mods.table_reads)]
+                [
+                    "0",
+                    *({"batch": "batch * survey.table_heads"}.get(n, n) for n in mods.table_reads),
+                ]
             ),
             kept="\n    ".join(f"{term.type} kept{index};" for index, term in enumerate(self.kept)),
             of_row=self._body([*self.kept], "row.kept{i} = {0};", {}),
@@ -216,6 +224,8 @@ class ScoreFunctions(Translation):
     def evaluate(self, added: Mapping[str, Any], *given: Any) -> tuple[Any, Any]:
         """On the host, for arrays of scores and indices: the new scores, and which attend."""
         arguments = {**added, **dict(zip(_GIVEN, given, strict=True))}
-        found = dict(zip(self.results, evaluate([*self.results.values()], arguments, True), strict=True))
+        found = dict(
+            zip(self.results, evaluate([*self.results.values()], arguments, True), strict=True)
+        )
         scores = np.broadcast_to(found.get("score_mod", given[0]), given[0].shape)
         return scores, found.get("mask_mod", True)

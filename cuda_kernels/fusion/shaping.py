@@ -136,7 +136,11 @@ class Shaping:
         rows = (each for each in tiles if each.columns > 1)
         if reduced and not any(_alike(each.shape[:-1], self.leading) for each in rows):
             what = f"broadcasting the {reduced[0].op} of each row across other rows"
-            refuse(what, "pass keepdims=True if it is meant for its own row; or use two calls", reduced[0].line)
+            refuse(
+                what,
+                "pass keepdims=True if it is meant for its own row; or use two calls",
+                reduced[0].line,
+            )
 
     def grain(self, value: Value) -> int:
         """The columns for each element of a value that is stored."""

@@ -34,7 +34,9 @@ class Term:
     more: dict[str, Any] = field(default_factory=dict)
 
 
-def in_order(roots: Iterable[Term], known: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+def in_order(
+    roots: Iterable[Term], known: Callable[[Term], bool] = lambda term: False
+) -> list[Term]:
     """The roots and what they need, each after its operands, stopping at `known` terms."""
     return ancestors(roots, lambda term: () if known(term) else term.operands)
 
@@ -124,7 +126,9 @@ class Translation:
         self._terms: dict[Any, Term] = {}
         self._made: dict[tuple[Value, Any], Term] = {}
 
-    def term(self, text: str, *operands: Term, type: str = "auto", axes: int = 0, **more: Any) -> Term:
+    def term(
+        self, text: str, *operands: Term, type: str = "auto", axes: int = 0, **more: Any
+    ) -> Term:
         key = text, operands, type
         if key not in self._terms:
             for each in operands if more.get("kind") != "fold" else ():
@@ -153,18 +157,24 @@ class Translation:
         """Of an operand's element: `steps` has indices, each with its stride."""
         found = self.term(f"p.{self.fields.add('address', 'q', offset, name)}", type="i64")
         for index, stride in sorted(steps, key=lambda each: each[0].axes):
-            found = self.term("{0} + {1} * {2}", found, index, self.constant(stride), type="i64", cost=2)
+            found = self.term(
+                "{0} + {1} * {2}", found, index, self.constant(stride), type="i64", cost=2
+            )
         return found
 
     def element(self, layout: Layout, address: Term) -> Term:
         aligned = not any(n % layout.itemsize for n in (layout.misalignment, *layout.strides))
         reader = f"math::element_at<{dtypes.DEVICE_TYPES[layout.dtype]}, {str(aligned).lower()}>"
-        return self.term(reader + "({0})", address, type=c_type(layout.dtype), cost=8, name="gather")
+        return self.term(
+            reader + "({0})", address, type=c_type(layout.dtype), cost=8, name="gather"
+        )
 
     def peek(self, table: Value, indices: Sequence[Term]) -> Term:
         name, layout, offset = self.located(table)
         self.tables.add(name)
-        return self.element(layout, self.address(name, offset, *zip(indices, layout.strides, strict=False)))
+        return self.element(
+            layout, self.address(name, offset, *zip(indices, layout.strides, strict=False))
+        )
 
     def translate(self, value: Value, place: Any = None) -> Term:
         return unwind(self.visit(value, place))
@@ -195,7 +205,13 @@ class Translation:
             number = value["1"].options["value"]
             if isinstance(number, int) and abs(number) < 1 << 63:
                 operands[1] = self.term(str(number), type=operands[1].type)
-        return self.term(self.code(stage, operands), *operands, type=c_type(value.held), cost=stage.cost, name=stage.name)
+        return self.term(
+            self.code(stage, operands),
+            *operands,
+            type=c_type(value.held),
+            cost=stage.cost,
+            name=stage.name,
+        )
 
     def code(self, stage: Stage, operands: Sequence[Term]) -> str:
         return (self.quick and stage.quick) or stage.code

@@ -50,8 +50,12 @@ class Totals(Translation):
         layout, kind = self.given[name], DEVICE_TYPES[value.dtype]
         aligned = not any(n % layout.itemsize for n in (layout.misalignment, *layout.strides))
         write = f"store_element<{kind}, {str(aligned).lower()}>"
-        text = f"if (column < {{2}}) {write}(reinterpret_cast<char*>({{0}}), narrow<{kind}>({{1}}));"
-        return self.term(text, self._at(name, layout, 0), self.translate(value), self.constant(value.columns))
+        text = (
+            f"if (column < {{2}}) {write}(reinterpret_cast<char*>({{0}}), narrow<{kind}>({{1}}));"
+        )
+        return self.term(
+            text, self._at(name, layout, 0), self.translate(value), self.constant(value.columns)
+        )
 
     def other(self, value: Value, place: Any) -> Recursion[Term]:
         if value.stage is ARGUMENT:
@@ -80,7 +84,10 @@ class Totals(Translation):
         job.aligned |= by_column
         job.kept += size // 4 * by_column
         start, parts = f"{kind}({name}_op.neutral)", f"reinterpret_cast<char*>(p.{name})"
-        self.before += [f"const auto {name}_op = {op};", f"auto {name} = {f'filled<S>({start})' if by_column else start};"]
+        self.before += [
+            f"const auto {name}_op = {op};",
+            f"auto {name} = {f'filled<S>({start})' if by_column else start};",
+        ]
         leave = "leave_columns" if by_column else "leave_total"
         self.after.append(f"{leave}(row, {name}_op, {name}, {parts}, part, wanted);")
         if by_column:
@@ -95,7 +102,9 @@ class Totals(Translation):
         if not by_column:
             return self.term(join + "p.parts, 1, 0)", type=kind)
         pitch = self.constant(lowering.width + -lowering.width % 8)
-        return self.term(join + "p.column_parts, {0}, {1})", pitch, self._column(value.columns), type=kind)
+        return self.term(
+            join + "p.column_parts, {0}, {1})", pitch, self._column(value.columns), type=kind
+        )
 
     def reads(self, roots: list[Term]) -> list[tuple[str, bool]]:
         return [self._reads[each] for each in in_order(roots) if each in self._reads]

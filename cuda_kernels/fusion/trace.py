@@ -36,7 +36,7 @@ class Tracer:
         """Check a call of an op as usual, and trace its definition's `fused` function."""
         name = operation.name
         fused = getattr(getattr(operation, "definition", None), "fused", None)
-        if fused is None:
+        if fused is None or operation.changed:
             refuse(name, "call it before or after the fused function")
         if passes_out:
             refuse(f"{name} with out= or stream=", "give those to the fused function's own call")
@@ -137,7 +137,11 @@ def trace_with(
     arguments = {key: each and Traced(each) for key, each in before.items()}
     with asking(Request(tracer=tracer)):
         returned = function(dict(arguments))
-        changed = {k: e._traced for k, e in arguments.items() if e is not None and e._traced is not before[k]}
+        changed = {
+            k: e._traced
+            for k, e in arguments.items()
+            if e is not None and e._traced is not before[k]
+        }
         many = isinstance(returned, tuple | list)
         made = tuple(returned) if many else () if returned is None and changed else (returned,)
         if not (made or changed) or not all(isinstance(each, Traced) for each in made):

@@ -168,7 +168,8 @@ def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> 
 
 
 def ancestors(
-    values: Iterable[T], inputs: Callable[[T], Iterable[T]] = lambda each: each.operands  # type: ignore[attr-defined]
+    values: Iterable[T],
+    inputs: Callable[[T], Iterable[T]] = lambda each: each.operands,  # type: ignore[attr-defined]
 ) -> list[T]:
     """List the values and all that they need, each after its inputs."""
     done: dict[T, None] = {}

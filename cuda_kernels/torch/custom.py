@@ -137,8 +137,14 @@ def _binder(op: Op, *left_out: str) -> Callable[..., dict[str, Any]]:
         if unknown or len(args) > len(positional) or len(given) != len(names):
             raise TypeError(f"{name} takes {', '.join(names)}, each once, and nothing else")
         for key, value in given.items():
+            if isinstance(value, torch.dtype):
+                given[key] = str(value).removeprefix("torch.")
             for each in value if isinstance(value, tuple | list) else (value,):
-                if isinstance(each, torch.Tensor) and each.requires_grad and torch.is_grad_enabled():
+                if (
+                    isinstance(each, torch.Tensor)
+                    and each.requires_grad
+                    and torch.is_grad_enabled()
+                ):
                     raise TypeError(
                         f"{name}: {key} requires a gradient, which these ops do not compute; "
                         "pass its .detach() or call under torch.no_grad()"
@@ -153,7 +159,8 @@ def _fused(op: Op) -> Callable[..., Any]:
     bind, traced = _binder(op), caller(op)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        return traced(bind(args, kwargs)) if torch.compiler.is_compiling() else op(*args, **kwargs)
+        given = bind(args, kwargs)
+        return traced(given) if torch.compiler.is_compiling() else op(**given)
 
     return function
 
@@ -166,7 +173,6 @@ def _function(op: Op) -> Callable[..., Any]:
     name, registered = contract.name, getattr(torch.ops.cuda_kernels, custom.name).default
     bind, traced = _binder(op, *generators), caller(op)
     numbers = tuple(each.name for each in contract.inputs if each.number)
-    typed = tuple(each.name for each in contract.scalars if each.kind == "dtype")
     first, takes_functions = contract.inputs[0].name, bool(operation_of(op).definition.specialize)
     outputs = tuple((each.given, each.when) for each in contract.outputs)
 
@@ -175,15 +181,14 @@ def _function(op: Op) -> Callable[..., Any]:
             return op(*args, **kwargs)  # the same, without the dispatcher's cost
         given = bind(args, kwargs)
         more = given.pop("mod_args", ()) if takes_functions else ()
-        if takes_functions and (more or given["score_mod"] is not None or given["mask_mod"] is not None):
+        if takes_functions and (
+            more or given["score_mod"] is not None or given["mask_mod"] is not None
+        ):
             return traced(given, more)
         passed = [given[stand_in] if stand_in else None for stand_in, _ in outputs]
         for key in numbers:
             if not isinstance(given[key], torch.Tensor):
                 given[key], given[key + _NUMBER] = None, given[key]
-        for key in typed:
-            if isinstance(given[key], torch.dtype):
-                given[key] = str(given[key]).removeprefix("torch.")
         for key in generators:
             if not isinstance(given[first], torch.Tensor):
                 raise TypeError(f"{name}: {first} must be a tensor")

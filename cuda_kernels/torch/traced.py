@@ -66,7 +66,10 @@ def _results(deferred: Deferred, size: Callable[[Any], Any]) -> tuple[list[Any],
     operation, layouts = deferred.operation, {}
     for name, each in deferred.inputs.items():
         if isinstance(each, torch.Tensor):
-            shape = (*map(size, each.shape[:-1]), *map(size if each.ndim < 2 else int, each.shape[-1:]))
+            shape = (
+                *map(size, each.shape[:-1]),
+                *map(size if each.ndim < 2 else int, each.shape[-1:]),
+            )
             layouts[name] = Layout.contiguous(dtypes.named(each.dtype, deferred.label(name)), shape)
     if not hasattr(operation, "traced"):
         call = deferred.bind(layouts)
@@ -110,7 +113,7 @@ def caller(op: Op) -> Callable[..., Any]:
                 numbers.append(each)
             else:
                 kinds += "s"
-                settings.append(str(each).removeprefix("torch.") if isinstance(each, torch.dtype) else each)
+                settings.append(each)
         callee = _constant_name(number, tuple(given), kinds, *settings)
         made = torch.ops.cuda_kernels.traced(callee, tensors, numbers)
         return made[0] if len(made) == 1 else tuple(made[:-1])

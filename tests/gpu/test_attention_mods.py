@@ -32,7 +32,10 @@ def test_a_small_call(regime):
 
 
 @some_mods
-@pytest.mark.parametrize(("regime", "dim", "dtype"), [("hopper", 96, "float16"), ("mma", 64, "float16"), ("hopper", 128, E4)])
+@pytest.mark.parametrize(
+    ("regime", "dim", "dtype"),
+    [("hopper", 96, "float16"), ("mma", 64, "float16"), ("hopper", 128, E4)],
+)
 def test_split_keys(name, regime, dim, dtype):
     with ck.force(regime, splits=3):
         mods.check_dense(run, name, *dense(1, 200, 1500, 3, 3, dim, dtype), causal=True)
@@ -47,12 +50,15 @@ def test_more_tiles_than_blocks():
 def test_packed_sequences(name, regime):
     q, k, v = (each[0] for each in dense(1, 601, 1250, 6, 2, 128))
     with ck.force(regime):
-        mods.check_varlen(run, name, q, k, v, offsets([300, 1, 0, 300]), offsets([300, 250, 5, 695]))
+        mods.check_varlen(
+            run, name, q, k, v, offsets([300, 1, 0, 300]), offsets([300, 250, 5, 695])
+        )
 
 
 @some_mods
 @pytest.mark.parametrize(
-    ("regime", "page_size"), [("hopper", 16), ("hopper", 5), ("mixed", 16), ("mma", 16), ("decode", 16)]
+    ("regime", "page_size"),
+    [("hopper", 16), ("hopper", 5), ("mixed", 16), ("mma", 16), ("decode", 16)],
 )
 def test_paged_prefill(name, regime, page_size):
     q, pages = normal((340, 8, 128), "bfloat16"), cache([1300, 200, 77, 900], page_size, 2, 128)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import calls
+from support import calls, mods
+from support.attention import dense
 from support.numerics import as_tuple, normal
 from support.two_passes import two_passes
 
@@ -129,6 +130,31 @@ def test_sampling_follows_its_key(jax, ckj):
 def test_refusals(jax, ckj, call, error, message):
     with pytest.raises(error, match=message):
         jax.jit(lambda x: call(ckj, x))(normal((2, 8)))
+
+
+def test_numpy_in_a_fused_function(jax, ckj, on_gpu):
+    def plain(x, w):
+        x += 1
+        return x.argmax(-1), np.tanh(x).sum(0), x[:, 1:] * w[0, 1:]
+
+    x, w = normal((5, 80)), normal((7, 80), seed=1)
+    kept = jax.numpy.asarray(x)
+    best, *others = jax.jit(ckj.fuse(plain))(kept, w)
+    assert best.dtype == "int32" and np.array_equal(best, x.argmax(-1))
+    for got, wanted in zip(others, plain(x.copy(), w)[1:], strict=True):
+        assert np.allclose(got, wanted, atol=1e-5)
+    assert np.array_equal(kept, x)
+    got = jax.jit(ckj.fuse(lambda x, w: ckj.sigmoid(x @ w.T)))(x, w)
+    assert np.allclose(got, 1 / (1 + np.exp(-x @ w.T)), atol=1e-5)
+
+
+def test_score_and_mask_functions(jax, ckj):
+    q, k, v = dense(2, 150, 300, 4, 2, 64)
+    given = mods.keywords("both", 2, 4, 300)
+    attend = mods.with_arrays(ckj.attention, given)
+    function, arrays = jitted(jax, attend, (q, k, v, *given["mod_args"]), {})
+    y, lse = map(np.asarray, function(arrays))
+    mods.assert_sequence_attends((y[1], lse[1]), q[1], k[1], v[1], given, 1)
 
 
 def test_gradients_are_refused(jax, ckj):

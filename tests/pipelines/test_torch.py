@@ -213,8 +213,43 @@ def test_a_projects_op_with_two_passes(torch, ckt, compiled, device, tmp_path):
         got = compiled(lambda x, f=wrapped: f(f(x) + 1), dynamic=True)(x)
         assert torch.equal(got, op(op(x) + 1))
     assert ck.explain(ckt.sample, x).op == "sample"
-    with pytest.raises(TypeError, match="is a fused function"):
-        ckt.wrap(ck.fuse(lambda x: x * 2))
+
+
+def test_fused_functions(torch, ckt, compiled, device):
+    @ckt.fuse
+    def scores(x, w, gain, shift=1, dtype="float32"):
+        z = (x - x.mean(-1, keepdims=True)) * gain + shift
+        return z[..., ::2].astype(dtype), (z * w).mean(0)
+
+    product, alone = ckt.fuse(lambda x, w: np.tanh(x @ w.T)), ckt.fuse(lambda x: (x.argmax(-1),))
+
+    def block(x, w, gain):
+        half, means = scores(x, w[0], gain, dtype=torch.float16)
+        return half + 1, means, product(ckt.erf(x), w), alone(x)[0]
+
+    function, w = compiled(block), torch.randn(5, 24, device=device)
+    for index, rows in enumerate((5, 7, 19, 33)):
+        x = torch.randn(rows, 24, device=device)
+        with torch._dynamo.config.patch(error_on_recompile=index > 1):
+            assert all(map(torch.equal, function(x, w, 0.5), block(x, w, 0.5)))
+    with pytest.raises(Exception, match="the change of x in place cannot be fused"):
+        compiled(ckt.fuse(lambda x: np.exp(x, out=x)))(x)
+
+
+def alibi(score, b, h, q, k, slopes, reach):
+    return score + slopes[h] * (k - q)
+
+
+def test_score_and_mask_functions(torch, ckt, compiled, device):
+    def block(q, slopes):
+        def near(b, h, q, k, slopes, reach):
+            return abs(q - k) < reach
+
+        return ckt.attention(q, q, q, score_mod=alibi, mask_mod=near, mod_args=(slopes, 5))
+
+    q, slopes = torch.randn(2, 40, 4, 32, device=device), torch.rand(4, device=device)
+    assert torch.equal(compiled(block)(q, slopes), block(q, slopes))
+    assert not torch.allclose(block(q, slopes), ckt.attention(q, q, q), atol=0.01)
 
 
 def test_tensors_with_no_memory_are_refused(torch, device):

@@ -69,7 +69,9 @@ def arguments(function, m, n, k, dtype="bfloat16"):
 def assert_same_as_plain(got, function, *args):
     """Sums of terms that have a size of about 1 err by 2e-5 of that, and quick forms by 2^-11."""
     wide = [a.astype(float) if "float" in str(getattr(a, "dtype", "")) else a for a in args]
-    for result, exact in zip(map(np.asarray, as_tuple(got)), as_tuple(function(*wide)), strict=True):
+    for result, exact in zip(
+        map(np.asarray, as_tuple(got)), as_tuple(function(*wide)), strict=True
+    ):
         assert result.shape == exact.shape
         if exact.dtype == bool:
             assert np.array_equal(result, exact)

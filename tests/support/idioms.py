@@ -40,8 +40,12 @@ def _gradients(x, y, w):
 
 # Their parameters are named as the arrays of `arrays`.
 IDIOMS = {
-    "z-scores": lambda x: np.clip((x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True), -2, 2),
-    "cosine": lambda x, y: (x * y).sum(-1) / np.linalg.norm(x, axis=-1) / np.linalg.norm(y, axis=-1),
+    "z-scores": lambda x: np.clip(
+        (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True), -2, 2
+    ),
+    "cosine": lambda x, y: (
+        (x * y).sum(-1) / np.linalg.norm(x, axis=-1) / np.linalg.norm(y, axis=-1)
+    ),
     "log-sum-exp": _log_sum_exp,
     "likelihood": _likelihood,
     "deviance": lambda x, i: 2 * (special.xlogy(i % 5, i % 5 / np.exp(x)) + np.exp(x)).mean(),

@@ -28,7 +28,9 @@ MODS = {
     "alibi": (lambda s, b, h, q, k, slopes: s + slopes[h] * (k - q), None, "slopes"),
     "t5": (lambda s, b, h, q, k, table: s + table[t5_bucket(k - q), h], None, "table"),
     "two tables": (
-        lambda s, b, h, q, k, t: s + t[np.clip(k + 16 - q, 0, 31), b] * np.sin(q) + t[(q - k) % 7, h],
+        lambda s, b, h, q, k, t: (
+            s + t[np.clip(k + 16 - q, 0, 31), b] * np.sin(q) + t[(q - k) % 7, h]
+        ),
         None,
         "table",
     ),
@@ -69,7 +71,9 @@ def keywords(name, batch, heads, keys):
 def as_mask(given, batch, heads, queries, keys):
     """Run the functions on NumPy's arrays, for one sequence."""
     h, q, k = np.ix_(range(heads), range(keys - queries, keys), range(keys))
-    args = [a.astype(float) if "float" in str(getattr(a, "dtype", "")) else a for a in given["mod_args"]]
+    args = [
+        a.astype(float) if "float" in str(getattr(a, "dtype", "")) else a for a in given["mod_args"]
+    ]
     added = np.zeros((heads, queries, keys))
     if given["score_mod"]:
         added = given["score_mod"](added, batch, h, q, k, *args)
@@ -117,6 +121,11 @@ def check_paged(run, name, q, k_cache, v_cache, table, lengths, query_start=None
     y, lse = run(with_arrays(ck.paged_attention, given), *args, query_start=query_start, **options)
     starts = np.arange(len(q) + 1) if query_start is None else query_start
     for i, length in enumerate(lengths):
-        own, (entries, places) = slice(*starts[i : i + 2]), divmod(np.arange(length), k_cache.shape[1])
+        own, (entries, places) = (
+            slice(*starts[i : i + 2]),
+            divmod(np.arange(length), k_cache.shape[1]),
+        )
         k, v = (each[table[i, entries], places].astype(q.dtype) for each in (k_cache, v_cache))
-        assert_sequence_attends((y[own], lse[own]), q[own], k, v, given, i, **{"causal": True} | options)
+        assert_sequence_attends(
+            (y[own], lse[own]), q[own], k, v, given, i, **{"causal": True} | options
+        )

@@ -189,13 +189,20 @@ class Tree:
                 else:
                     assert result.dtype == exact.dtype, self
                 wrong = _apart(result, exact) > error
-                assert not wrong.any(), (self, result[wrong][:4], exact[wrong][:4], error[wrong][:4])
+                assert not wrong.any(), (
+                    self,
+                    result[wrong][:4],
+                    exact[wrong][:4],
+                    error[wrong][:4],
+                )
                 judged.append(np.mean(error <= 0.01 * (1 + np.nan_to_num(np.abs(exact)))))
         return np.mean(judged)
 
 
 def _arguments(chance, seed, widest):
-    width = chance.choice([chance.randint(2, 40), 8 * chance.randint(5, 300), chance.randint(2, widest)])
+    width = chance.choice(
+        [chance.randint(2, 40), 8 * chance.randint(5, 300), chance.randint(2, widest)]
+    )
     rows = [chance.randint(2, 5) for _ in range(chance.randint(1, 2))]
     rows[0] *= chance.choice([1, 1, 1 + 20000 // width])
     shapes = [(*rows, width)] * 2 + [(width,), (*rows, 1)]
@@ -237,4 +244,6 @@ def tree(seed, widest=70000):
         kinds.append(made)
         wide.append(form != "row" and text != MOVES[-1] and any(wide[n] for n in operands))
     last = [n for n in range(len(kinds)) if wide[n]][-chance.randint(1, 3) :]
-    return Tree(_arguments(chance, seed, widest), steps, [(chance.choice([*ENDINGS]), n) for n in last])
+    return Tree(
+        _arguments(chance, seed, widest), steps, [(chance.choice([*ENDINGS]), n) for n in last]
+    )

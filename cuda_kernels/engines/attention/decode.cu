@@ -13,8 +13,8 @@ namespace ck::kernels {
 
 // `Keys` is what each warp loads of a step.
 template <class P, class T, int Dim, int Warps, int Keys, int Slabs>
-__global__ __launch_bounds__(32 * Warps,
-                             1) void attention_decode(const __grid_constant__ typename P::Params p) {
+__global__ __launch_bounds__(32 * Warps, 1) void attention_decode(const __grid_constant__
+                                                                  typename P::Params p) {
   using namespace attention;
   constexpr int kTeams = Warps / Slabs, kKeys = Slabs * Keys, kStride = Warps * Keys;
   using QLoader = Loader<typename P::Q, T, Dim, 16 * Slabs, 32 * Warps>;

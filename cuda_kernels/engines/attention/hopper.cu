@@ -38,7 +38,8 @@ class Attender {
   }
 
  private:
-  static constexpr int kStride = H::P::kListed ? 1 : H::kKeys;  // from a step's `first` to the next's
+  static constexpr int kStride =
+      H::P::kListed ? 1 : H::kKeys;  // from a step's `first` to the next's
 
   // Return the step's first key.
   CK_INLINE int look_ahead(OwnSoftmax& softmax, int first) const {

@@ -45,8 +45,7 @@ CK_INLINE void load_even_operands(const typename H::P::Params& p, typename H::St
         CK_UNROLL
         for (int i = 0; i < H::kPanels; ++i) {
           load_box(shared_address(tiles[at.stage][i]), map,
-                   int4{i * H::kPanelColumns, key, work.kv_head, outer},
-                   ring.full(at.stage));
+                   int4{i * H::kPanelColumns, key, work.kv_head, outer}, ring.full(at.stage));
         }
       }
       at.advance();
@@ -63,7 +62,8 @@ CK_INLINE void load_even_operands(const typename H::P::Params& p, typename H::St
 
 // For four warps. The second loads the queries, since the first draws the tiles.
 template <class H>
-CK_INLINE void load_paged_operands(const typename H::P::Params& p, typename H::Storage& shared, int warp) {
+CK_INLINE void load_paged_operands(const typename H::P::Params& p, typename H::Storage& shared,
+                                   int warp) {
   Cursor<1> q_at;
   PageRing<H> own(shared, warp);
   for_each_tile<H>(p, shared, warp == 0, [&](const Work& work) {

@@ -1,7 +1,8 @@
 // Which tiles a block of the Hopper kernel takes. Blocks are persistent.
 //
 // Where sequences have one length, each warp works the tiles out for itself. Packed ones have tiles
-// of any cost, as a mask function makes them, so a block draws a ticket for its next, and its first warp tells the others.
+// of any cost, as a mask function makes them, so a block draws a ticket for its next, and its first
+// warp tells the others.
 #pragma once
 
 #include "attention/hopper_tile.cuh"
@@ -21,7 +22,8 @@ CK_INLINE Work work_of(const Heads& sizes, Tile tile, u32 head, u32 part) {
   return {tile,
           int(head * H::pack(sizes)),
           int(H::kPacks ? head : head / sizes.group),
-          steps.first, steps.count,
+          steps.first,
+          steps.count,
           int(part)};
 }
 

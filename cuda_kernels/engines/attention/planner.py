@@ -68,7 +68,10 @@ def _hopper(call: Heads, target: Target) -> Steps:
         order["cached_keys"] = CACHED_BYTES // (2 * key_bytes)
     shared = tile.shared_memory(call)
     flags = pack > 1, *[True] * call.gathers
-    problem, params = call.problem(pack > 1, splits), call.params(splits, span=span, box=box, **order)
+    problem, params = (
+        call.problem(pack > 1, splits),
+        call.params(splits, span=span, box=box, **order),
+    )
     shape = spell(problem, dim, *astuple(tile), *flags)
     launch = Launch(
         f"ck::kernels::attention_hopper<ck::attention::HopperTile<{shape}>, {shared}>",

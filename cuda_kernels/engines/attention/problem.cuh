@@ -18,7 +18,8 @@ struct NoMods {
 // `KeyPlaces` is `key_start` or `seq_lens`. A mask over `KeysAlone` is the same for a warp's rows.
 template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
           class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
-          bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false, class Mods_ = NoMods>
+          bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false,
+          class Mods_ = NoMods>
 struct Problem {
   using Params = Params_;
   using Q = Q_;

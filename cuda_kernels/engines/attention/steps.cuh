@@ -15,7 +15,8 @@ struct Steps {
   static CK_INLINE int place(const Heads& sizes, const Tile& tile, int head) {
     const Survey& survey = sizes.survey;
     const Sequence& own = tile.sequence;
-    const int before = P::kPacked ? u32(own.first_query * survey.group) / survey.rows + own.index + 1
+    const int before = P::kPacked
+                           ? u32(own.first_query * survey.group) / survey.rows + own.index + 1
                        : survey.sequences > 1 ? own.index * sizes.tiles
                                               : 0;
     const int index = before + u32(tile.top) / survey.rows;

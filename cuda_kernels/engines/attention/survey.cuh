@@ -1,6 +1,6 @@
 // The launch before attention with score or mask functions. Its first blocks each list the steps
-// that a tile's mask leaves anything of. The others fill tables with the parts of the score function
-// that depend on a key and a query only through their distance.
+// that a tile's mask leaves anything of. The others fill tables with the parts of the score
+// function that depend on a key and a query only through their distance.
 #pragma once
 
 #include "attention/ranges.cuh"
@@ -124,12 +124,12 @@ CK_INLINE void fill_tables(const Arguments& a, u32 block) {
   const Survey& survey = a.sizes.survey;
   const u32 blocks = survey.width / kSurveyThreads, table = block / blocks;
   const int at = (block - table * blocks) * kSurveyThreads + threadIdx.x;
-  const auto row = P::Mods::of_row(a.params<P>(), table / survey.table_heads,
-                                   table % survey.table_heads, 0);
+  const auto row =
+      P::Mods::of_row(a.params<P>(), table / survey.table_heads, table % survey.table_heads, 0);
   float values[kTables];
   P::Mods::of_distance(a.params<P>(), row, at - survey.origin, values);
-  float2* const entry = reinterpret_cast<float2*>(survey.diagonals) +
-                        (i64{table} * survey.width + at) * kTables;
+  float2* const entry =
+      reinterpret_cast<float2*>(survey.diagonals) + (i64{table} * survey.width + at) * kTables;
   CK_UNROLL
   for (int i = 0; i < kTables; ++i) {
     entry[i].x = values[i];
@@ -142,8 +142,9 @@ CK_INLINE void fill_tables(const Arguments& a, u32 block) {
 namespace ck::kernels {
 
 template <class P, int Keys>
-__global__ __launch_bounds__(attention::kSurveyThreads, 1) void attention_survey(
-    const __grid_constant__ typename P::Params p) {
+__global__ __launch_bounds__(attention::kSurveyThreads,
+                             1) void attention_survey(const __grid_constant__
+                                                      typename P::Params p) {
   using namespace attention;
   const Arguments a = arguments_of(p);
   await_earlier_kernels();

@@ -100,7 +100,8 @@ __global__ __launch_bounds__(32 * Warps,
     start(VLoader{}, v_landing, a.v, false, first);
     float scores[Slabs][Keys / 2] = {};
     CK_UNROLL
-    for (int slab = 0; slab < Slabs; ++slab) softmax[slab].look_ahead(first, steps.hides(sizes, step));
+    for (int slab = 0; slab < Slabs; ++slab)
+      softmax[slab].look_ahead(first, steps.hides(sizes, step));
     if (works) products.score(scores, keys);
 
     await_rows<0>();

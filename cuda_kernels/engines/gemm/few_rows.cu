@@ -236,10 +236,10 @@ class WarpAccumulators {
 namespace ck::kernels {
 
 template <class P, int Rows, int Columns, int Warps, int Steps, bool Ragged = false>
-__global__ __launch_bounds__(32 * Warps,
-                             Rows == 8 && Steps <= 4 && !CK_SPILLED
-                                 ? 2
-                                 : 1) void linear_few_rows(const __grid_constant__ typename P::Params p) {
+__global__ __launch_bounds__(32 * Warps, Rows == 8 && Steps <= 4 && !CK_SPILLED
+                                             ? 2
+                                             : 1) void linear_few_rows(const __grid_constant__
+                                                                       typename P::Params p) {
   using namespace linear;
   using Sum = typename P::Sum;
   using Tile = TileColumns<P, Columns>;

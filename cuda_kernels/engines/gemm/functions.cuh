@@ -1,7 +1,8 @@
-// What an epilogue makes of the sums: a function of one element. `fuse` writes others like this one.
+// What an epilogue makes of the sums: a function of one element. `fuse` writes others like this
+// one.
 //
-// What depends only on a column or a row is computed once for it, as `Words`: floats, or the bits of
-// other types. Under `normalize`, a row's first word is then multiplied by its inverse RMS.
+// What depends only on a column or a row is computed once for it, as `Words`: floats, or the bits
+// of other types. Under `normalize`, a row's first word is then multiplied by its inverse RMS.
 #pragma once
 
 #include "activation/functions.cuh"

@@ -52,8 +52,8 @@ namespace ck::kernels {
 
 template <class P, int Size, bool Splits = false>
 __global__ __launch_bounds__(linear::kGeneralThreads,
-                             CK_SPILLED ? 1 : 2) void linear_general(const
-                                                                     __grid_constant__ typename P::Params p) {
+                             CK_SPILLED ? 1 : 2) void linear_general(const __grid_constant__
+                                                                     typename P::Params p) {
   using namespace linear;
   using Sum = typename P::Sum;
   using Columns = TileColumns<P, Size>;

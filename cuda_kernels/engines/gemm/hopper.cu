@@ -106,7 +106,8 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
 namespace ck::kernels {
 
 template <class T, int SharedBytes>
-__global__ __launch_bounds__(T::kThreads, 1) void linear_hopper(const __grid_constant__ typename T::Params p) {
+__global__ __launch_bounds__(T::kThreads,
+                             1) void linear_hopper(const __grid_constant__ typename T::Params p) {
   using namespace linear;
   static_assert(sizeof(typename T::Storage) <= SharedBytes);
   auto& shared = dynamic_shared<typename T::Storage>();

@@ -209,7 +209,7 @@ CK_INLINE void prefetch_tail(const Product& product, const Array& array, typenam
   CK_LOOP
   for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
     const char* start = array.data + row_offset(product.leading, array, corner.top + row) +
- batch_offset<typename T::P>(product, array, corner.batch);
+                        batch_offset<typename T::P>(product, array, corner.batch);
     CK_LOOP
     for (int at = 0; at < bytes; at += 128) prefetch_line(start + i64{corner.first} * kSize + at);
   }

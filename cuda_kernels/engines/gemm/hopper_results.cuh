@@ -25,7 +25,8 @@ class ResultWriter {
   using Accumulators = typename P::Sum[T::kSlabs][T::kColumns / 2];
 
   // `down` is the warp's first row within a tile.
-  CK_INLINE ResultWriter(const typename T::Params& p, typename T::Storage& shared, int warp, int down)
+  CK_INLINE ResultWriter(const typename T::Params& p, typename T::Storage& shared, int warp,
+                         int down)
       : epilogue_{p},
         shared_(shared),
         buffers_(shared_address(shared.buffers(warp))),
@@ -146,10 +147,10 @@ class ResultWriter {
       typename Finisher::RowWords row_words;
       CK_UNROLL
       for (int w = 0; w < T::kRowWords; ++w) row_words.at[w] = terms.rows[w][row(slab, i)];
-      const auto two = epilogue_.finish(
-          [&](int half, int j) { return acc[2 * (pair + half * kPairs) + j]; },
-          [&](int half, int j) { return column_words(pair + half * kPairs, j); }, row_words,
-          tails[i], starts, corner_.first + column(pair));
+      const auto two =
+          epilogue_.finish([&](int half, int j) { return acc[2 * (pair + half * kPairs) + j]; },
+                           [&](int half, int j) { return column_words(pair + half * kPairs, j); },
+                           row_words, tails[i], starts, corner_.first + column(pair));
       const int existing = corner_.top + row(slab, i) < epilogue_.p.product.m ? count : 0;
       if constexpr (T::kBuffers) {
         (index < kFirstHeld ? words[0] : held_[index - kFirstHeld])[i] =

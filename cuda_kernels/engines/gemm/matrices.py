@@ -65,7 +65,10 @@ class Matrices:
     def batched(cls, call: Call, arrays: Sequence[RowArray]) -> "Matrices":
         """From arrays with the same batch axes, which are merged, and then a matrix."""
         outer = [
-            replace(a, layout=replace(a.layout, shape=a.layout.shape[:-1], strides=a.layout.strides[:-1]))
+            replace(
+                a,
+                layout=replace(a.layout, shape=a.layout.shape[:-1], strides=a.layout.strides[:-1]),
+            )
             for a in arrays
         ]
         merged = {}

@@ -7,8 +7,8 @@ namespace ck::kernels {
 
 template <class P, int Rows, int Columns, int WarpsDown, int WarpsAcross, int Stages,
           bool Splits = false, int XCopies = 0, int WeightCopies = 0>
-__global__ __launch_bounds__(32 * WarpsDown *
-                             WarpsAcross) void linear_mma(const __grid_constant__ typename P::Params p) {
+__global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const __grid_constant__
+                                                                           typename P::Params p) {
   using namespace linear;
   using A = typename P::XElement;
   using B = MultipliedWeight<P>;

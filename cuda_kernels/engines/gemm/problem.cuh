@@ -15,7 +15,8 @@ enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, halves
 // a copy that repack.cu has split. `Fused` is a function as in functions.cuh, with its `Params`.
 template <class X_, class Weight_, class Bias_, class XScale_, class WeightScale_, class Gate_,
           class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes,
-          bool Batched = false, int XTerms = 1, int WeightTerms = 1, class Fused_ = void, class Params_ = Linear>
+          bool Batched = false, int XTerms = 1, int WeightTerms = 1, class Fused_ = void,
+          class Params_ = Linear>
 struct Problem {
   using Fused = Fused_;
   using Params = Params_;

@@ -42,7 +42,9 @@ def fits(call: Matrices, copies: Mapping[str, int]) -> bool:
 
 
 def _launch(call: Matrices, name: str, terms: int, copy: Layout) -> Launch:
-    axes = LeadingAxes.of(call.call.contract.name, [replace(call.arrays[name], layout=_distinct(call, name))])
+    axes = LeadingAxes.of(
+        call.call.contract.name, [replace(call.arrays[name], layout=_distinct(call, name))]
+    )
     (source,), columns = axes.arrays, ceil_div(call.k, _TILE)
     access = "kLoose" if source.is_dense else "kStrided" if source.is_aligned else "kBytewise"
     kernel = f"ck::kernels::linear_repack<{operand_type(source.layout.dtype, access)}, {terms}>"

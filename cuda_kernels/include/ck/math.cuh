@@ -139,8 +139,8 @@ CK_INLINE T whole_power(T base, T exponent) {
 // The hardware's logarithm has an absolute error, which shows near 1. There, log(1 + t) is this
 // fit for t within 1/4, whose relative error is 2.7e-7.
 CK_INLINE float log_near_one(float t) {
-  constexpr float kFit[] = {-0.179109388f, 0.199584513f, -0.249702555f, 0.333336616f,
-                            -0.500001043f, 1.0f};
+  constexpr float kFit[] = {-0.179109388f, 0.199584513f,  -0.249702555f,
+                            0.333336616f,  -0.500001043f, 1.0f};
   float sum = 0.155860359f;
   CK_UNROLL
   for (int i = 0; i < 6; ++i) sum = fmaf(sum, t, kFit[i]);
@@ -191,8 +191,8 @@ CK_INLINE float quick_power(float x, float y) {
 __device__ const u32 kInversePi[] = {0,          0x517cc1b7, 0x27220a94, 0xfe13abe8,
                                      0xfa9a6ee0, 0x6db14acc, 0x9e21c820, 0xff28b1d5};
 
-// x / π modulo 2 in units of 2^-63, for x beyond 2^16 (Payne and Hanek). CUDA's own keeps a table on
-// the stack, which would look like a spill.
+// x / π modulo 2 in units of 2^-63, for x beyond 2^16 (Payne and Hanek). CUDA's own keeps a table
+// on the stack, which would look like a spill.
 CK_INLINE u64 half_turns(float x) {
   const u32 bits = __float_as_uint(x), first = (bits >> 23 & 255) - 119;
   const u64 whole = bits & 0x7fffff | 0x800000;

@@ -6,13 +6,13 @@ namespace ck {
 
 // What a first launch prepares for score and mask functions; see survey.cuh.
 struct Survey {
-  char *steps, *diagonals;          // its workspaces
-  int rows, group;                  // of a tile, as `find_tile` takes them
-  int pack;                         // the heads of a tile that the mask tells apart
-  int sequences, heads;             // that have lists of their own, or else 1
-  int lists, pitch;                 // and the words of each
-  int alignment;                    // of a tile's first key
-  int table_heads, width, origin;   // of the diagonals: those with a table, its length, its 0
+  char *steps, *diagonals;         // its workspaces
+  int rows, group;                 // of a tile, as `find_tile` takes them
+  int pack;                        // the heads of a tile that the mask tells apart
+  int sequences, heads;            // that have lists of their own, or else 1
+  int lists, pitch;                // and the words of each
+  int alignment;                   // of a tile's first key
+  int table_heads, width, origin;  // of the diagonals: those with a table, its length, its 0
 };
 
 // The sizes of a call, and how a plan shares it out. The plan gives every array the strides of its

@@ -24,7 +24,10 @@ class Modified(Operation):
     """Its inputs are those of the `plain` op, and then the functions' `count` arguments."""
 
     def __init__(self, plain: Operation, functions: Sequence[Any], count: int) -> None:
-        self.plain, self.functions = plain, dict(zip(("score_mod", "mask_mod"), functions, strict=True))
+        self.plain, self.functions = (
+            plain,
+            dict(zip(("score_mod", "mask_mod"), functions, strict=True)),
+        )
         for name, each in self.functions.items():
             if each is not None and not callable(each):
                 kind = type(each).__name__

@@ -33,7 +33,9 @@ def linear(
     normalize: bool,
     eps: Any,
 ) -> Any:
-    z: Any = product("linear", x, weight, (..., None, slice(None)), ..., fast, eps if normalize else None)
+    z: Any = product(
+        "linear", x, weight, (..., None, slice(None)), ..., fast, eps if normalize else None
+    )
     if out_dtype == "int32":
         return z
     z = z.astype("float32", copy=False)

@@ -19,9 +19,7 @@ FACTORS = ("weight", "bias", "scale", "shift")  # what follows the norm, and so 
 
 def _plan(call: Call, target: Target) -> Plan:
     constants = tuple(norm == "layer" for norm in call.options.values())
-    return plan_rows(
-        call, target, Job.of(call, weights=FACTORS, reduces=True, constants=constants)
-    )
+    return plan_rows(call, target, Job.of(call, weights=FACTORS, reduces=True, constants=constants))
 
 
 def _with_bias(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
@@ -69,7 +67,5 @@ add_rms_norm = Definition(
     _plan, reference.add_rms_norm, _add_rms, fused=fused.add_rms_norm, precompiled={}
 )
 layer_norm = Definition(_plan, reference.layer_norm, _layer, fused=fused.layer_norm, precompiled={})
-add_layer_norm = Definition(
-    _plan, reference.add_layer_norm, _add_layer, fused=fused.add_layer_norm
-)
+add_layer_norm = Definition(_plan, reference.add_layer_norm, _add_layer, fused=fused.add_layer_norm)
 adaln = Definition(_plan, reference.adaln, _adaln, fused=fused.adaln)

@@ -40,7 +40,9 @@ def rms_norm(x: Traced, weight: Any, eps: Any, weight_offset: Any = 0.0) -> Any:
 
 
 def layer_norm(x: Traced, weight: Any, bias: Any, eps: Any) -> Any:
-    scale, mean, error, inverse = (_moments(x, eps, e) for e in ("scale", "mean", "error", "inverse"))
+    scale, mean, error, inverse = (
+        _moments(x, eps, e) for e in ("scale", "mean", "error", "inverse")
+    )
     y = (x * scale - mean - error) * inverse
     y = y if weight is None else y * weight
     return y if bias is None else y + bias

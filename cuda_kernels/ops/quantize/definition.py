@@ -76,5 +76,9 @@ quantize = Definition(
     _plan_quantize, reference.quantize, _quantize, check=check_quantize, fused=fused.quantize
 )
 dequantize = Definition(
-    _plan_dequantize, reference.dequantize, _dequantize, check=check_quantize, fused=fused.dequantize
+    _plan_dequantize,
+    reference.dequantize,
+    _dequantize,
+    check=check_quantize,
+    fused=fused.dequantize,
 )

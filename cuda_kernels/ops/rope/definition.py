@@ -86,7 +86,9 @@ def _spell(lowering: Lowering, value: Value, x: Term) -> Term:
     index = "Operand<i64, Access::kAbsent>{p.out0}"
     if picked:
         operand, key, layout, offset = lowering.viewed(value["positions"])
-        field = lowering.array(operand, (key, "index"), lowering.by_row(layout), offset, role="side", share=0)
+        field = lowering.array(
+            operand, (key, "index"), lowering.by_row(layout), offset, role="side", share=0
+        )
         index = spell_operand(field)
         lowering.tables.add(operand)
     arguments = ", ".join([*map(spell_operand, operands), index])

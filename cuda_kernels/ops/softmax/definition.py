@@ -44,7 +44,9 @@ def _loss(data: Data, rows: Axes = ROWS, n: int = WIDTH) -> Arguments:
     return {"logits": data.normal(rows, n, scale=3), "targets": data.integers(n, rows)}
 
 
-softmax = Definition(_plan_softmax, reference.softmax, _softmax, fused=fused.softmax, precompiled={})
+softmax = Definition(
+    _plan_softmax, reference.softmax, _softmax, fused=fused.softmax, precompiled={}
+)
 log_softmax = Definition(_plan_log, reference.log_softmax, _log, fused=fused.log_softmax)
 cross_entropy = Definition(
     _plan_loss, reference.cross_entropy, _loss, check=check_cross_entropy, fused=fused.cross_entropy

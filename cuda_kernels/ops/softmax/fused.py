@@ -52,7 +52,9 @@ def softmax(x: Traced, scale: Any) -> Any:
 
 
 def log_softmax(x: Traced, scale: Any) -> Any:
-    sign, top, size, log_sum = (_member(x, scale, e) for e in ("sign", "row_max", "size", "log_sum"))
+    sign, top, size, log_sum = (
+        _member(x, scale, e) for e in ("sign", "row_max", "size", "log_sum")
+    )
     return (x * sign - top) * size - log_sum
 
 

@@ -22,8 +22,11 @@ CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, 
   } else {
     constexpr bool kByLanes = S::kTeam == Team::kLanes;
     const int lanes = kByLanes ? rows.lanes : 32, shift = 31 - __clz(lanes);
-    const u32 teams = kByLanes ? blockDim.x >> shift : 1, team = kByLanes ? threadIdx.x >> shift : 0;
-    const auto cut = [&](u64 index) { return segments > 1 ? quotient(index, rows.segments) : index; };
+    const u32 teams = kByLanes ? blockDim.x >> shift : 1,
+              team = kByLanes ? threadIdx.x >> shift : 0;
+    const auto cut = [&](u64 index) {
+      return segments > 1 ? quotient(index, rows.segments) : index;
+    };
     const u64 part = cut(blockIdx.x), step = (ByColumn ? cut(gridDim.x) : gridDim.x) * teams;
     const u64 count = ByColumn ? rows.count : rows.teams;
     u64 segment = blockIdx.x - part * segments;

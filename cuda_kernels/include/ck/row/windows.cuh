@@ -96,7 +96,8 @@ struct Both {
 
 template <class R, class A, class B, class T, class U>
 CK_INLINE void over_row(R& row, A first, T& one, B second, U& other) {
-  const float2 totals = row.reduce(Both<A, B>{first, second}, {first.state(one), second.state(other)});
+  const float2 totals =
+      row.reduce(Both<A, B>{first, second}, {first.state(one), second.state(other)});
   one = first.value(totals.x), other = second.value(totals.y);
 }
 

@@ -1,0 +1,1 @@
+"""Fused functions, epilogues and score functions beside their peers."""
