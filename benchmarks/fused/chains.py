@@ -102,8 +102,8 @@ def norm_gradients(xp: Any, x: Any, y: Any, w: Any) -> Any:
 class Chain:
     """Its parameters say what they are.
 
-    `x`, `y` and `z` are normal, and `p`, `q` and `t` positive. `w` and `v` have one row. `ids` picks
-    each row of `table` once.
+    `x`, `y` and `z` are normal, and `p`, `q` and `t` positive. `w` and `v` have one row. `ids`
+    picks each row of `table` once.
     """
 
     function: Callable[..., Any]

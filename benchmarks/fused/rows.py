@@ -1,4 +1,4 @@
-"""Time a chain beside a copy and its peers, by the profiler, since JAX's work cannot be captured."""
+"""Time a chain beside a copy and its peers, by the profiler, as JAX cannot be captured."""
 
 import inspect
 import subprocess
@@ -29,7 +29,7 @@ _ONE_ROW = ("w", "v", "ids")
 
 def bound(chain: Chain, library: Any, erf: Callable[..., Any]) -> Any:
     """The chain for one library, with a signature of its own."""
-    xp = SimpleNamespace(**{name: getattr(library, name) for name in _USED}, erf=erf)
+    xp = SimpleNamespace(**vars(library) | {"erf": erf})
 
     def function(*arrays: Any) -> Any:
         return chain.function(xp, *arrays)
@@ -38,11 +38,6 @@ def bound(chain: Chain, library: Any, erf: Callable[..., Any]) -> Any:
     parameters = [inspect.Parameter(name, kind) for name in chain.parameters]
     vars(function)["__signature__"] = inspect.Signature(parameters)
     return function
-
-
-_USED = (
-    "abs amax amin arcsin clip concatenate cos exp log log1p mean sin sqrt sum tanh where".split()
-)
 
 
 def ours(chain: Chain) -> Any:

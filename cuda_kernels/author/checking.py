@@ -188,7 +188,7 @@ class Checker:
         )
 
     def fused(self, trials: Sequence[Trial]) -> Finding:
-        """Hold the definition's `fused` to the reference too, as it is traced and run on the host."""
+        """Hold the definition's `fused` to the reference too, traced and run on the host."""
         for trial in trials:
             if fault := trial.run_fused():
                 return self.finding("", "fused", FAILED, f"{trial.setup.title}: {fault}")

@@ -1,4 +1,4 @@
-"""Ops that take functions, such as attention's `score_mod`. Each set of those is an op of its own."""
+"""Ops that take functions, such as attention's `score_mod`. Each set of those makes an op."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -13,7 +13,7 @@ MOST_KEPT = 256
 _kept: dict[Hashable, tuple[callers.Loaded, list[Any]]] = {}
 
 
-def _identity(value: Any, scope: Any, seen: list[Any]) -> Hashable:
+def _identity(value: Any, scope: Any, seen: list[Any]) -> Any:
     """A function is its code and what that reads, so a lambda written in a loop is traced once.
 
     Only the globals of one `scope` are followed. What is known by its address goes in `seen`.

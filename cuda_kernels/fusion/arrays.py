@@ -307,15 +307,28 @@ def _define_operators() -> None:
         setattr(Traced, f"__{method}__", function)
 
     binary = {
-        **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"},
-        **{"floordiv": "floor_divide", "mod": "remainder"},
-        **{"lshift": "left_shift", "rshift": "right_shift"},
+        "add": "add",
+        "sub": "subtract",
+        "mul": "multiply",
+        "truediv": "divide",
+        "pow": "power",
+        "floordiv": "floor_divide",
+        "mod": "remainder",
+        "lshift": "left_shift",
+        "rshift": "right_shift",
         **{each: f"bitwise_{each}" for each in ("and", "or", "xor")},
     }
     others = {
-        **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-        **{"eq": "equal", "ne": "not_equal", "neg": "negative", "pos": "positive"},
-        **{"abs": "absolute", "invert": "invert"},
+        "lt": "less",
+        "le": "less_equal",
+        "gt": "greater",
+        "ge": "greater_equal",
+        "eq": "equal",
+        "ne": "not_equal",
+        "neg": "negative",
+        "pos": "positive",
+        "abs": "absolute",
+        "invert": "invert",
     }
     for method, name in (binary | others).items():
         define(method, lambda *given, name=name: result(elementwise(name, *given)))

@@ -103,7 +103,7 @@ class Epilogue(Translation):
 
     def _place_elements(self) -> list[str]:
         """Two arrays can take the quick ways of the gate and the residual. Return the others."""
-        free, loaded = ["residual", "gate"], []
+        free, loaded = ["residual", "gate"], list[str]()
         by_size = sorted(self._elements.items(), key=lambda e: -self.arrays[e[1]].layout.itemsize)
         for term, place in by_size:
             array = self.arrays[place]
@@ -195,7 +195,7 @@ def _read(terms: Sequence[Term], word: Any) -> dict[Term, str]:
 
 
 def _body(terms: Sequence[Term], known: Mapping[Term, str], halves: bool = False) -> str:
-    """Return the terms as `Words`. With `halves`, a gate's column has every other, its partner the rest."""
+    """Return the terms as `Words`. With `halves`, a column and its partner share them out."""
     lines, names = statements(terms, known)
     words = [f"math::word<{part}>({names[terms.index(term)]})" for term, part in _words(terms)]
     if halves:

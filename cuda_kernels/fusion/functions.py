@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -144,7 +143,7 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     value = traced(x, "nan_to_num")
     if "float" not in value.dtype:
         return value
-    largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(value.dtype)).max)
+    largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(value.dtype)).max)  # type: ignore[no-untyped-call]
     fixed = where(apply("isnan", value), nan, value)
     for sign, given in ((1, posinf), (-1, neginf)):
         new = sign * largest if given is None else given
@@ -181,7 +180,7 @@ def _along(x: Traced, axis: int, item: Any) -> Traced:
 
 def _split(ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
     size, cuts = ary.shape[axis], indices_or_sections
-    if isinstance(cuts, Integral):
+    if isinstance(cuts, int | np.integer):
         if size % cuts:
             raise ValueError("array split does not result in an equal division")
         cuts = [size // cuts * each for each in range(1, cuts)]

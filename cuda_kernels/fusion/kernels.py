@@ -82,8 +82,8 @@ class RowKernel:
     def plan(self, call: Call, target: Target) -> Plan:
         job, fields, totals = self.job, self.lowering.fields, self.totals
         name = kernel_name(call.contract.name)
-        arrays = dict.fromkeys(each.name for each in (*call.contract.operands, *job.arrays))
-        types = [f"class {each.capitalize()}" for each in arrays]
+        arrays = [each.name for each in call.contract.operands] + [e.name for e in job.arrays]
+        types = [f"class {each.capitalize()}" for each in dict.fromkeys(arrays)]
         text = fill(
             "totals.cu" if totals else "rows.cu",
             self.struct,
@@ -100,9 +100,8 @@ class RowKernel:
         def unit(made: tuple[str, ...]) -> Unit:
             return Unit(f"{name}.cu", text, made + last)
 
-        plan = replace(
-            plan_kernel(call, target, job, name, unit, fields.values), sources=fields.sources
+        plan = plan_kernel(call, target, job, name, unit, fields.values)
+        first = replace(plan.launches[0], sources=fields.sources)
+        return replace(
+            plan, launches=(first, totals.launch(first, last[0])) if totals else (first,)
         )
-        if not totals:
-            return plan
-        return replace(plan, launches=(*plan.launches, totals.launch(plan.launches[0], last[0])))

@@ -51,8 +51,12 @@ def _ours(name: str, cost: int, whole: bool = True, truth: str = "") -> Primitiv
 
 
 _COMPARISONS = {
-    **{"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="},
-    **{"equal": "==", "not_equal": "!="},
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
 }
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _NEGATED = "-math::Bits<{T}>({0})"

@@ -48,7 +48,7 @@ def _trace(op: str, name: str, function: Callable[..., Any], added: Mapping[str,
         returned = function(*copies)
         return Traced(full((), returned, "bool")) if isinstance(returned, bool) else returned
 
-    found = trace_with(Tracer(), f"{op}: {name}", call, given | added)
+    found = trace_with(Tracer(), f"{op}: {name}", call, {**given, **added})
     value = found.results[0]
     if found.updates:
         refuse(f"changing {found.updates[0]} in {name}", "it may only read", found.results[-1].line)
@@ -112,7 +112,8 @@ class ScoreFunctions(Translation):
             and _cost(each, lambda t: not t.axes & _BY_KEY) > CHEAP
         ][:MOST_TABLES]
         self.mods = Mods(
-            *(name in traces for name in functions),
+            scores="score_mod" in traces,
+            masks="mask_mod" in traces,
             mask_reads=_reads([self.mask]),
             tables=len(self.tabled),
             table_reads=_reads(self.tabled),
@@ -120,7 +121,7 @@ class ScoreFunctions(Translation):
         self.base, self.struct = base, self.fields.struct("ck::attention::Params", base)
 
     def term(self, text: str, *operands: Term, **more: Any) -> Term:
-        """It follows sums of the two indices, to find those in which only their distance is left."""
+        """Follow sums of the two indices, to find those in which only their distance is left."""
         term = super().term(text, *operands, **more)
         if term not in self._slopes:
             slopes: Any = [self._slopes[each] for each in operands]
@@ -133,7 +134,7 @@ class ScoreFunctions(Translation):
         return term
 
     def code(self, stage: Stage, operands: Sequence[Term]) -> str:
-        """What follows from the score may be contracted, and quick. What may be an index is exact."""
+        """Only what follows from the score is contracted, and quick: the rest may be an index."""
         if not any(each.axes & SCORE for each in operands):
             return stage.code
         plain = stage.name in _PLAIN and operands[0].type == "float"

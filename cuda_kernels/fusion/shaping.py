@@ -1,4 +1,4 @@
-"""What the rows of a fused kernel are: their leading axes, their width, and who has which columns."""
+"""The rows of a fused kernel: their leading axes, their width, and who has which columns."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -8,7 +8,7 @@ from .function import Fused
 class Special(Fused):
     """It takes numbers too, so that a function which fuses also runs as it is."""
 
-    def __call__(self, x: Any, **options: Any) -> Any:
+    def __call__(self, x: Any, **options: Any) -> Any:  # type: ignore[override]
         import numpy as np
 
         from .primitives import stage_of

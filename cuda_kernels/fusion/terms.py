@@ -62,7 +62,7 @@ def contract(roots: Sequence[Term]) -> None:
 
 
 def statements(roots: Sequence[Term], known: Mapping[Term, str]) -> tuple[list[str], list[str]]:
-    """Declare what the roots need beyond the `known` terms. Return the lines and the roots' names."""
+    """Declare what the roots need beyond the `known` terms. Return the lines, and their names."""
     names: dict[Term, str] = {}
     lines: list[str] = []
     for term in in_order(roots, known.__contains__):
@@ -151,7 +151,8 @@ class Translation:
         """An argument's operand, and the layout and offset of this view of it."""
         name = self.operands[value.options["name"]]
         index, layout = value.options.get("index"), self.given[name]
-        return name, *(index.locate(layout) if index else (layout, 0))
+        layout, offset = index.locate(layout) if index else (layout, 0)
+        return name, layout, offset
 
     def address(self, name: str, offset: int, *steps: tuple[Term, int]) -> Term:
         """Of an operand's element: `steps` has indices, each with its stride."""

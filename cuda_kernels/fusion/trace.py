@@ -44,7 +44,7 @@ class Tracer:
             operand.name: None if array is None else traced(array, name)
             for operand, array in zip(operation.contract.inputs, arrays, strict=True)
         }
-        layouts = [each and _as_operand(each.layout) for each in given.values()]
+        layouts = [_as_operand(each.layout) if each else None for each in given.values()]
         call = operation.bind(layouts, None, operation.options(values))
         call.review(values)
         arguments = self._arguments(call, given, values)
@@ -134,7 +134,7 @@ def trace_with(
     layouts: Mapping[str, Layout | None],
 ) -> Trace:
     before = {key: e and ARGUMENT({}, {"name": key}, e) for key, e in layouts.items()}
-    arguments = {key: each and Traced(each) for key, each in before.items()}
+    arguments: dict[str, Any] = {key: each and Traced(each) for key, each in before.items()}
     with asking(Request(tracer=tracer)):
         returned = function(dict(arguments))
         changed = {

@@ -21,8 +21,12 @@ def test_random_trees(seed):
 @pytest.mark.parametrize("name", idioms.IDIOMS)
 @pytest.mark.parametrize(
     "sizes",
-    [pytest.param((264,), marks=pytest.mark.sanitized), (10, (40, 333)), (4102, (9, 70))]
-    + [(300000, (2, 2))],
+    [
+        pytest.param((264,), marks=pytest.mark.sanitized),
+        (10, (40, 333)),
+        (4102, (9, 70)),
+        (300000, (2, 2)),
+    ],
     ids=str,
 )
 def test_idioms(name, sizes):

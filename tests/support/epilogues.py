@@ -51,13 +51,21 @@ EPILOGUES = {
 def arrays(m, n, k, dtype):
     chance, scale = np.random.default_rng(m), k**-0.5
     return {
-        **{"x": normal((2, m, k), dtype), "w": normal((n, k), dtype, 1, scale)},
-        **{"stored": normal((k, n), dtype, 2, scale), "each": normal((2, k, n), dtype, 3, scale)},
-        **{"a": normal((2, m, n), dtype, 4), "b": normal((2, m, n), dtype, 5)},
-        **{"r": normal((2, m, 1), dtype, 6), "table": normal((5, n), dtype, 7)},
-        **{"bias": normal(n, dtype, 8), "scale": normal(n, dtype, 9)},
-        **{"keep": chance.random((2, m, n)) < 0.9, "one": rounded(1.5, dtype), "gain": 0.25},
-        **{"ids": chance.integers(0, 5, (2, m)), "kinds": chance.integers(0, 5, n)},
+        "x": normal((2, m, k), dtype),
+        "w": normal((n, k), dtype, 1, scale),
+        "stored": normal((k, n), dtype, 2, scale),
+        "each": normal((2, k, n), dtype, 3, scale),
+        "a": normal((2, m, n), dtype, 4),
+        "b": normal((2, m, n), dtype, 5),
+        "r": normal((2, m, 1), dtype, 6),
+        "table": normal((5, n), dtype, 7),
+        "bias": normal(n, dtype, 8),
+        "scale": normal(n, dtype, 9),
+        "keep": chance.random((2, m, n)) < 0.9,
+        "one": rounded(1.5, dtype),
+        "gain": 0.25,
+        "ids": chance.integers(0, 5, (2, m)),
+        "kinds": chance.integers(0, 5, n),
     }
 
 
@@ -100,9 +108,12 @@ def linear_arguments(m, activation, dtype, weight_dtype, n=272, k=208):
     return {
         "x": normal((m, k), dtype, 0, 8 if "8" in dtype else 1),
         "weight": normal((n, k), weight_dtype, 1, 8 if eight else 0.1),
-        **{"bias": normal(n, seed=2), "activation": activation},
-        **{"x_scale": normal((m, 1), seed=3), "weight_scale": normal(n, "float32", 4, 0.1**eight)},
-        **{"gate": normal(p, "bfloat16", 5), "residual": normal((m, p), "bfloat16", 6)},
+        "bias": normal(n, seed=2),
+        "activation": activation,
+        "x_scale": normal((m, 1), seed=3),
+        "weight_scale": normal(n, "float32", 4, 0.1**eight),
+        "gate": normal(p, "bfloat16", 5),
+        "residual": normal((m, p), "bfloat16", 6),
         "normalize": "8" not in dtype,
     }
 

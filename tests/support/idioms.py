@@ -79,8 +79,11 @@ IDIOMS = {
 def arrays(width, rows=(3, 7)):
     chance, shape = np.random.default_rng(width), (*rows, width)
     return {
-        **{"x": normal(shape), "y": normal(shape, seed=1), "w": normal(width, seed=2)},
-        **{"r": normal((*rows, 1), seed=3), "table": normal((9, width), seed=4)},
+        "x": normal(shape),
+        "y": normal(shape, seed=1),
+        "w": normal(width, seed=2),
+        "r": normal((*rows, 1), seed=3),
+        "table": normal((9, width), seed=4),
         "i": chance.integers(-50, 50, shape, "int32"),
         "ids": chance.integers(-9, 9, rows),
         "order": chance.permutation(width),

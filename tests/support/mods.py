@@ -54,7 +54,9 @@ def arrays(batch, heads, keys):
         "table": normal((32, max(heads, batch)), "bfloat16", 7),
         "prefix": chance.integers(0, keys + 1, batch),
         "documents": (chance.random((batch, keys)) < 0.005).cumsum(-1),
-        **{"width": 37, "reach": 3, "gain": 0.75},
+        "width": 37,
+        "reach": 3,
+        "gain": 0.75,
     }
 
 

@@ -123,7 +123,7 @@ def plan_kernel(
     vector, width, leading = packing.vector, packing.width, packing.leading
     count, paired = math.prod(leading), demand.paired
 
-    names = (each.name for each in (*call.contract.operands, *job.arrays))
+    names = [each.name for each in call.contract.operands] + [each.name for each in job.arrays]
     types = dict.fromkeys(names, operand_type("float32", "kAbsent"))
     for array in packing.arrays:
         how = packing.accesses[array.name]

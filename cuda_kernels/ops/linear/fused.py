@@ -1,5 +1,6 @@
 """`linear` and `matmul` within `fuse`: a product, and then elementwise work."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from ...fusion.arrays import Traced
 from ...fusion.products import product
 from ..activation.fused import gelu, silu
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda z: z,
     "relu": lambda z: np.maximum(z, 0),
     "silu": silu,
