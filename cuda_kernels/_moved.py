@@ -62,6 +62,7 @@ NAMES = {
     "dispatch.named": "dispatch.registry",
     "dispatch.spread_out": "dispatch.operation",
     "dispatch.target_of": "dispatch.operation",
+    "fusion.values.arithmetic": "fusion.primitives",
 }
 
 

@@ -251,23 +251,19 @@ class Traced:
         return matmul(other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        from .functions import call_ufunc
-
-        return call_ufunc(ufunc, method, operands, options)
+        return _tracer().numpy.call_ufunc(ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from .functions import call_function
-
-        return call_function(function.__name__, f"{function.__module__}.", args, kwargs)
+        return _tracer().numpy.call_function(
+            function.__name__, f"{function.__module__}.", args, kwargs
+        )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        from .functions import METHODS, call_function
-
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in METHODS:
+        if name not in (numpy := _tracer().numpy).METHODS:
             refuse(f".{name}")
-        return lambda *args, **kwargs: call_function(name, ".", (self, *args), kwargs)
+        return lambda *args, **kwargs: numpy.call_function(name, ".", (self, *args), kwargs)
 
     def __iter__(self) -> Iterator["Traced"]:
         refuse("a loop over an array", "work on all rows at once, or use numpy.split")

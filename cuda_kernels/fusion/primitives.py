@@ -10,7 +10,18 @@ import numpy as np
 
 from ..core import dtypes
 from ..core.layout import Shape, broadcast_shapes
-from .values import CONSTANT, FLOATS, Stage, Value, constant, held_as, layout_of, relabelled, traced
+from .values import (
+    ARITHMETIC,
+    CONSTANT,
+    FLOATS,
+    Stage,
+    Value,
+    constant,
+    held_as,
+    layout_of,
+    relabelled,
+    traced,
+)
 
 LARGEST_EXPANDED_POWER = 16
 _erf = np.vectorize(math.erf, otypes=[np.float64])  # NumPy has none
@@ -272,6 +283,12 @@ def apply(name: str, *given: Any) -> Value:
         whole = stage({**inputs}, {}, layout_of(loop))
         return _conversion("float64")({"x": whole}, {}, layout_of(dtype, number=True))
     return stage({**inputs}, {}, layout_of(dtype, shape, number))
+
+
+def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> Value:
+    """Apply one of `ARITHMETIC`."""
+    result = apply(ARITHMETIC[symbol].__name__, left, right)
+    return relabelled(result, dtype, result.shape) if dtype else result
 
 
 def _power(base: Value, exponent: Value, dtype: str) -> Value | None:

@@ -11,6 +11,7 @@ from ..core.contract import Bound, Call
 from ..core.layout import Layout
 from ..dispatch.operation import Operation
 from ..dispatch.requests import Request, asking
+from . import functions
 from .arrays import Traced
 from .errors import refuse
 from .primitives import converted
@@ -24,6 +25,7 @@ LARGEST_WHOLE = (1 << 53) - 1  # that a number argument holds exactly
 @dataclass(eq=False)
 class Tracer:
     inlines = True  # the fused functions that the traced one calls
+    numpy = functions  # which traced values pass NumPy's calls on to
     as_released: bool = False  # do + - * on small integers in float32, as release 0.1 did
     widened: str | None = None  # a dtype that was taken so
     novel: bool = False  # the function has done what that release refused

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from .. import _moved
 from ..core import dtypes
 from ..core.layout import Layout, Shape
 from ..core.symbols import Symbol
@@ -16,6 +17,7 @@ ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 
 Inputs = dict[str, "Value | None"]  # numbers too
 Options = Mapping[str, Any]
+__getattr__ = _moved.attributes(__name__)
 T = TypeVar("T")
 Recursion = Generator[Any, Any, T]
 
@@ -158,13 +160,6 @@ def relabelled(value: Value, dtype: str, shape: Shape) -> Value:
     if (value.dtype, value.shape) == (dtype, shape) and not value.layout.is_number:
         return value
     return SAME({"x": value}, {}, layout_of(dtype, shape))
-
-
-def arithmetic(symbol: str, left: Any, right: Any, dtype: str | None = None) -> Value:
-    from .primitives import apply
-
-    result = apply(ARITHMETIC[symbol].__name__, left, right)
-    return relabelled(result, dtype, result.shape) if dtype else result
 
 
 def ancestors(
