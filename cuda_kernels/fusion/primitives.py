@@ -76,7 +76,7 @@ PRIMITIVES = {
     "add": _wrapping("+", "add", "|"),
     "subtract": _wrapping("-", "sub"),
     "multiply": _wrapping("*", "mul", "&"),
-    "divide": Primitive("math::divide({0}, {1})", cost=5, quick="__fdividef({0}, {1})"),
+    "divide": Primitive("math::divide({0}, {1})", cost=5, quick="{0} * quick_inverse({1})"),
     "floor_divide": _ours("floor_divide", 20),
     "remainder": _ours("remainder", 20),
     "power": Primitive(
@@ -100,7 +100,7 @@ PRIMITIVES = {
     "rint": _library("rint", 1),
     "sqrt": _library("sqrt", 8),
     "cbrt": _library("cbrt", 15),
-    "exp": _library("exp", 7, quick="__expf({0})"),
+    "exp": _library("exp", 7, quick="quick_exp2({0} * kLog2E)"),
     "exp2": _library("exp2", 4),
     "expm1": _library("expm1", 20),
     "log10": _library("log10", 25),
