@@ -162,7 +162,7 @@ def test_a_pack_of_a_workload(recording_driver, tmp_path):
     for _ in range(2):
         on_the_recorder(recording_driver, WORKLOAD, "gpu", CUDA_KERNELS_RECORD=str(workload))
     printed = command("build", "--pack", pack, "--workload", workload, "--arch", "sm_90a,sm_75")
-    assert "Packed 6 variants" in printed
+    assert "Packed 13 variants" in printed
     on_the_recorder(recording_driver, f"ck.load({str(pack)!r})" + WORKLOAD, "gpu", **NO_COMPILING)
     settings = {"CUDA_KERNELS_PACKS": str(pack), "status": 1, **NO_COMPILING}
     printed = on_the_recorder(recording_driver, WORKLOAD + "ck.softmax(x)", "gpu", **settings)
