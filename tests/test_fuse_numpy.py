@@ -25,6 +25,12 @@ def test_random_trees(seed):
     compile_for(("sm_90a", "sm_75")[seed % 2], function, *tree.arguments)
 
 
+def test_joins_reach_the_driver(driver):
+    for tree in map(trees.tree, (8, 11, 12, 23)):  # their views start before their arrays
+        ck.fuse(tree.function)(*map(ck.to_device, tree.arguments[:-1]), 0.5)
+    assert len(driver.log("launch")) >= 4
+
+
 def test_the_bound_of_a_tree_judges_most_elements_and_refuses_a_wrong_result():
     shares, refused = [], 0
     for tree in (trees.tree(seed, widest=100) for seed in range(40)):

@@ -41,6 +41,8 @@ class Struct:
         """Lay out `values`: numbers, lists for arrays, mappings for structs. The rest is zero."""
         buffer = bytearray(self.size)
         for offset, code, number in self.places(values):
+            # What an address is added to may be negative.
+            code = "q" if code == "Q" and number < 0 else code
             struct.pack_into(f"={code}", buffer, offset, number)
         return bytes(buffer)
 

@@ -81,6 +81,8 @@ class Body:
         fields = {each.more["field"] for each in self.late}
         job.arrays = [replace(each, weight=each.name in fields) for each in job.arrays]
         job.reductions = sum(each.more.get("reductions", 0) for each in terms)
+        stores = any(each.written and each.role == "row" for each in job.arrays)
+        job.waits = max(level for level, _ in levels.values()) > 1 and not stores
         job.floats = max(job.floats, self._most_words())
 
         self.lines: list[str] = []

@@ -14,13 +14,12 @@ from .gathers import LOOKUP
 from .indexing import FOLLOWS
 from .primitives import c_type, unrounded
 from .shaping import computed_inputs
-from .terms import Fields, Term, Translation, contract, in_order, statements
+from .terms import Fields, Term, Translation, as_words, contract, in_order, read_words, statements
 from .values import ARGUMENT, Recursion, Value, ancestors
 
 ROW, COLUMN, SUM = 1, 2, 4  # a term's axes
 MOST_WORDS = 8  # for a row, and for a column
 MOST_BOXED = 2  # results beside the first that go out by TMA
-_WIDE = ("double", "i64", "u64")
 
 
 class Epilogue(Translation):
@@ -133,16 +132,16 @@ class Epilogue(Translation):
         for term in found:
             if not term.axes and any(each.name == "gather" for each in in_order([term])):
                 (columns if len(columns) < 2 << self.gated or rows else rows).append(term)
-        if max(len(_words(rows)), len(_words(columns)) >> self.gated) > MOST_WORDS:
+        if max(len(as_words(rows)), len(as_words(columns)) >> self.gated) > MOST_WORDS:
             what = "a product with so many values for each row or column"
             refuse(what, f"the limit is {4 * MOST_WORDS} bytes of either", self.line)
         return rows, columns
 
     def function(self, matrices: Matrices) -> Function:
         boxed = [name for name in self.results if matrices.takes_boxes(name)][:MOST_BOXED]
-        columns = -(-len(_words(self.column_terms)) // (1 + self.gated))
+        columns = -(-len(as_words(self.column_terms)) // (1 + self.gated))
         arrays = (tuple(each) for each in (self.results, boxed, self.loaded))
-        return Function(len(_words(self.row_terms)), columns, *arrays)
+        return Function(len(as_words(self.row_terms)), columns, *arrays)
 
     def finish(self, matrices: Matrices, base: Struct) -> Struct:
         """Settle `text`, the parts of epilogue.cu, and return the kernel's parameter."""
@@ -163,8 +162,8 @@ class Epilogue(Translation):
             )
 
         count = 1 + self.gated
-        known = _read(self.row_terms, lambda i: f"e.row.at[{i}]")
-        known |= _read(self.column_terms, lambda i: f"e.columns[{i % count}].at[{i // count}]")
+        known = read_words(self.row_terms, lambda i: f"e.row.at[{i}]")
+        known |= read_words(self.column_terms, lambda i: f"e.columns[{i % count}].at[{i // count}]")
         self.text = {
             "fields": self.fields.declarations(),
             "batched": str(bool(self.batches)).lower(),
@@ -184,20 +183,10 @@ class Epilogue(Translation):
         return self.fields.struct("ck::linear::Params", base)
 
 
-def _words(terms: Sequence[Term]) -> list[tuple[Term, int]]:
-    return [(term, part) for term in terms for part in range(1 + (term.type in _WIDE))]
-
-
-def _read(terms: Sequence[Term], word: Any) -> dict[Term, str]:
-    words = _words(terms)
-    parts = {t: ", ".join(word(i) for i, (own, _) in enumerate(words) if own is t) for t in terms}
-    return {term: f"math::from_words<{term.type}>({text})" for term, text in parts.items()}
-
-
 def _body(terms: Sequence[Term], known: Mapping[Term, str], halves: bool = False) -> str:
     """Return the terms as `Words`. With `halves`, a column and its partner share them out."""
     lines, names = statements(terms, known)
-    words = [f"math::word<{part}>({names[terms.index(term)]})" for term, part in _words(terms)]
+    words = [f"math::word<{part}>({names[terms.index(term)]})" for term, part in as_words(terms)]
     if halves:
         words = [
             f"up ? {b} : {a}" for a, b in zip(words[::2], [*words[1::2], "0.0f"], strict=False)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from string import Template
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ..core.contract import Call
 from ..core.layout import Layout
@@ -59,6 +59,8 @@ class RowKernel:
             line = lowering.shaping.stages[-1].line
             refuse(f"a chain of {count} reductions", f"the limit is {MOST_REDUCTIONS}", line)
         self.job = lowering.finish()
+        # The stages' `forget` needs a number that the compiler cannot know.
+        self.knows: Literal["all", "nothing"] = "all" if lowering.shaping.is_plain else "nothing"
         self.struct = lowering.fields.struct("ck::kernels::Params")
 
     def may_overwrite(self, result: str, operand: str) -> bool:
@@ -90,7 +92,7 @@ class RowKernel:
             self.lowering.headers,
             name=name,
             fields=fields.declarations(),
-            parameters=", ".join(["class S", *types, *["int Unit"] * job.exchanges]),
+            parameters=", ".join(["class S", *types, *["int Unit"] * job.exchanges, "class Plan"]),
             anchor=spell_operand(find_anchor(job.arrays).name),
             body="\n    ".join(self.body.lines),
             **(totals.text() if totals else {}),
@@ -100,7 +102,7 @@ class RowKernel:
         def unit(made: tuple[str, ...]) -> Unit:
             return Unit(f"{name}.cu", text, made + last)
 
-        plan = plan_kernel(call, target, job, name, unit, fields.values)
+        plan = plan_kernel(call, target, job, name, unit, fields.values, self.knows)
         first = replace(plan.launches[0], sources=fields.sources)
         return replace(
             plan, launches=(first, totals.launch(first, last[0])) if totals else (first,)

@@ -112,7 +112,8 @@ class Lowering(Translation):
             return place == START
         *leading, (first, step, to) = index.axes or [(0, 1, -1)]
         same_rows = leading == [*Index.whole(shape).axes[:-1]] and index.shape[:-1] == shape[:-1]
-        return same_rows and place == START and first % self.width == 0 and (step, to) == (1, -1)
+        aligned = place[1] == 1 and (first - place[0]) % self.width == 0
+        return same_rows and aligned and (step, to) == (1, -1)
 
     def _load(self, value: Value, place: Place) -> Term:
         name, key, layout, offset = self.viewed(value)

@@ -98,7 +98,7 @@ PRIMITIVES = {
     "arctan2": Primitive("atan2{f}({0}, {1})", cost=40),
     **{name: Primitive(f"{name}{{f}}({{0}})", "{0}", "{0}") for name in ("floor", "ceil", "trunc")},
     "rint": _library("rint", 1),
-    "sqrt": _library("sqrt", 8),
+    "sqrt": Primitive("math::sqrt({0})", cost=10),
     "cbrt": _library("cbrt", 15),
     "exp": _library("exp", 7, quick="quick_exp2({0} * kLog2E)"),
     "exp2": _library("exp2", 4),

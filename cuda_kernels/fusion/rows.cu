@@ -11,7 +11,8 @@ struct Params {
 
 template <$parameters>
 CK_ROW_KERNEL($name, Params) {
-  for_each_row<S>(p.rows, $anchor, [&](auto& row) {
+  const Rows& rows = Plan::of(p.rows);
+  for_each_row<S>(rows, $anchor, [&](auto& row) {
     $body
   });
 }

@@ -14,7 +14,7 @@ struct Params : $base {
 template <bool Listed, bool Tabled>
 struct Mods {
   static constexpr bool kScores = $scores, kMasks = $masks, kListed = Listed;
-  static constexpr int kTables = Tabled * $tables;
+  static constexpr int kTables = Tabled * $tables, kKeyWords = $key_words;
   static constexpr int kRowRanges = $row_ranges, kKeyRanges = $key_ranges;
 
   struct Row {
@@ -45,7 +45,13 @@ struct Mods {
     }
   }
 
-  static CK_INLINE bool mask(const Params& p, const Row& row, int key) {
+  // What the mask needs of a key, whatever the query.
+  static CK_INLINE void of_key(const Params& p, int batch, int key, float* words) {
+    const Row row{batch};
+    $of_key
+  }
+
+  static CK_INLINE bool mask(const Params& p, const Row& row, int key, const float* words) {
     $mask
   }
 

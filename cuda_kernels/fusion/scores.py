@@ -13,7 +13,7 @@ from .errors import refuse
 from .kernels import fill
 from .operation import signature_of
 from .primitives import converted, full
-from .terms import Fields, Term, Translation, in_order, statements
+from .terms import Fields, Term, Translation, as_words, in_order, read_words, statements
 from .trace import Trace, Tracer, evaluate, trace_with
 from .values import ARGUMENT, Recursion, Stage, Value, ancestors, layout_of
 
@@ -34,7 +34,7 @@ _COMPARING = ("less", "less_equal", "greater", "greater_equal", "equal", "not_eq
 _OF_EITHER = (*_COMPARING, "maximum", "minimum", "where")
 _OF_INTEGERS = (*_OF_EITHER, *_SIGNS, "absolute")
 _OF_BOOLS = (*_OF_EITHER, "invert", "bitwise_and", "bitwise_or")
-MOST_TABLES = 2
+MOST_TABLES = MOST_BY_KEY = 2
 CHEAP = 4  # instructions, up to which a term is computed for each score
 
 
@@ -71,6 +71,10 @@ def _last(roots: Iterable[Term], suits: Callable[[Term], bool]) -> list[Term]:
 def _reads(terms: Iterable[Term]) -> tuple[str, ...]:
     axes = [each.axes for each in terms]
     return tuple(name for name in ("batch", "head") if any(a & _GIVEN[name][1] for a in axes))
+
+
+def _by_key(term: Term) -> bool:
+    return term.axes & ~BATCH == KEY
 
 
 def _has_range(term: Term) -> bool:
@@ -111,6 +115,7 @@ class ScoreFunctions(Translation):
             if each.type in ("float", "i32", "bool")
             and _cost(each, lambda t: not t.axes & _BY_KEY) > CHEAP
         ][:MOST_TABLES]
+        self.by_key = [e for e in _last([self.mask], _by_key) if _cost(e) > CHEAP][:MOST_BY_KEY]
         self.mods = Mods(
             scores="score_mod" in traces,
             masks="mask_mod" in traces,
@@ -157,18 +162,15 @@ class ScoreFunctions(Translation):
         def by_row(term: Term) -> bool:
             return not term.axes & _BY_KEY
 
-        def by_key(term: Term) -> bool:
-            return term.axes & ~BATCH == KEY
-
         def is_followed(term: Term) -> bool:
             kinds = {each.type for each in term.operands[term.name == "where" :]}
             known = _OF_BOOLS if kinds == {"bool"} else _OF_INTEGERS
             casts = term.name == "cast" and term.type != "bool"
             able = (term.name in known or casts) and all(map(_has_range, (term, *term.operands)))
-            return able and not by_row(term) and not by_key(term)
+            return able and not by_row(term) and not _by_key(term)
 
         terms = in_order([self.mask], lambda term: not is_followed(term))
-        rows, keys = [*filter(by_row, terms)], [*filter(by_key, terms)]
+        rows, keys = [*filter(by_row, terms)], [*filter(_by_key, terms)]
         names = {term: f"r{index}" for index, term in enumerate(terms)}
         lines = []
         for term in terms:
@@ -196,7 +198,12 @@ class ScoreFunctions(Translation):
             t: f"math::from_words<{t.type}>(tabled[{i}])" for i, t in enumerate(self.tabled)
         }
         headers = sorted({each.stage.header for each in ancestors(self.results.values())} - {""})
-        mods = self.mods
+        mods, words = self.mods, as_words(self.by_key)
+        lines, names = statements([term for term, _ in words], {})
+        lines += [
+            f"words[{i}] = math::word<{part}>({names[i]});" for i, (_, part) in enumerate(words)
+        ]
+        shuffled = read_words(self.by_key, "words[{}]".format)
         text = fill(
             "scores.cu",
             self.struct,
@@ -217,7 +224,9 @@ class ScoreFunctions(Translation):
             of_distance=self._body(self.tabled, "values[{i}] = math::word<0>({0});", self.kept),
             tabled_score=self._body([self.score], "return {0};", self.kept | looked_up),
             score=self._body([self.score], "return {0};", self.kept),
-            mask=self._body([self.mask], "return {0};", self.kept),
+            key_words=len(words),
+            of_key="\n    ".join(lines),
+            mask=self._body([self.mask], "return {0};", self.kept | shuffled),
             **self._bound(),
         )
         return Unit(file.replace("/", "_"), text, kernels)

@@ -86,6 +86,11 @@ class Shaping:
         if novel:
             self._check_repeats(tiles)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no op's own stage works along the rows."""
+        return not any(each.stage.spell for each in self.stages)
+
     def _fitted(self, value: Value) -> Value | None:
         if _alike(value.shape[:-1], self.leading):
             return value

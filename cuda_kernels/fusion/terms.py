@@ -72,6 +72,19 @@ def statements(roots: Sequence[Term], known: Mapping[Term, str]) -> tuple[list[s
     return lines, [names[each] for each in roots]
 
 
+def as_words(terms: Sequence[Term]) -> list[tuple[Term, int]]:
+    """Each with the parts that `math::word` cuts it into."""
+    wide = ("double", "i64", "u64")
+    return [(term, part) for term in terms for part in range(1 + (term.type in wide))]
+
+
+def read_words(terms: Sequence[Term], word: Callable[[int], str]) -> dict[Term, str]:
+    """Spell the terms from their words, given the text of each."""
+    words = as_words(terms)
+    parts = {t: ", ".join(word(i) for i, (own, _) in enumerate(words) if own is t) for t in terms}
+    return {term: f"math::from_words<{term.type}>({text})" for term, text in parts.items()}
+
+
 class Fields:
     """What a generated kernel adds to its parameter: numbers, addresses and other structs."""
 

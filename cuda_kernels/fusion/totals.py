@@ -15,6 +15,7 @@ from .terms import Term, Translation, contract, in_order, statements
 from .values import ARGUMENT, Recursion, Value
 
 MOST_TOTALS = 12
+MOST_EARLY = 4  # whose parts are loaded together
 THREADS, COLUMNS = 512, 16  # as in totals.cuh
 
 
@@ -27,6 +28,7 @@ class Totals(Translation):
         self.before: list[str] = []  # the row kernel's loop over rows
         self.after: list[str] = []
         self.width = max(each.columns for each in late.values())
+        self._early: list[Term] = []
         self._sums: dict[tuple[Term, str, str], Term] = {}
         self._reads: dict[Term, tuple[str, bool]] = {}  # an operand, and whether it is read whole
         self.fields.kinds |= {"parts": "q", "column_parts": "q"}
@@ -98,13 +100,14 @@ class Totals(Translation):
             text = f"if (row.leads()) {name} = {name}_op.f({name}, {{0}}(0, 0))"
         lowering.sinks.insert(0, lowering.term(text, term, kind="sink", more={"each": True}))
 
-        join = literal(f"join_parts({op}, {parts}, ")
-        if not by_column:
-            return self.term(join + "p.parts, 1, 0)", type=kind)
-        pitch = self.constant(lowering.width + -lowering.width % 8)
-        return self.term(
-            join + "p.column_parts, {0}, {1})", pitch, self._column(value.columns), type=kind
-        )
+        start = literal(f"Parts({op}, {parts}, ")
+        if by_column:
+            pitch = self.constant(lowering.width + -lowering.width % 8)
+            own = self.term(start + "p.column_parts, {0}, {1})", pitch, self._column(value.columns))
+        else:
+            own = self.term(start + "p.parts, 1, 0)")
+        self._early.append(own)
+        return self.term("join_parts({0})", own, type=kind)
 
     def reads(self, roots: list[Term]) -> list[tuple[str, bool]]:
         return [self._reads[each] for each in in_order(roots) if each in self._reads]
@@ -122,7 +125,9 @@ class Totals(Translation):
 
     def text(self) -> Mapping[str, str]:
         stores = [*self.stores.values()]
-        lines, names = statements([each for store in stores for each in store.operands], {})
+        early = self._early[:MOST_EARLY]
+        lines, names = statements([*early, *(e for store in stores for e in store.operands)], {})
+        del names[: len(early)]
         writes = [store.text.format(*names[3 * i : 3 * i + 3]) for i, store in enumerate(stores)]
         return {
             "before": "\n  ".join(self.before),

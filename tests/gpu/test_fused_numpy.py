@@ -35,7 +35,9 @@ def test_idioms(name, sizes):
     idioms.assert_same_as_plain(run(ck.fuse(plain), *args), plain, *args)
 
 
-@pytest.mark.parametrize("name", ["log", "log2", "log1p", "sin", "cos", "exp", "reciprocal"])
+@pytest.mark.parametrize(
+    "name", ["log", "log2", "log1p", "sin", "cos", "exp", "sqrt", "reciprocal"]
+)
 def test_functions_keep_their_digits_over_the_whole_range(name):
     bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 20, "uint32").view("float32")
     near = np.linspace(-2, 2, 1 << 18, dtype="float32")

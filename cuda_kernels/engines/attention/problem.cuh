@@ -10,7 +10,7 @@ namespace ck::attention {
 // The score and mask functions of a call; fusion/scores.cu has the form of those that it is given.
 struct NoMods {
   static constexpr bool kScores = false, kMasks = false, kListed = false;
-  static constexpr int kTables = 0;
+  static constexpr int kTables = 0, kKeyWords = 0;
   struct Row {};
 };
 

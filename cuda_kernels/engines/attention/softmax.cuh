@@ -53,6 +53,13 @@ class Softmax {
   // Do what `weigh` needs no scores for, while they are being made. See `Steps::hides`.
   CK_INLINE void look_ahead(int first_key, bool hides = true) {
     hides_ = Mods::kMasks && hides;
+    if constexpr (Mods::kKeyWords > 0) {
+      CK_UNROLL
+      for (int i = 0; i < kMaskWords; ++i) {
+        const int key = first_key + 32 * i + threadIdx.x % 32;
+        if (hides) Mods::of_key(a_.params<P>(), mods_[0].batch, key, key_words_[i]);
+      }
+    }
     CK_UNROLL
     for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
       key_mask_[i] = read_mask(0, first_key + 32 * i + threadIdx.x % 32);
@@ -225,7 +232,18 @@ class Softmax {
       if (!hides_) return;
       CK_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        if (!Mods::mask(a_.params<P>(), mods_[row(i)], own_key + key(i))) scores[i] = -infinity();
+        if (row(i)) continue;
+        float words[most(Mods::kKeyWords, 1)];
+        CK_UNROLL
+        for (int w = 0; w < Mods::kKeyWords; ++w) {
+          const int lane = key(i) % 32 + threadIdx.x % 4 * 2;
+          words[w] = __shfl_sync(kAllLanes, key_words_[key(i) / 32][w], lane);
+        }
+        CK_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          if (!Mods::mask(a_.params<P>(), mods_[r], own_key + key(i), words))
+            scores[i + 2 * r] = -infinity();
+        }
       }
     }
   }
@@ -261,6 +279,7 @@ class Softmax {
   bool usual_;    // and this step's are all seen, by rows whose row maxima are not negative
   bool hides_;    // the mask function may hide some of this step's
   typename Mods::Row mods_[2];
+  float key_words_[kMaskWords][most(Mods::kKeyWords, 1)];  // of the lane's share of the keys
   const char* masks_[2];
   MaskElement key_mask_[kMaskWords];
   Pack<MaskElement, kTiledCount> mask_tile_;

@@ -46,13 +46,16 @@ class TileSurvey {
     const Range bound = Mods::bound(rows_, keys);
     if (bound.low == bound.high) return bound.low ? kAll : kNone;
 
+    float words[kEach][most(Mods::kKeyWords, 1)];
+    CK_UNROLL
+    for (int i = 0; i < kEach; ++i) Mods::of_key(p_, sequence_.index, key(i), words[i]);
     bool some = false, all = true;
     CK_LOOP
     for (int i = 0; i < count_; ++i) {  // from both ends, which differ most
       const auto own = row(i % 2 ? count_ - 1 - i / 2 : i / 2);
       CK_UNROLL
       for (int j = 0; j < kEach; ++j) {
-        const bool attends = Mods::mask(p_, own, key(j));
+        const bool attends = Mods::mask(p_, own, key(j), words[j]);
         some |= attends, all &= attends;
       }
       some = __any_sync(kAllLanes, some), all = __all_sync(kAllLanes, all);

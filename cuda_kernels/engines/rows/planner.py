@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from ...core.contract import Call
 from ...core.plan import Plan, Target, Workspace
 from ...core.symbols import least, most
 from ...core.units import Unit
+from ..simple import spell
 from . import regimes
 from .arrays import divisor, operand_type
 from .job import Job
@@ -20,6 +21,7 @@ __all__ = ["Packing", "find_anchor", "plan_kernel", "plan_rows"]
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
 TINY_RUN, TINY_BLOCKS = 8, 32  # a thread's rows at most, while an SM gets so many blocks
+LEAST_RUN = 2  # rows that a team adds up, before its part would cost as much as they do
 FEW_IN_A_BAND = 48  # rows, up to which bands are low
 # The Traits of tile.cuh.
 _RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (1 << bit for bit in range(7))
@@ -60,6 +62,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         "rows.runs" in call.contract.struct.offsets,
         packing.gathered,
         bool(job.totals),
+        job.waits,
     )
 
 
@@ -102,8 +105,20 @@ def _parts(
     slots = held * target.card.multiprocessors
     if not job.by_column and each.team == "kLanes":
         return least(blocks, slots), (least(blocks, slots), 0)
-    parts = least(ceil_div(count, each.threads // each.team_size), most(slots // segments, 1))
+    taken = each.threads // each.team_size * target.tuning.get("run", LEAST_RUN)
+    parts = least(ceil_div(count, taken), most(slots // segments, 1))
     return parts * segments, (parts * segments, parts)
+
+
+def _known(each: Geometry, packing: Packing, row: Demand, joinable: bool, wanted: bool) -> str:
+    axes, by_lanes = len(packing.leading), each.team == "kLanes"
+    if not wanted or axes > 3 or each.team == "kLoop" or each.band or packing.tiny:
+        return "ck::Known<0, 0, 0, false, false>"
+    one_row = joinable and axes == 1 and packing.leading[0] == 1
+    lanes = each.lanes if by_lanes else 32
+    span = (lanes * each.packs * packing.vector >> row.paired) * by_lanes
+    one_segment = not joinable and each.cluster == 1 and row.length <= each.team_size * each.packs
+    return f"ck::Known<{spell(axes, lanes, span, bool(one_segment), bool(one_row))}>"
 
 
 def plan_kernel(
@@ -113,10 +128,12 @@ def plan_kernel(
     template: str,
     unit: Callable[[tuple[str, ...]], Unit],
     values: Mapping[str, Any] | None = None,
+    knows: Literal["all", "nothing"] | None = None,
 ) -> Plan:
     """Plan a kernel whose template takes a Shape, a type for each operand, then the constants.
 
     Any other arrays of the job follow the operands. `values` fills further fields of its parameter.
+    Unless `knows` is None, the last template argument is a `Known` of windows.cuh.
     """
     op = call.contract.name
     packing, demand, both = _choose(call, target, job)
@@ -151,6 +168,8 @@ def plan_kernel(
         constants = [str(constant).lower() for constant in job.constants]
         if job.exchanges:
             constants.append("1" if each.regime == "general" else "4")  # floats exchanged at once
+        if knows:
+            constants.append(_known(each, packing, demand, job.joinable, knows == "all"))
         return f"ck::kernels::{template}<{', '.join([shape, *types.values(), *constants])}>"
 
     few = leading[-1] <= FEW_IN_A_BAND if both[0].band else regimes.has_few_rows(count, target)
@@ -171,7 +190,7 @@ def plan_kernel(
             Workspace("rows.counters", 16 * units, "counters"),
             Workspace("rows.parts", 8 * count * (runs + job.reductions) * job.reduces),
         ]
-    elif {"helpers", "run"} & {*target.tuning}:
+    elif "helpers" in target.tuning or ("run" in target.tuning and not job.totals):
         raise ValueError(f"{op}: helpers and run are for the regime general")
     elif geometry.team == "kLoop":
         each_unit = 1

@@ -38,10 +38,12 @@ PACKS = {
     "ordinary, ragged": (3, 4, 5),
     "few_rows": (2,),
     "wide": (8,),
+    "wide, waiting": (8,),
     "wide, ragged": (5,),
     "wide, few rows": (4,),
     "exchanging": (4, 8),
     "tiled": (2,),
+    "tiled, many streams": (1,),
     "general": (4,),
     "general, ragged": (8,),
     "general, gathered": (4,),  # the loop keeps every element's offset in registers
@@ -73,6 +75,7 @@ class Demand:
     shares_rows: bool = True  # among blocks, in the general regime
     gathered: bool = False
     totals: bool = False  # a block takes many rows, and has four warps if those share them
+    waits: bool = False  # as in `Job`
 
     @property
     def regimes(self) -> tuple[str, ...]:
@@ -191,6 +194,7 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
     names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, gathered" * row.gathered]
+    names += [f"{regime}, waiting" * row.waits, f"{regime}, many streams" * (row.streams > 3)]
     names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
     names += [regime]
     listed = next(PACKS[name] for name in names if name in PACKS)

@@ -60,6 +60,18 @@ CK_INLINE float divide(float a, float b) {
 }
 CK_INLINE double divide(double a, double b) { return a / b; }
 
+// One Newton step, as in CUDA's own, but with no branch to keep elements apart.
+CK_INLINE float sqrt(float x) {
+  const bool tiny = x < 0x1p-100f;
+  const float y = tiny ? x * 0x1p50f : x;
+  float inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+  const float rough = __fmul_rn(y, inverse),
+              root = fmaf(fmaf(-rough, rough, y), 0.5f * inverse, rough);
+  return x + fabsf(x) == x ? x : tiny ? root * 0x1p-25f : root;  // zero and infinity stay
+}
+CK_INLINE double sqrt(double x) { return ::sqrt(x); }
+
 template <class T>
 CK_INLINE T remainder(T a, T b) {
   if constexpr (kReal<T>) {
@@ -193,7 +205,7 @@ __device__ const u32 kInversePi[] = {0,          0x517cc1b7, 0x27220a94, 0xfe13a
 
 // x / π modulo 2 in units of 2^-63, for x beyond 2^16 (Payne and Hanek). CUDA's own keeps a table
 // on the stack, which would look like a spill.
-CK_INLINE u64 half_turns(float x) {
+inline __device__ __noinline__ u64 half_turns(float x) {
   const u32 bits = __float_as_uint(x), first = (bits >> 23 & 255) - 119;
   const u64 whole = bits & 0x7fffff | 0x800000;
   const auto word = [&](int i) {

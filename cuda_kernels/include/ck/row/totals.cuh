@@ -129,27 +129,54 @@ CK_INLINE void leave_total(const R& row, Op op, T& total, char* parts, u64 part,
 // The second launch: a block has `kJoinedColumns` columns, and its other threads share the parts.
 constexpr int kJoiningThreads = 512, kJoinedColumns = 16;
 
-// Every thread gets the total of its `column`, or with a `width` of 1, of the only one.
+// The parts of one `column`, or with a `width` of 1, of the only one. A thread's first few are on
+// their way from the start, beside those of the function's other totals.
 template <class Op>
-CK_INLINE auto join_parts(Op op, char* parts, i64 count, i64 width, i64 column) {
-  using Value = typename Op::Value;
+struct Parts {
   using State = typename Op::State;
+  static constexpr int kAtOnce = 8;
+
+  Op op;
+  char* parts;
+  i64 count, width, column;
+  State early[kAtOnce];
+
+  CK_INLINE Parts(Op op, char* parts, i64 count, i64 width, i64 column)
+      : op(op), parts(parts), count(count), width(width), column(column) {
+    CK_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) early[i] = at(i);
+  }
+
+  CK_INLINE int sharers() const { return kJoiningThreads / (width > 1 ? kJoinedColumns : 1); }
+
+  // This thread's `turn`-th.
+  CK_INLINE State at(i64 turn) const {
+    const i64 part = turn * sharers() + threadIdx.x / (width > 1 ? kJoinedColumns : 1);
+    return part < count ? same_bits<State>(part_row<typename Op::Value>(parts, part, width)[column])
+                        : op.identity();
+  }
+};
+
+// Every thread gets the total.
+template <class Op>
+CK_INLINE auto join_parts(const Parts<Op>& own) {
+  using State = typename Op::State;
+  constexpr int kAtOnce = Parts<Op>::kAtOnce;
   __shared__ State passed[kJoiningThreads / 32][kJoinedColumns];
-  const int columns = width > 1 ? kJoinedColumns : 1, sharers = kJoiningThreads / columns;
+  const Op op = own.op;
+  const i64 width = own.width;
   State state = op.identity();
   CK_LOOP
-  for (i64 first = 0; first < count; first += 16 * sharers) {
-    State some[16];
+  for (i64 turn = kAtOnce; turn * own.sharers() < own.count; turn += 2 * kAtOnce) {
+    State some[2 * kAtOnce];
     CK_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const i64 part = first + i * sharers + threadIdx.x / columns;
-      some[i] = part < count ? same_bits<State>(part_row<Value>(parts, part, width)[column])
-                             : op.identity();
-    }
+    for (int i = 0; i < 2 * kAtOnce; ++i) some[i] = own.at(turn + i);
     CK_UNROLL
-    for (int i = 1; i < 16; ++i) some[0] = op.combine(some[0], some[i]);
+    for (int i = 1; i < 2 * kAtOnce; ++i) some[0] = op.combine(some[0], some[i]);
     state = op.combine(state, some[0]);
   }
+  CK_UNROLL
+  for (const State& each : own.early) state = op.combine(state, each);
   state = op.combine(state, exchange(state, 16));
   if (width == 1) state = reduce_lanes(op, state, 16);
   __syncthreads();

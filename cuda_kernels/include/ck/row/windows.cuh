@@ -6,6 +6,23 @@
 
 namespace ck {
 
+// What a plan knows of its `Rows`, so that the compiler can shorten the way to the first load. 0 is
+// unknown. Rows may have one segment each, or there may be one row of many segments.
+template <int Axes, int Lanes, int Span, bool OneSegment, bool OneRow>
+struct Known {
+  static CK_INLINE decltype(auto) of(const Rows& given) {
+    if constexpr (Axes == 0) {
+      return given;
+    } else {
+      Rows rows = given;
+      rows.axes = Axes, rows.lanes = Lanes;
+      if (Span) rows.span = Span;
+      if (OneSegment || OneRow) rows.segments = {1 + OneRow, 0, 0};  // so every quotient is 0
+      return rows;
+    }
+  }
+};
+
 struct AllColumns {};
 
 struct Columns {
