@@ -13,6 +13,7 @@ from ..engines.rows.job import Job
 from .terms import Term, contract, in_order, statements
 
 CHEAP = 5  # instructions, up to which computing a term again is better than keeping it
+COSTLY = 80  # and beyond which a thread's vectors are computed in turn
 
 
 def _is_declared(term: Term) -> bool:
@@ -135,7 +136,9 @@ class Body:
             return self.names[term] if term is not user.operands[-1] else self._function(term)
         if user.kind != "sink" or (term.axes and _is_declared(term)):
             return self.names[term]
-        return f"generate<S>({self._function(term)})"
+        cost = sum(each.cost for each in in_order([term], _is_declared) if not _is_declared(each))
+        start = "generate_in_turn(row, " if cost > COSTLY and user.more["full"] else "generate<S>("
+        return f"{start}{self._function(term)})"
 
     def _declare(self, term: Term) -> None:
         self._make_ready([term])

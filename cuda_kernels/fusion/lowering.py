@@ -199,6 +199,7 @@ class Lowering(Translation):
             return self.peek(value[FOLLOWS], indices)
         name, key, layout, offset = self.viewed(value[FOLLOWS])
         self.tables.add(name)
+        self.job.looks_up = True
         back = place[0] * layout.strides[-1]
         layout = replace(layout, misalignment=int((layout.misalignment - back) % 16))
         field = self.array(name, (key, place, "table"), layout, offset - back, role="table")

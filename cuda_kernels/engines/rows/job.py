@@ -30,6 +30,7 @@ class Job:
     floats: int = 0  # tiles of floats that are alive at once
     constants: tuple[Any, ...] = ()  # further template arguments
     reductions: int = 6  # the most that one run of the body makes
+    looks_up: bool = False  # a row's loads wait for its index, so more rows must be in flight
     waits: bool = False  # for several of those in turn, and then stores no whole row
     stages: bool = True  # all threads reach its loads and stores, which may so share memory
     # Reductions across rows, by the workspace of each: the bytes of a total, and whether each

@@ -63,6 +63,7 @@ def _demand(call: Call, job: Job, packing: Packing) -> Demand:
         packing.gathered,
         bool(job.totals),
         job.waits,
+        job.looks_up,
     )
 
 
@@ -203,6 +204,7 @@ def plan_kernel(
     values = dict(values or {})
     if job.totals:
         blocks, parts = _parts(job, geometry, demand, target, count, segments, blocks)
+        more["ahead"] = blocks
         more["count"], values["parts"], values["column_parts"] = count, *parts
         workspaces += [
             Workspace(name, size * (parts[1] * 8 * ceil_div(width, 8) if own else parts[0]))

@@ -36,6 +36,7 @@ PACKS = {
     "ordinary": (4,),
     "ordinary, several streams": (2,),
     "ordinary, ragged": (3, 4, 5),
+    "ordinary, looked up": (3, 4, 5),
     "few_rows": (2,),
     "wide": (8,),
     "wide, waiting": (8,),
@@ -75,7 +76,8 @@ class Demand:
     shares_rows: bool = True  # among blocks, in the general regime
     gathered: bool = False
     totals: bool = False  # a block takes many rows, and has four warps if those share them
-    waits: bool = False  # as in `Job`
+    waits: bool = False  # these two are as in `Job`
+    looks_up: bool = False
 
     @property
     def regimes(self) -> tuple[str, ...]:
@@ -125,6 +127,7 @@ class Geometry:
         Left alone, the compiler spends twice as many, and fewer rows are in flight at once.
         """
         wanted = max(64, 8 * ceil_div(self.needed_registers(row), 8))
+        wanted -= 16 * (row.looks_up and self.regime == "ordinary" and self.packs < 4)
         return min(target.tuning.get("registers", wanted), self.most_registers)
 
 
@@ -180,7 +183,9 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
     slow = row.streams <= 1 and (needed > 64 or (row.ragged and row.reduces))
     scarce = slow or geometry.team == "kCluster"
     able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
-    able = able and geometry.lanes > LEAST_LANES and not row.totals
+    able = able and geometry.lanes > LEAST_LANES
+    if row.totals:  # a block takes its rows in turn, and asks for its next meanwhile
+        able, scarce = able and geometry.team == "kBlock", True
     ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
     return replace(
         geometry,
@@ -194,6 +199,7 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
     """Find the best layout with which a regime holds the row."""
     names = ["exchanging" * bool(row.exchanged), f"{regime}, few rows" * few]
     names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, gathered" * row.gathered]
+    names += [f"{regime}, looked up" * row.looks_up]
     names += [f"{regime}, waiting" * row.waits, f"{regime}, many streams" * (row.streams > 3)]
     names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
     names += [regime]

@@ -68,6 +68,20 @@ CK_INLINE void store_one(const R& row, const To& to, T value) {
   row.template store_groups<kWholeRow>(to, filled<typename R::Shape>(value));
 }
 
+// As `generate`, but a slot at a time. Given all of a costly function at once, the compiler runs
+// short of registers, and holds a load back until halfway.
+template <class R, class Element>
+CK_INLINE auto generate_in_turn(const R& row, Element element) {
+  Tile<typename R::Shape, decltype(element(0, 0))> tile{};
+  CK_UNROLL
+  for (int slot = 0; slot < R::P; ++slot) {
+    if (!row.span(slot).any()) continue;
+    CK_UNROLL
+    for (int i = 0; i < R::V; ++i) tile.values[slot][i] = element(slot, i);
+  }
+  return tile;
+}
+
 // Combine this thread's `element(slot, i)` within a window, by a `math::Reduction`.
 template <class R, class Op, class Window, class Element>
 CK_INLINE auto fold_in(const R& row, Op op, Window window, Element element) {
