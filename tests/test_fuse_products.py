@@ -49,6 +49,13 @@ def test_what_depends_on_a_row_or_a_column_alone_is_computed_once():
     assert "log(" in of_column and "exp" in of_row and "log(" not in each and "exp" not in each
 
 
+def test_no_rows_and_no_terms():
+    function = ck.fuse(lambda x, w: np.exp(x @ w.T))
+    assert function(X[:0], W).shape == (0, 8) and plan(function, X[:0], W).regime == "empty"
+    assert np.array_equal(function(X[:, :0], W[:, :0]), np.ones((5, 8)))
+    assert plan(function, X[:, :0], W[:, :0]).regime == "general"
+
+
 def test_only_an_operand_of_the_epilogue_may_change_in_place():
     def accumulate(total, x, w):
         total += x @ w.T

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ..runtime import callers
@@ -11,6 +11,11 @@ from .operation import Operation
 MOST_KEPT = 256
 
 _kept: dict[Hashable, tuple[callers.Loaded, list[Any]]] = {}
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
 def _identity(value: Any, scope: Any, seen: list[Any]) -> Any:
@@ -36,7 +41,7 @@ def _identity(value: Any, scope: Any, seen: list[Any]) -> Any:
     read = [value.__defaults__, [*(value.__kwdefaults__ or {}).items()]]
     read += [cell.cell_contents for cell in value.__closure__ or ()]
     if (scope := scope or value.__globals__) is value.__globals__:
-        read += map(scope.get, value.__code__.co_names)
+        read += map(scope.get, _names(value.__code__))
     return value.__code__, _identity(read, scope, seen)
 
 

@@ -1,1 +1,1 @@
-"""`fuse`: trace a function of row ops, and make one kernel of it."""
+"""Trace NumPy functions, and make row kernels, GEMM epilogues and score functions of them."""

@@ -146,11 +146,11 @@ def _indexed(value: Value, index: Index) -> Recursion[Value]:
 
 def _move_down(value: Value, index: Index) -> Recursion[Any]:
     stage, shape = value.stage, index.shape
-    if any(size == 0 for size in shape):
-        return full(shape, 0, value.dtype)
     if stage is ARGUMENT:
         earlier = value.options.get("index")
         return value.having(shape, {}, index=earlier.then(index) if earlier else index)
+    if any(size == 0 for size in shape):
+        return full(shape, 0, value.dtype)
     if stage is SQUEEZE:
         return (yield _indexed(value["x"], Index((*index.axes, FIXED), shape)))
     if stage.reach == "product":  # each operand has the result's axes, and then the one summed over
