@@ -9,7 +9,6 @@ from ...core.contract import Call
 from ...core.plan import Plan, Target, Workspace
 from ...core.symbols import least, most
 from ...core.units import Unit
-from ..simple import spell
 from . import regimes
 from .arrays import divisor, operand_type
 from .job import Job
@@ -119,7 +118,8 @@ def _known(each: Geometry, packing: Packing, row: Demand, joinable: bool, wanted
     lanes = each.lanes if by_lanes else 32
     span = (lanes * each.packs * packing.vector >> row.paired) * by_lanes
     one_segment = not joinable and each.cluster == 1 and row.length <= each.team_size * each.packs
-    return f"ck::Known<{spell(axes, lanes, span, bool(one_segment), bool(one_row))}>"
+    flags = ", ".join("true" if flag else "false" for flag in (one_segment, one_row))
+    return f"ck::Known<{axes}, {lanes}, {span}, {flags}>"
 
 
 def plan_kernel(
