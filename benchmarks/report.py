@@ -193,7 +193,8 @@ if __name__ == "__main__":
     from .fused import report as fused
     from .sweep import report as sweep
 
-    fused.write(RESULTS / "fused.json")
+    if (RESULTS / "fused.json").exists():
+        fused.write(RESULTS / "fused.json")
     sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")
