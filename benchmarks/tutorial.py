@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import cuda_kernels as ck
@@ -22,7 +23,7 @@ INSTALLED = "cuda-fused-kernels"
 
 
 def link_requirements(site: Path) -> None:
-    cupy = "cupy-cuda13x" if ck.runtime.MAJOR == 13 else "cupy-cuda12x"
+    cupy = metadata.packages_distributions()["cupy"][0]
     wanted = [f"{INSTALLED}[cu{ck.runtime.MAJOR},author]", cupy, "pip"]
     for found in (each for name in wanted for each in record.required(name)):
         tops = {file.parts[0] for file in found.files or ()} - {"..", "__pycache__"}
@@ -51,7 +52,8 @@ def main() -> int:
     wheel = parser.parse_args().wheel.resolve()
     page = (record.ROOT / "docs/tutorial.md").read_text()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    script = "".join(as_shell(*block) for block in blocks).replace("/path/to/checkout", str(wheel))
+    script = "".join(as_shell(*block) for block in blocks)
+    script = script.replace("/path/to/checkout[cu13", f"{wheel}[cu{ck.runtime.MAJOR}")
     with tempfile.TemporaryDirectory(prefix="a folder ") as scratch:
         home = Path(scratch, "environment")
         venv.create(home)
@@ -64,11 +66,12 @@ def main() -> int:
         }
         settings["CUDA_KERNELS_CACHE"] = f"{scratch}/cache"
         script = 'pip() { python -m pip "$@"; }\n' + script
-        done = subprocess.run(
+        with subprocess.Popen(
             ["bash", "-ec", script], cwd=scratch, env=settings, stdout=subprocess.PIPE, text=True
-        )
-        print(done.stdout.replace(f"{scratch}/", ""), end="")
-        return done.returncode
+        ) as shell:
+            for line in shell.stdout or ():
+                print(line.replace(f"{scratch}/", ""), end="", flush=True)
+        return shell.returncode
 
 
 if __name__ == "__main__":

@@ -88,6 +88,7 @@ def test_an_op_that_declares_itself_fusable(folder):
     assert fault() is None
     edit(file, "y * weight", "y + weight")
     assert "elements are wrong" in fault()
+    assert "fused" in {each.aspect for each in author.check(folder, dtypes=["float32"]).failures}
 
 
 def test_a_launch_in_a_stream_and_a_graph(folder, driver):

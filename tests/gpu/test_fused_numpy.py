@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import special
 from support import idioms, trees
 from support.guarded import run
 from support.numerics import normal
@@ -35,16 +36,24 @@ def test_idioms(name, sizes):
     idioms.assert_same_as_plain(run(ck.fuse(plain), *args), plain, *args)
 
 
-@pytest.mark.parametrize(
-    "name", ["log", "log2", "log1p", "sin", "cos", "exp", "sqrt", "reciprocal"]
-)
+UFUNCS = """
+    exp exp2 expm1 log log2 log10 log1p sqrt cbrt square reciprocal power hypot sin cos tan sinh
+    cosh tanh arcsin arccos arctan arcsinh arccosh arctanh arctan2 degrees radians floor ceil trunc
+    rint sign copysign fmax fmin erf expit xlogy xlog1py
+"""
+
+
+@pytest.mark.parametrize("name", UFUNCS.split())
 def test_functions_keep_their_digits_over_the_whole_range(name):
-    bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 20, "uint32").view("float32")
+    ufunc, chance = getattr(np, name, None) or getattr(special, name), np.random.default_rng(0)
+    bits = chance.integers(0, 1 << 32, 1 << 20, "uint32").view("float32")
     near = np.linspace(-2, 2, 1 << 18, dtype="float32")
-    x = np.concatenate([bits, near, np.float32([0, -0.0, 1, -1, np.inf, -np.inf])])
-    got = ck.fuse(lambda x: getattr(np, name)(x))(ck.to_device(x)).numpy()
+    x = np.concatenate([bits, near, np.float32([0, -0.0, 1, -1, np.inf, -np.inf] * 99)])
+    args = [x, chance.permutation(x)][: ufunc.nin]
+    function = ck.fuse((lambda x: ufunc(x)) if ufunc.nin == 1 else (lambda x, y: ufunc(x, y)))
+    got = function(*map(ck.to_device, args)).numpy()
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(x.astype(float)).astype("float32")
+        expected = ufunc(*(each.astype(float) for each in args)).astype("float32")
     np.testing.assert_allclose(got, expected, rtol=8 * trees.EPS, atol=3e-45)
 
 

@@ -62,6 +62,7 @@ IDIOMS = {
     "stacked": lambda x: np.stack([x.min(-1), x.max(-1), x.mean(-1)], -1),
     "joined": lambda x, y, r: np.concatenate([r, x * x, y[..., :5]], -1),
     "repeated": lambda x: x * np.repeat(x[..., ::2], 2, -1),
+    "turned": lambda x, y: np.flip(x, -1) - np.roll(y, 3, -1),
     "patched": _patched,
     "gradients": _gradients,
     "column moments": lambda x: (x.mean((0, 1)), (x * x).mean((0, 1)) - x.mean((0, 1)) ** 2),

@@ -63,11 +63,6 @@ CK_INLINE void store_in(const R& row, const To& to, const Values& tile, Columns 
     store_pack(to, origin, span_in(row, slot, window), pack_of<typename To::Element>(tile, slot));
 }
 
-template <class T, class R, class To>
-CK_INLINE void store_one(const R& row, const To& to, T value) {
-  row.template store_groups<kWholeRow>(to, filled<typename R::Shape>(value));
-}
-
 // As `generate`, but a slot at a time. Given all of a costly function at once, the compiler runs
 // short of registers, and holds a load back until halfway.
 template <class R, class Element>
