@@ -9,6 +9,7 @@ from .core.errors import ArgumentWarning, CompileError, CudaError, FormatError
 from .dispatch.overrides import explain, force
 from .fusion.function import fuse
 from .fusion.special import erf, rsqrt, sigmoid
+from .gradients.vjp import vjp
 from .ops.rope.tables import rope_tables
 from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
 from .runtime.generator import Generator
@@ -43,6 +44,7 @@ __all__ = [
     "synchronize",
     "to_device",
     "trim_memory",
+    "vjp",
     "zeros",
 ]
 __all__ += runtime.generated("ops").__all__

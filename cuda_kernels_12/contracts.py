@@ -6,22 +6,23 @@
 # seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 # seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 2750221634aa588c7258ca329fcc00c3ba71bc0fa73fb6f95d76a0d3ac9ff0b1
+# seal input cuda_kernels/ops/attention/contract.h 31fdd2b7dd22bad80ca8df6ce186be5b40e660eb5ee0bb174ddf222bf1bc0ae5
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
-# seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
+# seal input cuda_kernels/ops/embedding/contract.h a158038a2f2f84bb213ab0d889568b7c1286165bc06e3b59c3af24d138c1286e
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 # seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
+# seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+# seal input cuda_kernels/engines/attention/sizes.h c2ab7bb5ba62894b8204f26860ab730f94ba87eb9075474303929dfca17e4ff9
 # seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content faa7b9abd7561e1124eaaf69d0b20c173df0a0db18e2a95726f555c87aa35d4d
+# seal content 1236977b11f1349131ab106af77b7e27e833f255e9da2c55cf33ce4b5d787ca9
 
 """The ops' contracts and parameter layouts, as data."""
 
@@ -197,6 +198,75 @@ STRUCTS["ck::VarlenAttention"] = params.Struct("ck::VarlenAttention", 1728, (
     params.Field("mask_mod", 1705, '?', None),
     params.Field("mod_args", 1706, '?', None),
 ))
+STRUCTS["ck::Passes"] = params.Struct("ck::Passes", 24, (
+    params.Field("lists", 0, 'I', None),
+    params.Field("tiles", 4, 'I', None),
+    params.Field("chunk", 8, 'I', None),
+    params.Field("plane", 16, 'q', None),
+))
+STRUCTS["ck::AttentionBackward"] = params.Struct("ck::AttentionBackward", 2112, (
+    params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
+    params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
+    params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
+    params.Field("dy_map", 384, STRUCTS["ck::TensorMap"], None),
+    params.Field("sizes", 512, STRUCTS["ck::Heads"], None),
+    params.Field("passes", 728, STRUCTS["ck::Passes"], None),
+    params.Field("tickets", 752, 'Q', None),
+    params.Field("statistics", 760, 'Q', None),
+    params.Field("q", 768, STRUCTS["ck::Array"], None),
+    params.Field("k", 872, STRUCTS["ck::Array"], None),
+    params.Field("v", 976, STRUCTS["ck::Array"], None),
+    params.Field("y", 1080, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1184, STRUCTS["ck::Array"], None),
+    params.Field("dy", 1288, STRUCTS["ck::Array"], None),
+    params.Field("dlse", 1392, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1496, '?', None),
+    params.Field("scale", 1500, 'f', None),
+    params.Field("mask", 1504, STRUCTS["ck::Array"], None),
+    params.Field("window", 1608, 'q', None),
+    params.Field("softcap", 1616, 'f', None),
+    params.Field("radius", 1624, 'q', None),
+    params.Field("fast", 1632, '?', None),
+    params.Field("mask_gradient", 1633, '?', None),
+    params.Field("dq", 1640, STRUCTS["ck::Array"], None),
+    params.Field("dk", 1744, STRUCTS["ck::Array"], None),
+    params.Field("dv", 1848, STRUCTS["ck::Array"], None),
+    params.Field("dmask", 1952, STRUCTS["ck::Array"], None),
+    params.Field("score_mod", 2056, '?', None),
+    params.Field("mask_mod", 2057, '?', None),
+    params.Field("mod_args", 2058, '?', None),
+))
+STRUCTS["ck::VarlenAttentionBackward"] = params.Struct("ck::VarlenAttentionBackward", 2112, (
+    params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
+    params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
+    params.Field("v_map", 256, STRUCTS["ck::TensorMap"], None),
+    params.Field("dy_map", 384, STRUCTS["ck::TensorMap"], None),
+    params.Field("sizes", 512, STRUCTS["ck::Heads"], None),
+    params.Field("passes", 728, STRUCTS["ck::Passes"], None),
+    params.Field("tickets", 752, 'Q', None),
+    params.Field("statistics", 760, 'Q', None),
+    params.Field("q", 768, STRUCTS["ck::Array"], None),
+    params.Field("k", 872, STRUCTS["ck::Array"], None),
+    params.Field("v", 976, STRUCTS["ck::Array"], None),
+    params.Field("query_start", 1080, STRUCTS["ck::Array"], None),
+    params.Field("key_start", 1184, STRUCTS["ck::Array"], None),
+    params.Field("y", 1288, STRUCTS["ck::Array"], None),
+    params.Field("lse", 1392, STRUCTS["ck::Array"], None),
+    params.Field("dy", 1496, STRUCTS["ck::Array"], None),
+    params.Field("dlse", 1600, STRUCTS["ck::Array"], None),
+    params.Field("causal", 1704, '?', None),
+    params.Field("scale", 1708, 'f', None),
+    params.Field("window", 1712, 'q', None),
+    params.Field("softcap", 1720, 'f', None),
+    params.Field("radius", 1728, 'q', None),
+    params.Field("fast", 1736, '?', None),
+    params.Field("dq", 1744, STRUCTS["ck::Array"], None),
+    params.Field("dk", 1848, STRUCTS["ck::Array"], None),
+    params.Field("dv", 1952, STRUCTS["ck::Array"], None),
+    params.Field("score_mod", 2056, '?', None),
+    params.Field("mask_mod", 2057, '?', None),
+    params.Field("mod_args", 2058, '?', None),
+))
 STRUCTS["ck::PagedAttention"] = params.Struct("ck::PagedAttention", 1728, (
     params.Field("q_map", 0, STRUCTS["ck::TensorMap"], None),
     params.Field("k_map", 128, STRUCTS["ck::TensorMap"], None),
@@ -269,17 +339,40 @@ STRUCTS["ck::Embedding"] = params.Struct("ck::Embedding", 624, (
     params.Field("ids", 416, STRUCTS["ck::Array"], None),
     params.Field("y", 520, STRUCTS["ck::Array"], None),
 ))
+STRUCTS["ck::Leading"] = params.Struct("ck::Leading", 160, (
+    params.Field("count", 0, 'q', None),
+    params.Field("axes", 8, 'i', None),
+    params.Field("sizes", 16, STRUCTS["ck::Divisor"], 6),
+))
+STRUCTS["ck::Scatter"] = params.Struct("ck::Scatter", 56, (
+    params.Field("count", 0, 'I', None),
+    params.Field("rows", 4, 'I', None),
+    params.Field("warps", 8, 'I', None),
+    params.Field("span", 12, 'I', None),
+    params.Field("shift", 16, 'i', None),
+    params.Field("chunk_bits", 20, 'i', None),
+    params.Field("width", 24, 'q', None),
+    params.Field("vectors", 32, STRUCTS["ck::Divisor"], None),
+))
+STRUCTS["ck::EmbeddingBackward"] = params.Struct("ck::EmbeddingBackward", 672, (
+    params.Field("leading", 0, STRUCTS["ck::Leading"], None),
+    params.Field("sizes", 160, STRUCTS["ck::Scatter"], None),
+    params.Field("unsorted", 216, 'Q', None),
+    params.Field("sorted", 224, 'Q', None),
+    params.Field("counts", 232, 'Q', None),
+    params.Field("starts", 240, 'Q', None),
+    params.Field("partials", 248, 'Q', None),
+    params.Field("table", 256, STRUCTS["ck::Array"], None),
+    params.Field("ids", 360, STRUCTS["ck::Array"], None),
+    params.Field("dy", 464, STRUCTS["ck::Array"], None),
+    params.Field("dtable", 568, STRUCTS["ck::Array"], None),
+))
 STRUCTS["ck::Hadamard"] = params.Struct("ck::Hadamard", 536, (
     params.Field("rows", 0, STRUCTS["ck::Rows"], None),
     params.Field("x", 312, STRUCTS["ck::Array"], None),
     params.Field("scale", 416, 'f', None),
     params.Field("block", 424, 'q', None),
     params.Field("y", 432, STRUCTS["ck::Array"], None),
-))
-STRUCTS["ck::Leading"] = params.Struct("ck::Leading", 160, (
-    params.Field("count", 0, 'q', None),
-    params.Field("axes", 8, 'i', None),
-    params.Field("sizes", 16, STRUCTS["ck::Divisor"], 6),
 ))
 STRUCTS["ck::Product"] = params.Struct("ck::Product", 392, (
     params.Field("leading", 0, STRUCTS["ck::Leading"], None),
@@ -328,6 +421,29 @@ STRUCTS["ck::Matmul"] = params.Struct("ck::Matmul", 328, (
     params.Field("out_dtype", 208, 'q', None),
     params.Field("fast", 216, '?', None),
     params.Field("y", 224, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::LinearCrossEntropy"] = params.Struct("ck::LinearCrossEntropy", 736, (
+    params.Field("x", 0, STRUCTS["ck::Array"], None),
+    params.Field("weight", 104, STRUCTS["ck::Array"], None),
+    params.Field("targets", 208, STRUCTS["ck::Array"], None),
+    params.Field("ignore_index", 312, STRUCTS["ck::Array"], None),
+    params.Field("softcap", 416, STRUCTS["ck::Array"], None),
+    params.Field("return_lse", 520, '?', None),
+    params.Field("loss", 528, STRUCTS["ck::Array"], None),
+    params.Field("lse", 632, STRUCTS["ck::Array"], None),
+))
+STRUCTS["ck::LinearCrossEntropyBackward"] = params.Struct("ck::LinearCrossEntropyBackward", 1048, (
+    params.Field("x", 0, STRUCTS["ck::Array"], None),
+    params.Field("weight", 104, STRUCTS["ck::Array"], None),
+    params.Field("targets", 208, STRUCTS["ck::Array"], None),
+    params.Field("lse", 312, STRUCTS["ck::Array"], None),
+    params.Field("dloss", 416, STRUCTS["ck::Array"], None),
+    params.Field("dlse", 520, STRUCTS["ck::Array"], None),
+    params.Field("ignore_index", 624, STRUCTS["ck::Array"], None),
+    params.Field("softcap", 728, STRUCTS["ck::Array"], None),
+    params.Field("weight_gradient", 832, '?', None),
+    params.Field("dx", 840, STRUCTS["ck::Array"], None),
+    params.Field("dweight", 944, STRUCTS["ck::Array"], None),
 ))
 STRUCTS["ck::MergeAttention"] = params.Struct("ck::MergeAttention", 784, (
     params.Field("leading", 0, STRUCTS["ck::Leading"], None),
@@ -575,6 +691,69 @@ CONTRACTS["varlen_attention"] = contract.Contract(
     error_of="",
     struct=STRUCTS["ck::VarlenAttention"],
 )
+CONTRACTS["attention_backward"] = contract.Contract(
+    name="attention_backward",
+    family=families.Family('attention'),
+    inputs=(
+        contract.Operand("q", ('batch', 'queries', 'heads', 'dim'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("k", ('batch', 'keys', 'kv_heads', 'dim'), ('q',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("v", ('batch', 'keys', 'kv_heads', 'dim'), ('q',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("y", ('batch', 'queries', 'heads', 'dim'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("lse", ('batch', 'queries', 'heads'), ('float32',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dy", ('batch', 'queries', 'heads', 'dim'), ('y',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dlse", ('batch', 'queries', 'heads'), ('float32',), broadcast=False, optional=True, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("mask", ('batch', 'heads', 'queries', 'keys'), ('bool', 'int8', 'int16', 'int32', 'int64', 'uint8', 'uint16', 'uint32', 'uint64', 'float32', 'float16', 'bfloat16'), broadcast=True, optional=True, number=False, changed=False, generator=False, least=None, most=None),
+    ),
+    outputs=(
+        contract.Operand("dq", ('batch', 'queries', 'heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+        contract.Operand("dk", ('batch', 'keys', 'kv_heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+        contract.Operand("dv", ('batch', 'keys', 'kv_heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+        contract.Operand("dmask", ('batch', 'heads', 'queries', 'keys'), ('float32',), may_be=(), given=None, when='mask_gradient'),
+    ),
+    scalars=(
+        contract.Scalar("causal", "flag", (), None, False),
+        contract.Scalar("scale", "real", (), None, True),
+        contract.Scalar("window", "size", (), None, True),
+        contract.Scalar("softcap", "real", (), 1e-06, True),
+        contract.Scalar("radius", "size", (), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
+        contract.Scalar("mask_gradient", "flag", (), None, False),
+    ),
+    error=None,
+    error_of="",
+    struct=STRUCTS["ck::AttentionBackward"],
+)
+CONTRACTS["varlen_attention_backward"] = contract.Contract(
+    name="varlen_attention_backward",
+    family=families.Family('attention'),
+    inputs=(
+        contract.Operand("q", ('queries', 'heads', 'dim'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("k", ('keys', 'kv_heads', 'dim'), ('q',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("v", ('keys', 'kv_heads', 'dim'), ('q',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("query_start", ('offsets',), ('int32', 'int64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("key_start", ('offsets',), ('int32', 'int64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("y", ('queries', 'heads', 'dim'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("lse", ('queries', 'heads'), ('float32',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dy", ('queries', 'heads', 'dim'), ('y',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dlse", ('queries', 'heads'), ('float32',), broadcast=False, optional=True, number=False, changed=False, generator=False, least=None, most=None),
+    ),
+    outputs=(
+        contract.Operand("dq", ('queries', 'heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+        contract.Operand("dk", ('keys', 'kv_heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+        contract.Operand("dv", ('keys', 'kv_heads', 'dim'), ('q',), may_be=(), given=None, when=None),
+    ),
+    scalars=(
+        contract.Scalar("causal", "flag", (), None, False),
+        contract.Scalar("scale", "real", (), None, True),
+        contract.Scalar("window", "size", (), None, True),
+        contract.Scalar("softcap", "real", (), 1e-06, True),
+        contract.Scalar("radius", "size", (), None, True),
+        contract.Scalar("fast", "flag", (), None, False),
+    ),
+    error=None,
+    error_of="",
+    struct=STRUCTS["ck::VarlenAttentionBackward"],
+)
 CONTRACTS["paged_attention"] = contract.Contract(
     name="paged_attention",
     family=families.Family('attention'),
@@ -683,6 +862,23 @@ CONTRACTS["embedding"] = contract.Contract(
     error_of="element",
     struct=STRUCTS["ck::Embedding"],
 )
+CONTRACTS["embedding_backward"] = contract.Contract(
+    name="embedding_backward",
+    family=families.Family('embedding'),
+    inputs=(
+        contract.Operand("table", ('v', 'n'), ('float32', 'float16', 'bfloat16', 'float64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("ids", ('...',), ('int32', 'int64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dy", ('...', 'n'), ('float32', 'float16', 'bfloat16', 'float64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+    ),
+    outputs=(
+        contract.Operand("dtable", ('v', 'n'), ('table',), may_be=(), given=None, when=None),
+    ),
+    scalars=(
+    ),
+    error=None,
+    error_of="",
+    struct=STRUCTS["ck::EmbeddingBackward"],
+)
 CONTRACTS["hadamard"] = contract.Contract(
     name="hadamard",
     family=families.Family('hadamard'),
@@ -743,6 +939,51 @@ CONTRACTS["matmul"] = contract.Contract(
     error=2e-05,
     error_of="terms",
     struct=STRUCTS["ck::Matmul"],
+)
+CONTRACTS["linear_cross_entropy"] = contract.Contract(
+    name="linear_cross_entropy",
+    family=families.Family('loss'),
+    inputs=(
+        contract.Operand("x", ('...', 'k'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("weight", ('n', 'k'), ('x', 'float32'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("targets", ('...',), ('int32', 'int64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("ignore_index", (), ('int32', 'int64'), broadcast=False, optional=False, number=True, changed=False, generator=False, least=-16777216, most=16777216),
+        contract.Operand("softcap", (), ('float32',), broadcast=False, optional=True, number=True, changed=False, generator=False, least=1e-06, most=None),
+    ),
+    outputs=(
+        contract.Operand("loss", ('...',), ('float32',), may_be=(), given=None, when=None),
+        contract.Operand("lse", ('...',), ('float32',), may_be=(), given=None, when='return_lse'),
+    ),
+    scalars=(
+        contract.Scalar("return_lse", "flag", (), None, False),
+    ),
+    error=None,
+    error_of="",
+    struct=STRUCTS["ck::LinearCrossEntropy"],
+)
+CONTRACTS["linear_cross_entropy_backward"] = contract.Contract(
+    name="linear_cross_entropy_backward",
+    family=families.Family('loss'),
+    inputs=(
+        contract.Operand("x", ('...', 'k'), ('float32', 'float16', 'bfloat16'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("weight", ('n', 'k'), ('x', 'float32'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("targets", ('...',), ('int32', 'int64'), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("lse", ('...',), ('float32',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dloss", ('...',), ('float32',), broadcast=False, optional=False, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("dlse", ('...',), ('float32',), broadcast=False, optional=True, number=False, changed=False, generator=False, least=None, most=None),
+        contract.Operand("ignore_index", (), ('int32', 'int64'), broadcast=False, optional=False, number=True, changed=False, generator=False, least=-16777216, most=16777216),
+        contract.Operand("softcap", (), ('float32',), broadcast=False, optional=True, number=True, changed=False, generator=False, least=1e-06, most=None),
+    ),
+    outputs=(
+        contract.Operand("dx", ('...', 'k'), ('x',), may_be=(), given=None, when=None),
+        contract.Operand("dweight", ('n', 'k'), ('weight',), may_be=(), given=None, when='weight_gradient'),
+    ),
+    scalars=(
+        contract.Scalar("weight_gradient", "flag", (), None, False),
+    ),
+    error=None,
+    error_of="",
+    struct=STRUCTS["ck::LinearCrossEntropyBackward"],
 )
 CONTRACTS["merge_attention"] = contract.Contract(
     name="merge_attention",

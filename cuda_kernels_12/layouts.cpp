@@ -6,22 +6,23 @@
 // seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 // seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 // seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-// seal input cuda_kernels/ops/attention/contract.h 2750221634aa588c7258ca329fcc00c3ba71bc0fa73fb6f95d76a0d3ac9ff0b1
+// seal input cuda_kernels/ops/attention/contract.h 31fdd2b7dd22bad80ca8df6ce186be5b40e660eb5ee0bb174ddf222bf1bc0ae5
 // seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 // seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
-// seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
+// seal input cuda_kernels/ops/embedding/contract.h a158038a2f2f84bb213ab0d889568b7c1286165bc06e3b59c3af24d138c1286e
 // seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 // seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
+// seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
 // seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 // seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 // seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 // seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 // seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 // seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-// seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+// seal input cuda_kernels/engines/attention/sizes.h c2ab7bb5ba62894b8204f26860ab730f94ba87eb9075474303929dfca17e4ff9
 // seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 // seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-// seal content 1b94d344465589eec2e0ed03284d940dc20c8d3792b86d82ce01dc8b04461276
+// seal content 8a347b29f0525267a70830cf2f924950c7b4e24778df072dd3ef495109fb7f09
 
 // The host compiler's proof of the layouts in contracts.py. NVRTC checks the same numbers each
 // time it compiles a kernel.
@@ -35,6 +36,7 @@
 #include "cuda_kernels/ops/embedding/contract.h"
 #include "cuda_kernels/ops/hadamard/contract.h"
 #include "cuda_kernels/ops/linear/contract.h"
+#include "cuda_kernels/ops/loss/contract.h"
 #include "cuda_kernels/ops/merge/contract.h"
 #include "cuda_kernels/ops/norm/contract.h"
 #include "cuda_kernels/ops/quantize/contract.h"
@@ -207,6 +209,75 @@ static_assert(offsetof(ck::VarlenAttention, score_mod) == 1704);
 static_assert(offsetof(ck::VarlenAttention, mask_mod) == 1705);
 static_assert(offsetof(ck::VarlenAttention, mod_args) == 1706);
 
+static_assert(sizeof(ck::Passes) == 24);
+static_assert(offsetof(ck::Passes, lists) == 0);
+static_assert(offsetof(ck::Passes, tiles) == 4);
+static_assert(offsetof(ck::Passes, chunk) == 8);
+static_assert(offsetof(ck::Passes, plane) == 16);
+
+static_assert(sizeof(ck::AttentionBackward) == 2112);
+static_assert(offsetof(ck::AttentionBackward, q_map) == 0);
+static_assert(offsetof(ck::AttentionBackward, k_map) == 128);
+static_assert(offsetof(ck::AttentionBackward, v_map) == 256);
+static_assert(offsetof(ck::AttentionBackward, dy_map) == 384);
+static_assert(offsetof(ck::AttentionBackward, sizes) == 512);
+static_assert(offsetof(ck::AttentionBackward, passes) == 728);
+static_assert(offsetof(ck::AttentionBackward, tickets) == 752);
+static_assert(offsetof(ck::AttentionBackward, statistics) == 760);
+static_assert(offsetof(ck::AttentionBackward, q) == 768);
+static_assert(offsetof(ck::AttentionBackward, k) == 872);
+static_assert(offsetof(ck::AttentionBackward, v) == 976);
+static_assert(offsetof(ck::AttentionBackward, y) == 1080);
+static_assert(offsetof(ck::AttentionBackward, lse) == 1184);
+static_assert(offsetof(ck::AttentionBackward, dy) == 1288);
+static_assert(offsetof(ck::AttentionBackward, dlse) == 1392);
+static_assert(offsetof(ck::AttentionBackward, causal) == 1496);
+static_assert(offsetof(ck::AttentionBackward, scale) == 1500);
+static_assert(offsetof(ck::AttentionBackward, mask) == 1504);
+static_assert(offsetof(ck::AttentionBackward, window) == 1608);
+static_assert(offsetof(ck::AttentionBackward, softcap) == 1616);
+static_assert(offsetof(ck::AttentionBackward, radius) == 1624);
+static_assert(offsetof(ck::AttentionBackward, fast) == 1632);
+static_assert(offsetof(ck::AttentionBackward, mask_gradient) == 1633);
+static_assert(offsetof(ck::AttentionBackward, dq) == 1640);
+static_assert(offsetof(ck::AttentionBackward, dk) == 1744);
+static_assert(offsetof(ck::AttentionBackward, dv) == 1848);
+static_assert(offsetof(ck::AttentionBackward, dmask) == 1952);
+static_assert(offsetof(ck::AttentionBackward, score_mod) == 2056);
+static_assert(offsetof(ck::AttentionBackward, mask_mod) == 2057);
+static_assert(offsetof(ck::AttentionBackward, mod_args) == 2058);
+
+static_assert(sizeof(ck::VarlenAttentionBackward) == 2112);
+static_assert(offsetof(ck::VarlenAttentionBackward, q_map) == 0);
+static_assert(offsetof(ck::VarlenAttentionBackward, k_map) == 128);
+static_assert(offsetof(ck::VarlenAttentionBackward, v_map) == 256);
+static_assert(offsetof(ck::VarlenAttentionBackward, dy_map) == 384);
+static_assert(offsetof(ck::VarlenAttentionBackward, sizes) == 512);
+static_assert(offsetof(ck::VarlenAttentionBackward, passes) == 728);
+static_assert(offsetof(ck::VarlenAttentionBackward, tickets) == 752);
+static_assert(offsetof(ck::VarlenAttentionBackward, statistics) == 760);
+static_assert(offsetof(ck::VarlenAttentionBackward, q) == 768);
+static_assert(offsetof(ck::VarlenAttentionBackward, k) == 872);
+static_assert(offsetof(ck::VarlenAttentionBackward, v) == 976);
+static_assert(offsetof(ck::VarlenAttentionBackward, query_start) == 1080);
+static_assert(offsetof(ck::VarlenAttentionBackward, key_start) == 1184);
+static_assert(offsetof(ck::VarlenAttentionBackward, y) == 1288);
+static_assert(offsetof(ck::VarlenAttentionBackward, lse) == 1392);
+static_assert(offsetof(ck::VarlenAttentionBackward, dy) == 1496);
+static_assert(offsetof(ck::VarlenAttentionBackward, dlse) == 1600);
+static_assert(offsetof(ck::VarlenAttentionBackward, causal) == 1704);
+static_assert(offsetof(ck::VarlenAttentionBackward, scale) == 1708);
+static_assert(offsetof(ck::VarlenAttentionBackward, window) == 1712);
+static_assert(offsetof(ck::VarlenAttentionBackward, softcap) == 1720);
+static_assert(offsetof(ck::VarlenAttentionBackward, radius) == 1728);
+static_assert(offsetof(ck::VarlenAttentionBackward, fast) == 1736);
+static_assert(offsetof(ck::VarlenAttentionBackward, dq) == 1744);
+static_assert(offsetof(ck::VarlenAttentionBackward, dk) == 1848);
+static_assert(offsetof(ck::VarlenAttentionBackward, dv) == 1952);
+static_assert(offsetof(ck::VarlenAttentionBackward, score_mod) == 2056);
+static_assert(offsetof(ck::VarlenAttentionBackward, mask_mod) == 2057);
+static_assert(offsetof(ck::VarlenAttentionBackward, mod_args) == 2058);
+
 static_assert(sizeof(ck::PagedAttention) == 1728);
 static_assert(offsetof(ck::PagedAttention, q_map) == 0);
 static_assert(offsetof(ck::PagedAttention, k_map) == 128);
@@ -279,17 +350,40 @@ static_assert(offsetof(ck::Embedding, table) == 312);
 static_assert(offsetof(ck::Embedding, ids) == 416);
 static_assert(offsetof(ck::Embedding, y) == 520);
 
+static_assert(sizeof(ck::Leading) == 160);
+static_assert(offsetof(ck::Leading, count) == 0);
+static_assert(offsetof(ck::Leading, axes) == 8);
+static_assert(offsetof(ck::Leading, sizes) == 16);
+
+static_assert(sizeof(ck::Scatter) == 56);
+static_assert(offsetof(ck::Scatter, count) == 0);
+static_assert(offsetof(ck::Scatter, rows) == 4);
+static_assert(offsetof(ck::Scatter, warps) == 8);
+static_assert(offsetof(ck::Scatter, span) == 12);
+static_assert(offsetof(ck::Scatter, shift) == 16);
+static_assert(offsetof(ck::Scatter, chunk_bits) == 20);
+static_assert(offsetof(ck::Scatter, width) == 24);
+static_assert(offsetof(ck::Scatter, vectors) == 32);
+
+static_assert(sizeof(ck::EmbeddingBackward) == 672);
+static_assert(offsetof(ck::EmbeddingBackward, leading) == 0);
+static_assert(offsetof(ck::EmbeddingBackward, sizes) == 160);
+static_assert(offsetof(ck::EmbeddingBackward, unsorted) == 216);
+static_assert(offsetof(ck::EmbeddingBackward, sorted) == 224);
+static_assert(offsetof(ck::EmbeddingBackward, counts) == 232);
+static_assert(offsetof(ck::EmbeddingBackward, starts) == 240);
+static_assert(offsetof(ck::EmbeddingBackward, partials) == 248);
+static_assert(offsetof(ck::EmbeddingBackward, table) == 256);
+static_assert(offsetof(ck::EmbeddingBackward, ids) == 360);
+static_assert(offsetof(ck::EmbeddingBackward, dy) == 464);
+static_assert(offsetof(ck::EmbeddingBackward, dtable) == 568);
+
 static_assert(sizeof(ck::Hadamard) == 536);
 static_assert(offsetof(ck::Hadamard, rows) == 0);
 static_assert(offsetof(ck::Hadamard, x) == 312);
 static_assert(offsetof(ck::Hadamard, scale) == 416);
 static_assert(offsetof(ck::Hadamard, block) == 424);
 static_assert(offsetof(ck::Hadamard, y) == 432);
-
-static_assert(sizeof(ck::Leading) == 160);
-static_assert(offsetof(ck::Leading, count) == 0);
-static_assert(offsetof(ck::Leading, axes) == 8);
-static_assert(offsetof(ck::Leading, sizes) == 16);
 
 static_assert(sizeof(ck::Product) == 392);
 static_assert(offsetof(ck::Product, leading) == 0);
@@ -338,6 +432,29 @@ static_assert(offsetof(ck::Matmul, b) == 104);
 static_assert(offsetof(ck::Matmul, out_dtype) == 208);
 static_assert(offsetof(ck::Matmul, fast) == 216);
 static_assert(offsetof(ck::Matmul, y) == 224);
+
+static_assert(sizeof(ck::LinearCrossEntropy) == 736);
+static_assert(offsetof(ck::LinearCrossEntropy, x) == 0);
+static_assert(offsetof(ck::LinearCrossEntropy, weight) == 104);
+static_assert(offsetof(ck::LinearCrossEntropy, targets) == 208);
+static_assert(offsetof(ck::LinearCrossEntropy, ignore_index) == 312);
+static_assert(offsetof(ck::LinearCrossEntropy, softcap) == 416);
+static_assert(offsetof(ck::LinearCrossEntropy, return_lse) == 520);
+static_assert(offsetof(ck::LinearCrossEntropy, loss) == 528);
+static_assert(offsetof(ck::LinearCrossEntropy, lse) == 632);
+
+static_assert(sizeof(ck::LinearCrossEntropyBackward) == 1048);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, x) == 0);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, weight) == 104);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, targets) == 208);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, lse) == 312);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, dloss) == 416);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, dlse) == 520);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, ignore_index) == 624);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, softcap) == 728);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, weight_gradient) == 832);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, dx) == 840);
+static_assert(offsetof(ck::LinearCrossEntropyBackward, dweight) == 944);
 
 static_assert(sizeof(ck::MergeAttention) == 784);
 static_assert(offsetof(ck::MergeAttention, leading) == 0);

@@ -6,22 +6,23 @@
 # seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 # seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 2750221634aa588c7258ca329fcc00c3ba71bc0fa73fb6f95d76a0d3ac9ff0b1
+# seal input cuda_kernels/ops/attention/contract.h 31fdd2b7dd22bad80ca8df6ce186be5b40e660eb5ee0bb174ddf222bf1bc0ae5
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
-# seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
+# seal input cuda_kernels/ops/embedding/contract.h a158038a2f2f84bb213ab0d889568b7c1286165bc06e3b59c3af24d138c1286e
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 # seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
+# seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+# seal input cuda_kernels/engines/attention/sizes.h c2ab7bb5ba62894b8204f26860ab730f94ba87eb9075474303929dfca17e4ff9
 # seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content 697ea36ff7fdf5c7dd7d113f5899167e4c7a0387ea4c49d9c8d737d276d23347
+# seal content befbae068487d505d1ac1d7757e5ecd3c66e4e918ed40f5d4e28f64a1387936e
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -36,14 +37,19 @@ __all__ = [
     "gelu",
     "attention",
     "varlen_attention",
+    "attention_backward",
+    "varlen_attention_backward",
     "paged_attention",
     "append_kv",
     "rope_append_kv",
     "cast",
     "embedding",
+    "embedding_backward",
     "hadamard",
     "linear",
     "matmul",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "merge_attention",
     "rms_norm",
     "add_rms_norm",
@@ -291,6 +297,125 @@ def varlen_attention(q: Array, k: Array, v: Array, query_start: Array, key_start
         The natural logarithm of each query's sum of `exp(score)`.
     """
 
+def attention_backward(q: Array, k: Array, v: Array, y: Array, lse: Array, dy: Array, dlse: Array | None = None, *, causal: bool = False, scale: float | None = None, mask: Array | None = None, window: int | None = None, softcap: float | None = None, radius: int | None = None, fast: bool = False, mask_gradient: bool = False, score_mod: Callable[..., Any] | None = None, mask_mod: Callable[..., Any] | None = None, mod_args: tuple[Array | float, ...] = (), out: Any = None, stream: StreamLike | None = None) -> Any:
+    """The gradients of `attention`, from its arguments, its results and their gradients.
+
+    [`vjp`, JAX and torch](gradients.md) call this. It holds no scores in memory, and sums in a
+    fixed order.
+
+    Parameters
+    ----------
+    q : array (batch, queries, heads, dim) of float32, float16 or bfloat16
+        The queries.
+    k : array (batch, keys, kv_heads, dim) of `q`'s dtype
+        The keys.
+    v : array (batch, keys, kv_heads, dim) of `q`'s dtype
+        The values.
+    y : array (batch, queries, heads, dim) of float32, float16 or bfloat16
+        The forward pass's result.
+    lse : array (batch, queries, heads) of float32
+        Its log-sum-exp.
+    dy : array (batch, queries, heads, dim) of `y`'s dtype
+        The gradient of `y`.
+    dlse : array (batch, queries, heads) of float32, optional
+        The gradient of `lse`.
+    causal : bool
+        As in the forward pass.
+    scale : float or None
+        As in the forward pass.
+    mask : array broadcast to (batch, heads, queries, keys) of bool, float32, float16, bfloat16 or any integer, optional
+        As in the forward pass.
+    window : int or None
+        As in the forward pass.
+    softcap : float or None, at least 1e-06
+        As in the forward pass.
+    radius : int or None
+        As in the forward pass.
+    fast : bool
+        For float32: round the operands of the GEMMs to TF32.
+    mask_gradient : bool
+        Return `dmask` too.
+    score_mod : function or None
+        As in the forward pass.
+    mask_mod : function or None
+        As in the forward pass.
+    mod_args : tuple of arrays or numbers
+        As in the forward pass.
+    out : tuple of arrays, optional
+        Where to write. By default results are allocated.
+    stream : stream, optional
+        Where to run. By default the current stream.
+
+    Returns
+    -------
+    dq : array (batch, queries, heads, dim) of `q`'s dtype
+        The gradient of the queries.
+    dk : array (batch, keys, kv_heads, dim) of `q`'s dtype
+        The gradient of the keys.
+    dv : array (batch, keys, kv_heads, dim) of `q`'s dtype
+        The gradient of the values.
+    dmask : array (batch, heads, queries, keys) of float32, if `mask_gradient`
+        The gradient of what is added to each score.
+    """
+
+def varlen_attention_backward(q: Array, k: Array, v: Array, query_start: Array, key_start: Array, y: Array, lse: Array, dy: Array, dlse: Array | None = None, *, causal: bool = False, scale: float | None = None, window: int | None = None, softcap: float | None = None, radius: int | None = None, fast: bool = False, score_mod: Callable[..., Any] | None = None, mask_mod: Callable[..., Any] | None = None, mod_args: tuple[Array | float, ...] = (), out: tuple[Array | None, Array | None, Array | None] | None = None, stream: StreamLike | None = None) -> tuple[Any, Any, Any]:
+    """The gradients of `varlen_attention`.
+
+    Tokens outside all sequences get zeros.
+
+    Parameters
+    ----------
+    q : array (queries, heads, dim) of float32, float16 or bfloat16
+        The queries.
+    k : array (keys, kv_heads, dim) of `q`'s dtype
+        The keys.
+    v : array (keys, kv_heads, dim) of `q`'s dtype
+        The values.
+    query_start : array (offsets) of int32 or int64
+        Where each sequence's queries start, and then where the last one's end.
+    key_start : array (offsets) of int32 or int64
+        The same for the keys.
+    y : array (queries, heads, dim) of float32, float16 or bfloat16
+        The forward pass's result.
+    lse : array (queries, heads) of float32
+        Its log-sum-exp.
+    dy : array (queries, heads, dim) of `y`'s dtype
+        The gradient of `y`.
+    dlse : array (queries, heads) of float32, optional
+        The gradient of `lse`.
+    causal : bool
+        As in the forward pass.
+    scale : float or None
+        As in the forward pass.
+    window : int or None
+        As in the forward pass.
+    softcap : float or None, at least 1e-06
+        As in the forward pass.
+    radius : int or None
+        As in the forward pass.
+    fast : bool
+        For float32: round the operands of the GEMMs to TF32.
+    score_mod : function or None
+        As in the forward pass.
+    mask_mod : function or None
+        As in the forward pass.
+    mod_args : tuple of arrays or numbers
+        As in the forward pass.
+    out : tuple of arrays, optional
+        Where to write. By default results are allocated.
+    stream : stream, optional
+        Where to run. By default the current stream.
+
+    Returns
+    -------
+    dq : array (queries, heads, dim) of `q`'s dtype
+        The gradient of the queries.
+    dk : array (keys, kv_heads, dim) of `q`'s dtype
+        The gradient of the keys.
+    dv : array (keys, kv_heads, dim) of `q`'s dtype
+        The gradient of the values.
+    """
+
 def paged_attention(q: Array, k_cache: Array, v_cache: Array, block_table: Array, seq_lens: Array, *, query_start: Array | None = None, causal: bool = True, scale: float | None = None, window: int | None = None, softcap: float | None = None, return_lse: bool = False, k_scale: Array | float | None = None, v_scale: Array | float | None = None, out_dtype: DTypeLike | None = None, fast: bool = False, score_mod: Callable[..., Any] | None = None, mask_mod: Callable[..., Any] | None = None, mod_args: tuple[Array | float, ...] = (), out: Any = None, stream: StreamLike | None = None) -> Any:
     """`attention` to a paged cache, for decoding, prefill or a mix of both.
 
@@ -483,6 +608,32 @@ def embedding(table: Array, ids: Array, *, out: Array | None = None, stream: Str
     The only error is that of rounding to the result's dtype.
     """
 
+def embedding_backward(table: Array, ids: Array, dy: Array, *, out: Array | None = None, stream: StreamLike | None = None) -> Any:
+    """The gradient of `embedding`: each row of the table gets the sum of the rows of `dy` that name
+    it.
+
+    The order of each sum is fixed. An id out of range adds nothing. There must be under 2^31 ids,
+    and as few rows.
+
+    Parameters
+    ----------
+    table : array (v, n) of float32, float16, bfloat16 or float64
+        The table, of which only the shape and dtype count.
+    ids : array (...) of int32 or int64
+        The row numbers.
+    dy : array (..., n) of float32, float16, bfloat16 or float64
+        The gradient of the chosen rows.
+    out : array, optional
+        Where to write. By default results are allocated.
+    stream : stream, optional
+        Where to run. By default the current stream.
+
+    Returns
+    -------
+    dtable : array (v, n) of `table`'s dtype
+        The gradient of the table.
+    """
+
 def hadamard(x: Array, *, scale: float | None = None, block: int | None = None, out: Array | None = None, stream: StreamLike | None = None) -> Any:
     """Multiply each row, or each block of it, by a Hadamard matrix.
 
@@ -596,6 +747,79 @@ def matmul(a: Array, b: Array, *, out_dtype: DTypeLike | None = None, fast: bool
     -----
     Before its one rounding, a result differs from float64 by at most 2e-05 of the sum of its
     terms' sizes, and in proportion for more than 256 terms.
+    """
+
+def linear_cross_entropy(x: Array, weight: Array, targets: Array, *, ignore_index: Array | float = -100, softcap: Array | float | None = None, return_lse: bool = False, out: Any = None, stream: StreamLike | None = None) -> Any:
+    """A language model's loss from its last hidden states, without holding all the logits.
+
+    `loss = cross_entropy(linear(x, weight), targets)`, with logits in float32. They are made a part
+    of the vocabulary at a time, in a workspace of about 256 MiB at most. The error is that of the
+    logits.
+
+    Parameters
+    ----------
+    x : array (..., k) of float32, float16 or bfloat16
+        The hidden states.
+    weight : array (n, k) of `x`'s dtype or float32
+        A row for each token of the vocabulary.
+    targets : array (...) of int32 or int64
+        The right token of each row. One out of range gives NaN.
+    ignore_index : array () of int32 or int64, or a number from -16777216 to 16777216
+        Rows with this target have a loss of zero.
+    softcap : array () of float32, or a number from 1e-06, optional
+        Logits become `softcap · tanh(logit / softcap)`.
+    return_lse : bool
+        Return `(loss, lse)`.
+    out : tuple of arrays, optional
+        Where to write. By default results are allocated.
+    stream : stream, optional
+        Where to run. By default the current stream.
+
+    Returns
+    -------
+    loss : array (...) of float32
+        The losses.
+    lse : array (...) of float32, if `return_lse`
+        The natural logarithm of each row's sum of `exp(logit)`.
+    """
+
+def linear_cross_entropy_backward(x: Array, weight: Array, targets: Array, lse: Array, dloss: Array, dlse: Array | None = None, *, ignore_index: Array | float = -100, softcap: Array | float | None = None, weight_gradient: bool = True, out: Any = None, stream: StreamLike | None = None) -> Any:
+    """The gradients of `linear_cross_entropy`, which recomputes the logits.
+
+    [`vjp`, JAX and torch](gradients.md) call this. The logits' gradients are rounded to the dtype
+    of `x`. In float16 they are scaled first, so that those of a mean loss do not vanish.
+
+    Parameters
+    ----------
+    x : array (..., k) of float32, float16 or bfloat16
+        The hidden states.
+    weight : array (n, k) of `x`'s dtype or float32
+        A row for each token of the vocabulary.
+    targets : array (...) of int32 or int64
+        The right token of each row.
+    lse : array (...) of float32
+        The forward pass's log-sum-exp.
+    dloss : array (...) of float32
+        The gradient of the losses.
+    dlse : array (...) of float32, optional
+        The gradient of `lse`.
+    ignore_index : array () of int32 or int64, or a number from -16777216 to 16777216
+        As in the forward pass.
+    softcap : array () of float32, or a number from 1e-06, optional
+        As in the forward pass.
+    weight_gradient : bool
+        Return `dweight` too.
+    out : tuple of arrays, optional
+        Where to write. By default results are allocated.
+    stream : stream, optional
+        Where to run. By default the current stream.
+
+    Returns
+    -------
+    dx : array (..., k) of `x`'s dtype
+        The gradient of the hidden states.
+    dweight : array (n, k) of `weight`'s dtype, if `weight_gradient`
+        The gradient of the weight.
     """
 
 def merge_attention(out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: tuple[Array | None, Array | None] | None = None, stream: StreamLike | None = None) -> tuple[Any, Any]:

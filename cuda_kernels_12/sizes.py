@@ -6,22 +6,23 @@
 # seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 # seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 2750221634aa588c7258ca329fcc00c3ba71bc0fa73fb6f95d76a0d3ac9ff0b1
+# seal input cuda_kernels/ops/attention/contract.h 31fdd2b7dd22bad80ca8df6ce186be5b40e660eb5ee0bb174ddf222bf1bc0ae5
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
-# seal input cuda_kernels/ops/embedding/contract.h bd1463f23c69739de19c49a791b33b725558180eeef2db3b08d79556505dce58
+# seal input cuda_kernels/ops/embedding/contract.h a158038a2f2f84bb213ab0d889568b7c1286165bc06e3b59c3af24d138c1286e
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 # seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
+# seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
 # seal input cuda_kernels/ops/rope/contract.h d0edc742eda23f8a15904b0b9a9af92e7813ba913690e40a411b4505a55450f1
 # seal input cuda_kernels/ops/sample/contract.h 7e3657e8409c7932c65b929383d0a3ffc4e84ceaab6782aa0b86f1e53e439ac8
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
-# seal input cuda_kernels/engines/attention/sizes.h 4d1e1439f94bd8ea96a1b5a561ae392f808992a25847c2b8ebd997c3b2267057
+# seal input cuda_kernels/engines/attention/sizes.h c2ab7bb5ba62894b8204f26860ab730f94ba87eb9075474303929dfca17e4ff9
 # seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content 4179a75db04d2c4d73471b5740a791319e28e2ad07118bfc6190c1f3ac05adf7
+# seal content 75c7083932034222b941315719adc8eaeebf5757970f36f60779c427e24222fa
 
 """Sizes in shared memory, from the engines' `sizes.h`, which explain them."""
 
@@ -64,6 +65,22 @@ def value_tiles(stages, size):
 
 def hopper_attention_bytes(rows, keys, stages, dim, size):
     return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 152 + 48 * stages
+
+
+def backward_cell():
+    return 128
+
+
+def backward_stage_bytes(step, dim, size):
+    return 2 * step * (row_pitch(dim, size) + 4)
+
+
+def backward_tiled_bytes(rows, step, stages, dim, size):
+    return 2 * rows * row_pitch(dim, size) + stages * backward_stage_bytes(step, dim, size)
+
+
+def backward_hopper_bytes(rows, step, stages, dim):
+    return 4 * (rows + stages * step) * dim + stages * (8 * step + 16) + 128
 
 
 def stage_bytes(rows, columns):

@@ -11,105 +11,9 @@ import cuda_kernels as ck
 
 torch = pytest.importorskip("torch")
 linalg = pytest.importorskip("scipy.linalg")
-F = torch.nn.functional
+oracles = pytest.importorskip("support.oracles")
+IN_TORCH, doubles = oracles.IN_TORCH, oracles.doubles
 pytestmark = pytest.mark.one_major
-
-
-def rms_norm(x, weight=None, eps=1e-6, weight_offset=0.0):
-    return F.rms_norm(x, x.shape[-1:], None if weight is None else weight + weight_offset, eps)
-
-
-def layer_norm(x, weight=None, bias=None, eps=1e-5):
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-
-
-def add_layer_norm(x, residual, weight, bias):
-    return layer_norm((x + residual).float().double(), weight, bias), x + residual
-
-
-def adaln(x, scale, shift, norm="rms"):
-    return {"rms": rms_norm, "layer": layer_norm}[norm](x, eps=1e-6) * (1 + scale) + shift
-
-
-def rope(x, cos, sin, interleaved, positions=None):
-    """As a product of complex numbers."""
-    if positions is not None:
-        cos, sin = cos[positions], sin[positions]
-    if cos.shape[-1] == x.shape[-1]:  # the cases' two channels of a pair agree
-        cos, sin = (t[..., ::2] if interleaved else t.chunk(2, -1)[0] for t in (cos, sin))
-    pairs = cos.shape[-1]
-    head, tail = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = head.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(
-        -1 if interleaved else -2
-    )
-    z = torch.complex(a, b) * torch.complex(cos, sin)
-    return torch.cat(
-        [torch.stack([z.real, z.imag], -1 if interleaved else -2).flatten(-2), tail], -1
-    )
-
-
-def gelu(x, approximate=False):
-    return F.gelu(x, approximate="tanh" if approximate else "none")
-
-
-def cross_entropy(logits, targets):
-    rows = logits.reshape(-1, logits.shape[-1])
-    return F.cross_entropy(rows, targets.reshape(-1), reduction="none").reshape(targets.shape)
-
-
-def hadamard(x, block=None, scale=None):
-    order = block or x.shape[-1]
-    odd = next(
-        odd for odd in (1, 12, 20, 28) if order % odd == 0 and (order // odd).bit_count() == 1
-    )
-    # test_paley_matrices checks the small factor.
-    small = ck.hadamard(np.eye(odd, dtype="float32"), scale=1.0)
-    matrix = torch.tensor(np.kron(small, linalg.hadamard(order // odd)).astype("float64"))
-    return (x.unflatten(-1, (-1, order)) @ matrix).flatten(-2) * (scale or order**-0.5)
-
-
-def quantize(x, dtype, scale=None):
-    kind = getattr(torch, dtype)
-    largest = (torch.iinfo if dtype == "int8" else torch.finfo)(kind).max
-    scale = (
-        x.float().abs().amax(-1, keepdim=True) / largest
-        if scale is None
-        else torch.as_tensor(scale).float()
-    )
-    ratio = (x.float() / scale).clamp(-largest, largest)
-    return (ratio.round() if dtype == "int8" else ratio).to(kind), scale
-
-
-IN_TORCH = {
-    ck.rms_norm: rms_norm,
-    ck.add_rms_norm: lambda x, residual, weight, **more: (
-        rms_norm(x + residual, weight, **more),
-        x + residual,
-    ),
-    ck.layer_norm: layer_norm,
-    ck.add_layer_norm: add_layer_norm,
-    ck.adaln: adaln,
-    ck.rope: rope,
-    ck.rms_norm_rope: lambda x, weight, *tables, **how: rope(rms_norm(x, weight), *tables, **how),
-    ck.silu: F.silu,
-    ck.gelu: gelu,
-    ck.swiglu: lambda gate, up: F.silu(gate) * up,
-    ck.geglu: lambda gate, up, approximate: gelu(gate, approximate) * up,
-    ck.softmax: lambda x, scale: F.softmax(x * scale, -1),
-    ck.log_softmax: lambda x, scale: F.log_softmax(x * scale, -1),
-    ck.cross_entropy: cross_entropy,
-    ck.embedding: lambda table, ids: F.embedding(ids, F.pad(table, (0, 0, 0, 1), value=np.nan)),
-    ck.hadamard: hadamard,
-    ck.quantize: quantize,
-    ck.dequantize: lambda q, scale, dtype: q * scale,
-    ck.cast: lambda x, dtype: x.float().to(getattr(torch, dtype)),
-}
-
-
-def doubles(value):
-    if not isinstance(value, np.ndarray):
-        return value
-    return torch.tensor(value.astype("int64" if value.dtype.kind == "i" else "float64"))
 
 
 @pytest.mark.parametrize("case", cases.CASES)
@@ -194,7 +98,7 @@ def test_masked_rows_and_indices_out_of_range():
 def test_quantize_by_groups_and_by_given_scales():
     x = normal((3, 12))
     q, scale = ck.quantize(x, "int8", group=4)
-    theirs = quantize(doubles(x).reshape(3, 3, 4), "int8")
+    theirs = oracles.quantize(doubles(x).reshape(3, 3, 4), "int8")
     assert (q == theirs[0].reshape(3, 12).numpy()).all() and (
         scale == theirs[1][..., 0].numpy()
     ).all()

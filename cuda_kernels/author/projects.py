@@ -138,9 +138,16 @@ class Project(Family):
         return self._function("cases", name) if self.format == 1 else self.definition(name).cases
 
     def operations(self, contracts: Mapping[str, Contract]) -> dict[str, Operation]:
-        return {
-            n: Operation(replace(c, family=self), self.definition(n)) for n, c in contracts.items()
-        }
+        found: dict[str, Operation] = {}
+        for name, contract in contracts.items():
+            own = self.definition(name)
+            if own.backward is not None and own.backward not in contracts:
+                problem = (
+                    f"gives {name} the backward {own.backward!r}, which is no op of contract.h"
+                )
+                raise FormatError(self.folder / "definition.py", problem)
+            found[name] = Operation(replace(contract, family=self), own, found.__getitem__)
+        return found
 
 
 def adopt(package: str) -> dict[str, Any]:

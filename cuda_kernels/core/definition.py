@@ -35,6 +35,17 @@ class Definition:
         Named axes whose size `check` must know, so `torch.compile` traces each value anew.
     draws
         For an op with a generator: whether a call with these inputs uses it.
+    backward
+        The name of the op of the same contract that gives its gradients. That one takes, by name,
+        any of this op's arguments and results, and `d<result>` for a result's gradient. It returns
+        `d<input>`. Without it, the gradients are derived from `fused`.
+    parallel
+        The axes along which its work is independent, so that `vmap` is one launch and JAX keeps
+        arrays sharded: "..." for the leading ones, or names that are cut together. It may be a
+        function of the op's options. Without it they are found from `fused`.
+    autocast
+        The inputs that take the dtype of `torch.autocast`. Within it, any other float16 or
+        bfloat16 ones do too.
     precompiled
         Built-in ops only: the sizes of its cases that a precompiled wheel carries at each width.
     """
@@ -48,4 +59,7 @@ class Definition:
     specialize: Callable[..., Any] | None = None
     static: tuple[str, ...] = ()
     draws: Callable[[Mapping[str, Any]], bool] = lambda inputs: True
+    backward: str | None = None
+    parallel: tuple[str, ...] | Callable[[Mapping[str, Any]], tuple[str, ...]] | None = None
+    autocast: tuple[str, ...] = ()
     precompiled: Mapping[str, int] | None = None

@@ -126,6 +126,7 @@ class Launch:
     # A field gets the array, scalar or workspace of its own name, or else the one named here.
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
     struct: Struct | None = field(default=None, repr=False)  # if it is another op's kernel
+    shifts: Mapping[str, int] = field(default_factory=dict, repr=False)  # bytes, added to addresses
 
     def borrowed(self, struct: Struct, names: Mapping[str, str]) -> "Launch":
         """Serve another op. `names` has that op's name for each argument of this one's `struct`."""

@@ -62,12 +62,22 @@ def make_launch(device: devices.Device, spec: Launch, call: Call, capability: in
     )
 
 
-def fillings(spec: Launch, call: Call, workspaces: Sequence[Workspace]) -> list[tuple[int, str]]:
-    """The offset of each field that a call fills in, with the name of what goes there."""
+def sources_of(spec: Launch, call: Call, workspaces: Sequence[Workspace]) -> dict[str, str]:
+    """Each field that a call fills in, with the name of what goes there."""
     contract = call.contract
     offsets = (spec.struct or contract.struct).offsets
     passed = [each.name for each in contract.operands]
     passed += [each.name for each in contract.scalars if not each.is_option]
     names = [each.name for each in workspaces] + ([] if spec.struct else passed)
-    sources = {name: name for name in names if name in offsets} | dict(spec.sources)
-    return [(offsets[field], name) for field, name in sources.items()]
+    return {name: name for name in names if name in offsets} | dict(spec.sources)
+
+
+def fillings(
+    spec: Launch, call: Call, workspaces: Sequence[Workspace]
+) -> list[tuple[int, str, int]]:
+    """As a `Program` takes them."""
+    offsets, sources = (
+        (spec.struct or call.contract.struct).offsets,
+        sources_of(spec, call, workspaces),
+    )
+    return [(offsets[field], name, spec.shifts.get(field, 0)) for field, name in sources.items()]

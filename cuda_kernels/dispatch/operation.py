@@ -1,7 +1,7 @@
 """What happens when a call has no plan yet: check the contract, plan, compile, load."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..runtime.views import View
 from . import templates, tuning
 from .launching import fillings, make_launch
 from .prepared import Prepared
+from .registry import named
 from .requests import Request
 
 
@@ -31,7 +32,13 @@ class Operation:
     numbers = changed = generators = 0
     exact = 0  # and for each whose number is not rounded to float32
 
-    def __init__(self, contract: Contract, definition: Definition) -> None:
+    def __init__(
+        self,
+        contract: Contract,
+        definition: Definition,
+        siblings: Callable[[str], "Operation"] = named,
+    ) -> None:
+        self.siblings = siblings
         self.contract, self.definition, self.name = contract, definition, contract.name
         self.scalars: Sequence[Scalar] = contract.scalars
         self.input_names = tuple(each.name for each in contract.inputs)
@@ -51,6 +58,15 @@ class Operation:
 
     def plan(self, call: Call, target: Target) -> Plan:
         return self.definition.plan(call, target)
+
+    def sibling(self, name: str) -> "Operation":
+        """Another op of the same contract."""
+        return self.siblings(name)
+
+    def parallel(self, call: Call) -> tuple[str, ...]:
+        """See `Definition`."""
+        axes = self.definition.parallel or ()
+        return axes(call.options) if callable(axes) else axes
 
     def compute(self, **arguments: Any) -> Any:
         """Run the reference: the results before rounding, from NumPy arrays and scalars."""

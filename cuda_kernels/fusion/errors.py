@@ -29,3 +29,7 @@ def refuse(what: str, advice: str = "", line: Line | None = None) -> NoReturn:
     """Give `line` if the function has already returned."""
     advice = advice or "do that before or after the call"
     raise TypeError(f"{what} cannot be fused; {advice}{line or users_line() or ''}")
+
+
+class NoGradient(TypeError):
+    """A gradient is needed of what has none."""

@@ -174,6 +174,8 @@ def _move_down(value: Value, index: Index) -> Recursion[Any]:
 
 def _of_total(value: Value, index: Index) -> Recursion[Value]:
     """Or of any value that has no axes."""
+    if value.options.get("kept"):
+        refuse(f"a view of a {value.op} over groups of rows", "index the result", value.line)
     if value.columns == 1:
         return SAME({"x": value.having((), value.inputs)}, {}, layout_of(value.dtype, index.shape))
     start, step, to = index.axes[-1]

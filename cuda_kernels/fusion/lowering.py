@@ -398,7 +398,7 @@ class Lowering(Translation):
             )
         job.joinable = (
             shaping.has_rows_only
-            and not (job.reduces or job.exchanges or job.by_column)
+            and not (job.reduces or job.exchanges or job.in_order)
             and all(array.role == "row" for array in job.arrays)
         )
         job.arrays.sort(key=lambda array: array.role != "row")

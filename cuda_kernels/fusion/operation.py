@@ -7,7 +7,7 @@ from typing import Any
 from .. import runtime
 from ..core.contract import Bound, Call, Contract, Operand, check_result, check_writable
 from ..core.families import Family
-from ..core.layout import Layout
+from ..core.layout import NUMBER, Layout
 from ..core.params import Struct
 from ..core.plan import Plan, Target
 from ..dispatch.operation import Operation, spread_out
@@ -24,7 +24,12 @@ class FusedCall(Call):
 
 
 def signature_of(layouts: Sequence[Layout | None]) -> tuple[Layout | None, ...]:
-    return tuple(each and layout_of(each.dtype, each.shape, each.is_number) for each in layouts)
+    """Without strides. A number is an integer or a float64, however it is passed."""
+    exact = replace(NUMBER, dtype="float64")
+    return tuple(
+        exact if each == NUMBER else each and layout_of(each.dtype, each.shape, each.is_number)
+        for each in layouts
+    )
 
 
 def merged_bounds(
@@ -132,3 +137,17 @@ class FusedOperation(Operation):
         named = {name: arguments[field] for name, field in self.fields.items()}
         results = tuple(evaluate(call.trace.results, named))
         return results if call.trace.returns_tuple or call.trace.updates else results[0]
+
+
+class TracedOperation(FusedOperation):
+    """Of a graph that is already there, and so only for its arguments' shapes."""
+
+    def __init__(self, name: str, inputs: Sequence[str], found: Trace) -> None:
+        super().__init__(name, inputs, lambda arguments: None)
+        self.found = found
+
+    def traced(self, layouts: Sequence[Layout | None]) -> Trace:
+        return self.found
+
+    def trace(self, *given: Any) -> None:
+        return None

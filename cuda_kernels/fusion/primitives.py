@@ -1,4 +1,4 @@
-"""The elementwise primitives: their dtypes, their meaning in NumPy, and their device code."""
+"""The elementwise primitives: their dtypes, their meaning in NumPy, their device code and derivatives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from .values import (
     constant,
     held_as,
     layout_of,
+    passed_on,
     relabelled,
     traced,
 )
@@ -38,27 +39,52 @@ class Primitive:
     tests: bool = False  # its result is a bool
     quick: str = ""
     reference: Callable[..., Any] | None = None  # if it is no ufunc of NumPy's
+    # Given the result's gradient, the result and the operands: their gradients, or none for a step.
+    slopes: Callable[..., Sequence[Any]] = lambda *given: ()
 
 
 def _everywhere(code: str, tests: bool = False) -> Primitive:
     return Primitive(code, code, code, tests=tests)
 
 
-def _wrapping(symbol: str, intrinsic: str, truth: str = "") -> Primitive:
+def _wrapping(
+    symbol: str, intrinsic: str, slopes: Callable[..., Any], truth: str = ""
+) -> Primitive:
     """The intrinsic keeps the compiler from contracting one copy of a term and not another."""
     whole = f"math::Bits<{{T}}>({{0}}) {symbol} math::Bits<{{T}}>({{1}})"
-    return Primitive(
-        f"__{{p}}{intrinsic}_rn({{0}}, {{1}})", whole, truth and f"{{0}} {truth} {{1}}"
-    )
+    real = f"__{{p}}{intrinsic}_rn({{0}}, {{1}})"
+    return Primitive(real, whole, truth and f"{{0}} {truth} {{1}}", slopes=slopes)
 
 
-def _library(name: str, cost: int, **more: Any) -> Primitive:
-    return Primitive(f"{name}{{f}}({{0}})", cost=cost, **more)
+def _unary(code: str, cost: int, slope: Callable[[Any, Any], Any], **more: Any) -> Primitive:
+    """`code` may be the name of CUDA's function. `slope` takes the operand and the result."""
+    code = code if "{" in code else f"{code}{{f}}({{0}})"
+    return Primitive(code, cost=cost, slopes=lambda g, y, x: (g * slope(x, y),), **more)
 
 
-def _ours(name: str, cost: int, whole: bool = True, truth: str = "") -> Primitive:
+def _ours(name: str, cost: int, whole: bool = True, truth: str = "", **more: Any) -> Primitive:
     code = f"math::{name}({{0}}, {{1}})"
-    return Primitive(code, code * whole, truth, cost)
+    return Primitive(code, code * whole, truth, cost, **more)
+
+
+def _of(name: str, x: Any) -> Any:
+    """A primitive that NumPy lacks, of a traced array."""
+    return type(x)(apply(name, x))
+
+
+def _chosen(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    """Equal operands share the gradient."""
+    share = np.where(a == b, 0.5 * g, g)
+    return np.where(y == a, share, 0), np.where(y == b, share, 0)
+
+
+def _of_power(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    return g * np.where(b == 0, 0, b * a ** (b - 1)), g * np.where(a == 0, 0, y * np.log(a))
+
+
+def _of_angle(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    length = np.hypot(a, b)
+    return g * (b / length / length), -g * (a / length / length)
 
 
 _COMPARISONS = {
@@ -73,51 +99,82 @@ _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _NEGATED = "-math::Bits<{T}>({0})"
 
 PRIMITIVES = {
-    "add": _wrapping("+", "add", "|"),
-    "subtract": _wrapping("-", "sub"),
-    "multiply": _wrapping("*", "mul", "&"),
-    "divide": Primitive("math::divide({0}, {1})", cost=5, quick="{0} * quick_inverse({1})"),
+    "add": _wrapping("+", "add", lambda g, y, a, b: (g, g), "|"),
+    "subtract": _wrapping("-", "sub", lambda g, y, a, b: (g, -g)),
+    "multiply": _wrapping("*", "mul", lambda g, y, a, b: (g * b, g * a), "&"),
+    "divide": Primitive(
+        "math::divide({0}, {1})",
+        cost=5,
+        quick="{0} * quick_inverse({1})",
+        slopes=lambda g, y, a, b: (g / b, -(g / b) * y),
+    ),
     "floor_divide": _ours("floor_divide", 20),
-    "remainder": _ours("remainder", 20),
+    "remainder": _ours("remainder", 20, slopes=lambda g, y, a, b: (g, -g * (a // b))),
     "power": Primitive(
         "pow{f}({0}, {1})",
         "math::whole_power({0}, {1})",
         cost=40,
         quick="math::quick_power({0}, {1})",
+        slopes=_of_power,
     ),
-    "maximum": _ours("maximum", 1, truth="{0} | {1}"),
-    "minimum": _ours("minimum", 1, truth="{0} & {1}"),
-    "logaddexp": _ours("logaddexp", 25, whole=False),
-    "negative": Primitive("-{0}", _NEGATED),
-    "positive": Primitive("{0}", "{0}"),
-    "absolute": Primitive("fabs{f}({0})", f"{{0}} < 0 ? {{T}}({_NEGATED}) : {{0}}", "{0}"),
+    "maximum": _ours("maximum", 1, truth="{0} | {1}", slopes=_chosen),
+    "minimum": _ours("minimum", 1, truth="{0} & {1}", slopes=_chosen),
+    "logaddexp": _ours(
+        "logaddexp",
+        25,
+        whole=False,
+        slopes=lambda g, y, a, b: [
+            g * _of("sigmoid", np.where(a == b, 0, e)) for e in (a - b, b - a)
+        ],
+    ),
+    "negative": Primitive("-{0}", _NEGATED, slopes=lambda g, y, x: (-g,)),
+    "positive": Primitive("{0}", "{0}", slopes=lambda g, y, x: (g,)),
+    "absolute": _unary(
+        "fabs",
+        1,
+        lambda x, y: np.sign(x),
+        whole=f"{{0}} < 0 ? {{T}}({_NEGATED}) : {{0}}",
+        truth="{0}",
+    ),
     "sign": Primitive("math::sign({0})", "math::sign({0})", cost=3),
-    "reciprocal": Primitive("math::divide({T}(1), {0})", "math::whole_power({0}, {T}(-1))", cost=8),
-    "copysign": Primitive("copysign{f}({0}, {1})"),
-    "hypot": Primitive("hypot{f}({0}, {1})", cost=20),
-    "arctan2": Primitive("atan2{f}({0}, {1})", cost=40),
+    "reciprocal": _unary(
+        "math::divide({T}(1), {0})", 8, lambda x, y: -y * y, whole="math::whole_power({0}, {T}(-1))"
+    ),
+    "copysign": Primitive(
+        "copysign{f}({0}, {1})", slopes=lambda g, y, a, b: (g * np.sign(a) * np.sign(y),)
+    ),
+    "hypot": Primitive(
+        "hypot{f}({0}, {1})", cost=20, slopes=lambda g, y, a, b: (g * (a / y), g * (b / y))
+    ),
+    "arctan2": Primitive("atan2{f}({0}, {1})", cost=40, slopes=_of_angle),
     **{name: Primitive(f"{name}{{f}}({{0}})", "{0}", "{0}") for name in ("floor", "ceil", "trunc")},
-    "rint": _library("rint", 1),
-    "sqrt": Primitive("math::sqrt({0})", cost=10),
-    "cbrt": _library("cbrt", 15),
-    "exp": _library("exp", 7, quick="quick_exp2({0} * kLog2E)"),
-    "exp2": _library("exp2", 4),
-    "expm1": _library("expm1", 20),
-    "log10": _library("log10", 25),
-    "tanh": _library("tanh", 16, quick="quick_tanh({0})"),
-    **{name: _library(name, 25) for name in ("sinh", "cosh")},
-    **{
-        f"arc{name}": _library(f"a{name}", 25)
-        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-    },
-    **{name: Primitive(f"math::{name}({{0}})", cost=14) for name in ("log", "log2", "log1p")},
-    "sin": Primitive("math::wave<false>({0})", cost=18),
-    "cos": Primitive("math::wave<true>({0})", cost=18),
-    "erf": _library("erf", 20, reference=_erf),
-    "rsqrt": _library("rsqrt", 4, reference=lambda x: 1 / np.sqrt(x)),
-    "sigmoid": Primitive(
+    "rint": Primitive("rint{f}({0})"),
+    "sqrt": _unary("math::sqrt({0})", 10, lambda x, y: 0.5 / y),
+    "cbrt": _unary("cbrt", 15, lambda x, y: 1 / (3 * y * y)),
+    "exp": _unary("exp", 7, lambda x, y: y, quick="quick_exp2({0} * kLog2E)"),
+    "exp2": _unary("exp2", 4, lambda x, y: y * math.log(2)),
+    "expm1": _unary("expm1", 20, lambda x, y: np.exp(x)),
+    "log": _unary("math::log({0})", 14, lambda x, y: 1 / x),
+    "log2": _unary("math::log2({0})", 14, lambda x, y: 1 / math.log(2) / x),
+    "log10": _unary("log10", 25, lambda x, y: 1 / math.log(10) / x),
+    "log1p": _unary("math::log1p({0})", 14, lambda x, y: 1 / (1 + x)),
+    "sin": _unary("math::wave<false>({0})", 18, lambda x, y: np.cos(x)),
+    "cos": _unary("math::wave<true>({0})", 18, lambda x, y: -np.sin(x)),
+    "sinh": _unary("sinh", 25, lambda x, y: np.cosh(x)),
+    "cosh": _unary("cosh", 25, lambda x, y: np.sinh(x)),
+    "tanh": _unary("tanh", 16, lambda x, y: 1 - y * y, quick="quick_tanh({0})"),
+    "arcsin": _unary("asin", 25, lambda x, y: _of("rsqrt", (1 - x) * (1 + x))),
+    "arccos": _unary("acos", 25, lambda x, y: -_of("rsqrt", (1 - x) * (1 + x))),
+    "arctan": _unary("atan", 25, lambda x, y: 1 / (1 + x * x)),
+    "arcsinh": _unary("asinh", 25, lambda x, y: 1 / np.hypot(x, 1)),
+    "arccosh": _unary("acosh", 25, lambda x, y: _of("rsqrt", x - 1) * _of("rsqrt", x + 1)),
+    "arctanh": _unary("atanh", 25, lambda x, y: 1 / ((1 - x) * (1 + x))),
+    "erf": _unary("erf", 20, lambda x, y: 2 / math.sqrt(math.pi) * np.exp(-x * x), reference=_erf),
+    "rsqrt": _unary("rsqrt", 4, lambda x, y: -0.5 * y * y * y, reference=lambda x: 1 / np.sqrt(x)),
+    "sigmoid": _unary(
         "math::sigmoid({0})",
-        cost=12,
+        12,
+        lambda x, y: y * (1 - y),
         quick="quick_inverse(1.0f + quick_exp2({0} * -kLog2E))",
         reference=lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     ),
@@ -141,6 +198,10 @@ WHERE = Stage(
     lambda condition, x, y: np.where(condition, x, y),
     reach="element",
     code="{0} ? {1} : {2}",
+    derivative=lambda g, result, condition, x, y: {
+        "x": np.where(condition, g, 0),
+        "y": np.where(condition, 0, g),
+    },
 )
 
 
@@ -170,6 +231,9 @@ def stage_of(name: str, dtype: str) -> Stage:
         code=spelled(code, dtype),
         quick=each.quick * (dtype == "float32"),
         cost=each.cost,
+        derivative=lambda g, result, **operands: dict(
+            zip(operands, each.slopes(g, result, *operands.values()), strict=False)
+        ),
     )
 
 
@@ -205,7 +269,9 @@ def common_shape(user: str, operands: Sequence[Value]) -> Shape:
 @cache
 def _conversion(dtype: str) -> Stage:
     code = f"widen(narrow<{dtypes.DEVICE_TYPES[dtype]}>({{0}}))"
-    return Stage("cast", lambda x: dtypes.convert(x, dtype), reach="element", code=code)
+    return Stage(
+        "cast", lambda x: dtypes.convert(x, dtype), reach="element", code=code, derivative=passed_on
+    )
 
 
 def cast(value: Value, dtype: str) -> Value:

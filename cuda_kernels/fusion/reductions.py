@@ -1,11 +1,12 @@
 """Reductions along the row and across rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..core.layout import Shape
 from .errors import refuse
 from .indexing import column_numbers, expanded, squeezed
 from .primitives import apply, cast, common_dtype, converted, full, where
@@ -18,12 +19,31 @@ def _reduce(x: np.ndarray, how: str, op: str) -> Any:
     return getattr(np, how)(x, axis=-1, keepdims=True)
 
 
-def _total(x: np.ndarray, how: str, op: str, by_column: bool) -> Any:
-    return getattr(np, how)(x, axis=tuple(range(x.ndim - by_column)))
+def _total(x: np.ndarray, how: str, op: str, by_column: bool, kept: int) -> Any:
+    return getattr(np, how)(x, axis=tuple(range(kept, x.ndim - by_column)))
 
 
-REDUCE = Stage("reduce", _reduce)
+def spread(g: Any, result: Any, x: Any, how: str, again: Callable[[str, Any], Any]) -> Any:
+    """The gradient of a reduction's `x`. `again` reduces another value over the same axes."""
+    if how == "sum":
+        return g
+    if how != "prod":  # equal extremes share it
+        found = x == result
+        return np.where(found, g / again("sum", found.astype("float32")), 0)
+    zero = x == 0
+    others = np.where(zero, 1, x)
+    elsewhere = again("sum", zero.astype("float32")) > zero
+    return g * np.where(elsewhere, 0, again("prod", others) / others)
+
+
+def _of_reduction(g: Any, result: Any, x: Any, how: str, op: str) -> dict[str, Any]:
+    return {"x": spread(g, result, x, how, lambda how, v: getattr(v, how)(-1, keepdims=True))}
+
+
+REDUCE = Stage("reduce", _reduce, derivative=_of_reduction)
+# Over all but the first `kept` axes, and `by_column` the last.
 TOTAL = Stage("total", _total, reach="across")
+MOST_GROUPS = 65535  # of rows, with totals of their own
 
 
 def neutral(how: str, dtype: str) -> Any:
@@ -50,6 +70,13 @@ def along_rows(how: str, x: Value, op: str) -> Value:
     return REDUCE({"x": x}, {"how": how, "op": op}, layout_of(x.dtype, shape))
 
 
+def across_rows(how: str, x: Value, op: str, kept: int, by_column: bool, shape: Shape) -> Value:
+    if (groups := math.prod(x.shape[:kept])) > MOST_GROUPS:
+        refuse(f"{op} over the rows of each of {groups} groups", f"the limit is {MOST_GROUPS}")
+    options = {"how": how, "op": op, "by_column": by_column, "kept": kept}
+    return TOTAL({"x": x}, options, layout_of(x.dtype, shape))
+
+
 class Over:
     """The axes of one reduction."""
 
@@ -67,10 +94,13 @@ class Over:
             if keepdims or each not in chosen
         )
         self.along = chosen == [count - 1] and not x.flat
-        self.by_column = chosen == [*every[:-1]] and not x.flat
+        self.kept = chosen[0] if chosen and chosen[-1] < count - 1 else 0
+        self.by_column = chosen == [*every[self.kept : -1]] and not x.flat
         self.nothing = not chosen
         if not (self.along or self.by_column or self.nothing or chosen == [*every]):
-            advice = "reduce over the last axis, all the others, or all; or pass a transposed view"
+            advice = (
+                "reduce over the last axis, those just before it, or all; or pass a transposed view"
+            )
             refuse(f"{op} over axis {axis} of shape {x.shape}", advice)
 
     def __call__(self, how: str, x: Value) -> Value:
@@ -81,9 +111,8 @@ class Over:
             return x
         if self.size == 0:
             return _of_nothing(how, x, self.shape)
-        options = {"how": how, "op": self.op, "by_column": self.by_column}
         rows = expanded(x) if x.flat else x
-        return TOTAL({"x": rows}, options, layout_of(x.dtype, self.shape))
+        return across_rows(how, rows, self.op, self.kept, self.by_column, self.shape)
 
     def finish(self, value: Value) -> Value:
         return squeezed(value) if self.along and not self.keepdims else value

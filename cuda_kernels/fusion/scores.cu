@@ -45,6 +45,11 @@ struct Mods {
     }
   }
 
+  // The derivative of that by the score, in a backward pass.
+  static CK_INLINE float slope(const Params& p, const Row& row, int key, float score) {
+    $slope
+  }
+
   // What the mask needs of a key, whatever the query.
   static CK_INLINE void of_key(const Params& p, int batch, int key, float* words) {
     const Row row{batch};

@@ -9,6 +9,7 @@ from ..core.params import Struct
 from ..core.units import Unit
 from ..engines.attention.heads import Mods
 from .arrays import Traced
+from .derivatives import slope_of
 from .errors import refuse
 from .kernels import fill
 from .operation import signature_of
@@ -91,6 +92,7 @@ class ScoreFunctions(Translation):
         added: Mapping[str, Any],
         base: Struct,
         quick: bool,
+        backward: bool = False,
     ) -> None:
         super().__init__(Fields(), {name: name for name in added}, added)
         self.quick, self._slopes = quick, dict[Term, tuple[int, int] | None]()
@@ -102,10 +104,13 @@ class ScoreFunctions(Translation):
         self.results = {name: each.results[0] for name, each in traces.items()}
         if "score_mod" in traces:
             self.results["score_mod"] = converted(self.results["score_mod"], "float32")
-        self.score, self.mask = (
-            self.translate(self.results[name]) if name in traces else self.term(otherwise)
-            for name, otherwise in (("score_mod", "score"), ("mask_mod", "true"))
+            if backward:
+                self.results["slope"] = slope_of(self.results["score_mod"], "score", op)
+        self.score, self.mask, self.slope = (
+            self.translate(self.results[name]) if name in self.results else self.term(otherwise)
+            for name, otherwise in (("score_mod", "score"), ("mask_mod", "true"), ("slope", "1.0f"))
         )
+        self.reads = _reads([self.score, self.mask])
         by_row = _last([self.score, self.mask], lambda term: not term.axes & _BY_KEY)
         dear = (each for each in by_row if _cost(each) > 2)
         self.kept = {term: f"row.kept{index}" for index, term in enumerate(dear)}
@@ -224,6 +229,7 @@ class ScoreFunctions(Translation):
             of_distance=self._body(self.tabled, "values[{i}] = math::word<0>({0});", self.kept),
             tabled_score=self._body([self.score], "return {0};", self.kept | looked_up),
             score=self._body([self.score], "return {0};", self.kept),
+            slope=self._body([self.slope], "return {0};", self.kept),
             key_words=len(words),
             of_key="\n    ".join(lines),
             mask=self._body([self.mask], "return {0};", self.kept | shuffled),
@@ -231,11 +237,11 @@ class ScoreFunctions(Translation):
         )
         return Unit(file.replace("/", "_"), text, kernels)
 
-    def evaluate(self, added: Mapping[str, Any], *given: Any) -> tuple[Any, Any]:
-        """On the host, for arrays of scores and indices: the new scores, and which attend."""
+    def evaluate(self, added: Mapping[str, Any], *given: Any) -> tuple[Any, Any, Any]:
+        """On the host, for arrays of scores and indices: new scores, which attend, and slopes."""
         arguments = {**added, **dict(zip(_GIVEN, given, strict=True))}
         found = dict(
             zip(self.results, evaluate([*self.results.values()], arguments, True), strict=True)
         )
         scores = np.broadcast_to(found.get("score_mod", given[0]), given[0].shape)
-        return scores, found.get("mask_mod", True)
+        return scores, found.get("mask_mod", True), found.get("slope", 1.0)

@@ -9,7 +9,7 @@ from .errors import refuse
 from .gathers import LOOKUP, PICK, REPEAT
 from .indexing import JOIN, expanded
 from .reductions import REDUCE, TOTAL
-from .values import COLUMN, Value, ancestors
+from .values import COLUMN, Value, alike, ancestors
 
 MOST_PIECES = 4
 _ANYWHERE = (JOIN, COLUMN, REDUCE, LOOKUP, PICK)  # stages that may have only some of the columns
@@ -27,12 +27,6 @@ def computed_inputs(value: Value) -> list[Value]:
 def is_total(value: Value) -> bool:
     """In the last launch, the sum of a 1-D array is a total like any other."""
     return value.stage is TOTAL or (value.stage is REDUCE and len(value["x"].shape) == 1)
-
-
-def _alike(a: Shape, b: Shape) -> bool:
-    """But for leading axes of size 1."""
-    count = max(len(a), len(b))
-    return (1,) * (count - len(a)) + a == (1,) * (count - len(b)) + b
 
 
 def _largest(shapes: Iterable[Shape]) -> Shape:
@@ -92,9 +86,9 @@ class Shaping:
         return not any(each.stage.spell for each in self.stages)
 
     def _fitted(self, value: Value) -> Value | None:
-        if _alike(value.shape[:-1], self.leading):
+        if alike(value.shape[:-1], self.leading):
             return value
-        return expanded(value) if value.shape and _alike(value.shape, self.leading) else None
+        return expanded(value) if value.shape and alike(value.shape, self.leading) else None
 
     def _summed(self, total: Value) -> Value:
         x, by_column = total["x"], total.options.get("by_column")
@@ -139,7 +133,7 @@ class Shaping:
         """Rows that exist only by broadcasting reductions would each compute those anew."""
         reduced = [e for e in self.stages if "x" in e.inputs and e.columns < e["x"].columns]
         rows = (each for each in tiles if each.columns > 1)
-        if reduced and not any(_alike(each.shape[:-1], self.leading) for each in rows):
+        if reduced and not any(alike(each.shape[:-1], self.leading) for each in rows):
             what = f"broadcasting the {reduced[0].op} of each row across other rows"
             refuse(
                 what,

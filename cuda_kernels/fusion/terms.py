@@ -203,7 +203,9 @@ class Translation:
         if stage is CONSTANT:
             return self.constant(value.options["value"], value.held)
         if stage is ARGUMENT and value.layout.is_number:
-            bits = self.address(self.operands[value.options["name"]], 0)
+            bits = self.address(name := self.operands[value.options["name"]], 0)
+            if self.given[name].dtype == "float32":  # as the ops take theirs
+                return self.term("__uint_as_float({0})", bits, type="double")
             return self.term("math::number<double>({0})", bits, type="double")
         if stage.reach != "element" or stage is ARGUMENT:
             return (yield self.other(value, place))

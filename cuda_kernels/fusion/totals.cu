@@ -14,7 +14,7 @@ template <$parameters>
 CK_ROW_KERNEL($name, Params) {
   const Rows& rows = Plan::of(p.rows);
   $before
-  for_many_rows<S, $by_column>(rows, $anchor, [&](auto& row) {
+  for_many_rows<S, $traversal>(rows, $anchor, [&](auto& row) {
     $body
   }, [&](auto& row, u64 part, bool wanted) {
     $after

@@ -1,18 +1,19 @@
 """Reductions across rows: what they add to the row kernel, and the launch that finishes them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..core.dtypes import DEVICE_TYPES, ITEMSIZES
-from ..core.layout import Layout
+from ..core.layout import Layout, Shape
 from ..core.plan import Launch
 from .errors import refuse
 from .lowering import Lowering, combiner, literal
 from .primitives import c_type
 from .shaping import is_total
 from .terms import Term, Translation, contract, in_order, statements
-from .values import ARGUMENT, Recursion, Value
+from .values import ARGUMENT, Recursion, Value, alike
 
 MOST_TOTALS = 12
 MOST_EARLY = 4  # whose parts are loaded together
@@ -28,6 +29,7 @@ class Totals(Translation):
         self.before: list[str] = []  # the row kernel's loop over rows
         self.after: list[str] = []
         self.width = max(each.columns for each in late.values())
+        self.rows = self._grouping([*lowering.shaping.totals], [*late.values()])
         self._early: list[Term] = []
         self._sums: dict[tuple[Term, str, str], Term] = {}
         self._reads: dict[Term, tuple[str, bool]] = {}  # an operand, and whether it is read whole
@@ -39,6 +41,21 @@ class Totals(Translation):
             layout = replace(self.given[name], shape=(1,), strides=(0,))
             lowering.array(name, "rows", lowering.by_row(layout, lowering.width))
 
+    def _grouping(self, totals: list[Value], late: list[Value]) -> Shape:
+        """The leading axes of the results. Each of their rows has a group of the kernel's."""
+        found = max((each.rows for each in totals), key=len, default=())
+        for each in (*totals, *late):
+            if not alike(each.rows, found):
+                what = f"{each.op} of shape {each.shape} beside totals for groups of rows"
+                refuse(what, "use two calls", each.line)
+        self.lowering.job.groups = math.prod(found)
+        return found
+
+    def _group(self, axis: int) -> Term:
+        """The index along one of `rows`, counted from their end."""
+        inner, size = (self.constant(n) for n in (math.prod(self.rows[axis:][1:]), self.rows[axis]))
+        return self.term("u32(blockIdx.y) / u32({0}) % u32({1})", inner, size, type="i64")
+
     def _column(self, count: int) -> Term:
         last = self.constant(count - 1)
         return self.term("min(column, {0})", last, type="i64")
@@ -46,6 +63,8 @@ class Totals(Translation):
     def _at(self, name: str, layout: Layout, offset: int) -> Term:
         many = layout.shape and layout.shape[-1] > 1
         steps = [(self._column(layout.shape[-1]), layout.strides[-1])] if many else []
+        rows = enumerate(layout.shape[:-1], 1 - len(layout.shape))
+        steps += [(self._group(axis), layout.strides[axis - 1]) for axis, size in rows if size != 1]
         return self.address(name, offset, *steps)
 
     def _store(self, name: str, value: Value) -> Term:
@@ -119,12 +138,12 @@ class Totals(Translation):
             return False
         for name, store in self.stores.items():
             whole = [each for read, each in self.reads([store]) if read == operand]
-            if whole and not (all(whole) and late[name].columns == late[result].columns):
+            if whole and not (all(whole) and late[name].shape == late[result].shape):
                 return False
         return True
 
     def text(self) -> Mapping[str, str]:
-        stores = [*self.stores.values()]
+        stores, job = [*self.stores.values()], self.lowering.job
         early = self._early[:MOST_EARLY]
         lines, names = statements([*early, *(e for store in stores for e in store.operands)], {})
         del names[: len(early)]
@@ -132,11 +151,11 @@ class Totals(Translation):
         return {
             "before": "\n  ".join(self.before),
             "after": "\n    ".join(self.after),
-            "by_column": str(self.lowering.job.by_column).lower(),
+            "traversal": ", ".join(str(each).lower() for each in (job.in_order, job.groups > 1)),
             "joins": "\n  ".join(lines),
             "writes": "\n  ".join(writes),
         }
 
     def launch(self, first: Launch, kernel: str) -> Launch:
-        grid = (-(-self.width // COLUMNS), 1, 1)
+        grid = (-(-self.width // COLUMNS), self.lowering.job.groups, 1)
         return replace(first, kernel=kernel, grid=grid, block=THREADS, cluster=1, shared_memory=0)

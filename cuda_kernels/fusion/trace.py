@@ -111,6 +111,7 @@ class Trace:
     updates: tuple[str, ...] = ()  # the arguments that the function changes in place
     warnings: tuple[str, ...] = ()
     novel: bool = True
+    saved: int = 0  # of the last results, which are only for a backward pass
 
 
 def trace(

@@ -47,20 +47,28 @@ class Stage:
     sliceable: Callable[["Value"], "Value"] | None = None  # the same value from simpler stages
     # What makes the `Kernel` of a function that has this stage, if that is no row kernel.
     kernel: Callable[..., Any] | None = None
+    # Given `g`, the `result` whose gradient that is, and the inputs and options by name: the
+    # inputs' gradients by name. They are `Traced`; see derivatives.py.
+    derivative: Callable[..., Mapping[str, Any]] | None = None
 
     def __call__(self, inputs: Inputs, options: Options, layout: Layout) -> "Value":
         return Value(self, layout, inputs, options)
 
 
-def _itself(x: Any) -> Any:
+def _itself(x: Any, **options: Any) -> Any:
     return x
+
+
+def passed_on(g: Any, **others: Any) -> Mapping[str, Any]:
+    return {"x": g}
 
 
 # An argument has a `name`, and an `index` if it is a view. The column is `start + step · column`.
 ARGUMENT = Stage("argument", _itself, reach="element")
 CONSTANT = Stage("constant", lambda value: value, reach="element")
 COLUMN = Stage("column", lambda start, step, count: start + step * np.arange(count))
-SAME = Stage("broadcast", _itself, reach="element", code="{0}", cost=0)
+# With the option `saved`, a backward pass would rather have it stored in that dtype than recompute it.
+SAME = Stage("broadcast", _itself, reach="element", code="{0}", cost=0, derivative=passed_on)
 # It drops the last axis of a value that a row stage made. What follows from it is called flat.
 SQUEEZE = Stage("squeeze", lambda x: x[..., 0])
 
@@ -83,8 +91,7 @@ class Value:
         total = next((each.total for each in self.operands if each.total), None)
         vars(self)["flat"] = flat or self.stage is SQUEEZE
         vars(self)["total"] = self if self.stage.reach == "across" else total
-        several_rows = flat or any(size != 1 for size in self.shape[:-1])
-        if total and (several_rows or self.stage.reach != "element"):
+        if total and (flat or self.stage.reach != "element" or not alike(self.rows, total.rows)):
             what = f"{self.op} of a {total.op} across rows"
             refuse(what, "that is known only at the end, so return it and pass it to a second call")
 
@@ -109,6 +116,10 @@ class Value:
         return self.shape[-1] if self.shape else 1
 
     @property
+    def rows(self) -> Shape:
+        return self.shape[:-1]
+
+    @property
     def held(self) -> str:
         """The dtype that it is computed in."""
         if self.layout.is_number and self.dtype != "bool":
@@ -123,6 +134,12 @@ class Value:
     def having(self, shape: Shape, inputs: Mapping[str, "Value | None"], **options: Any) -> "Value":
         layout = Layout.contiguous(self.dtype, shape)
         return Value(self.stage, layout, inputs, {**self.options, **options}, self.line)
+
+
+def alike(a: Shape, b: Shape) -> bool:
+    """But for leading axes of size 1."""
+    count = max(len(a), len(b))
+    return (1,) * (count - len(a)) + a == (1,) * (count - len(b)) + b
 
 
 def held_as(dtype: str) -> str:
@@ -175,6 +192,17 @@ def ancestors(
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def rebuilt(values: Iterable[Value], replaced: dict[Value, Value]) -> list[Value]:
+    """The same values, made of the `replaced` ones. That mapping is kept for a later call."""
+    values = list(values)
+    for each in ancestors(values, lambda each: () if each in replaced else each.operands):
+        if each not in replaced:
+            inputs = {name: one and replaced[one] for name, one in each.inputs.items()}
+            same = all(inputs[name] is one for name, one in each.inputs.items())
+            replaced[each] = each if same else each.having(each.shape, inputs)
+    return [replaced[each] for each in values]
 
 
 def unwind(recursion: Recursion[T]) -> T:

@@ -1,4 +1,4 @@
-"""The ops as JAX functions, which run under `jax.jit` through XLA's FFI.
+"""The ops as JAX functions, which run under `jax.jit`, `grad` and `vmap` through XLA's FFI.
 
 They take what the plain ops take, less `out` and `stream`. An op returns any arrays that it changes
 after its results, and takes a JAX key in place of a `Generator`.
@@ -21,9 +21,19 @@ from ..fusion import special
 from ..ops.rope import tables
 from ..runtime import ops
 from .calls import wrap
-from .flax import flax_attention, guarded
+from .nn import dot_product_attention, flax_attention, guarded
 
-__all__ = ["erf", "flax_attention", "fuse", "rope_tables", "rsqrt", "sigmoid", "wrap", *ops.__all__]
+__all__ = [
+    "dot_product_attention",
+    "erf",
+    "flax_attention",
+    "fuse",
+    "rope_tables",
+    "rsqrt",
+    "sigmoid",
+    "wrap",
+    *ops.__all__,
+]
 erf, rsqrt, sigmoid = map(wrap, (special.erf, special.rsqrt, special.sigmoid))
 
 

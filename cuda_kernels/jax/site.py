@@ -1,76 +1,64 @@
-"""A site: one traced call, with all that XLA's handlers need to run it."""
+"""A site: one lowered call, with all that XLA's handlers need to run it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..core import dtypes
 from ..core.layout import Layout
-from ..dispatch.deferred import Deferred, is_number
-from ..dispatch.requests import Request
+from ..runtime import xla
 from ..runtime.generator import Lent
 from ..runtime.xla import Filled
+from .axes import part_of
+from .jobs import Job
+
+_TARGET = "cuda_kernels"
+
+for _platform, _handler in xla.HANDLERS.items():
+    jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
+
+
+@cache
+def gpus() -> list[int]:
+    try:
+        return [each.local_hardware_id for each in jax.local_devices(backend="cuda")]
+    except RuntimeError:
+        return []
 
 
 class Site:
-    """Its buffers are the arrays, then the results, the arrays that it changes, and any workspace.
+    """Its buffers are the arrays, then the results, the arrays that it changes, and any workspace."""
 
-    Operands go by the contract's names. `plain` are the caller's arguments that are no arrays.
-    """
-
-    def __init__(
-        self,
-        op: Callable[..., Any],
-        plain: Mapping[str, Any],
-        deferred: Deferred,
-        layouts: Mapping[str, Layout],
-        gpus: Iterable[int],
-        request: Request | None = None,
-    ) -> None:
-        self.op, self.plain, self.call = op, plain, deferred.bind(layouts)
-        contract = self.call.contract
-        inputs = dict(zip(deferred.operation.input_names, contract.inputs, strict=True))
-        self.arrays = {name: inputs[name] for name in layouts}
-        self.results = [each for each in contract.outputs if self.call.given[each.name]]
-        self.changed = [each for each in self.arrays.values() if each.changed]
-        self.buffers = [*self.arrays.values(), *self.results, *self.changed]
-
-        place = contract.operands.index
+    def __init__(self, job: Job) -> None:
+        self.job, instance = job, job.instance
+        operation, call = instance.operation, instance.call
+        names = [each.name for each in call.contract.operands]
+        self.buffers = (*job.arrays, *map(names.index, instance.results), *job.changed)
         numbers = {
-            place(inputs[name]): (value, deferred.is_exact(name))
-            for name, value in deferred.inputs.items()
-            if is_number(value)
+            place: (number, bool(operation.exact >> place & 1))
+            for place, number in enumerate(job.numbers)
+            if number is not None
         }
-        programs = {gpu: deferred.operation.load(self.call, gpu, request).program for gpu in gpus}
+        programs = {gpu: operation.load(call, gpu, job.request).program for gpu in gpus()}
         self.scratch = max((p.counters + p.scratch for p in programs.values() if p), default=0)
         self.launches = {
-            gpu: each and Filled(each, numbers, deferred.values, tuple(map(place, self.buffers)))
+            gpu: each and Filled(each, numbers, instance.values, self.buffers)
             for gpu, each in programs.items()
         }
 
-    def layout(self, name: str) -> Layout:
-        layout = self.call.given[name]
-        assert layout is not None
-        return layout
-
     def run_on_host(self, addresses: Sequence[int]) -> None:
-        found = {
-            each.name: _array_at(address, self.layout(each.name))
-            for each, address in zip(self.buffers, addresses, strict=False)
-        }
-        arrays = {
-            name: Lent(found[each.name]) if each.generator else found[each.name]
-            for name, each in self.arrays.items()
-        }
-        contract = self.call.contract
-        outs = tuple(found.get(each.name) for each in contract.outputs)
-        out = outs if contract.returns_tuple else outs[0] if outs else None
-        plain = dict(self.plain)
-        if "mod_args" in plain:
-            places = enumerate(plain["mod_args"])
-            plain["mod_args"] = tuple(arrays.pop(f"mod_args[{i}]", each) for i, each in places)
-        self.op(**plain, **arrays, out=out)
+        job, found = self.job, dict(zip(self.buffers, addresses, strict=False))
+        arrays: list[Any] = [_array_at(found[place], job.layout(place)) for place in job.arrays]
+        for index, place in enumerate(job.arrays):
+            if job.instance.operation.generators >> place & 1:
+                arrays[index] = Lent(arrays[index])
+        results = zip(addresses[len(arrays) :], job.instance.results.values(), strict=False)
+        job.instance(*job.inputs(arrays), out=[_array_at(*each) for each in results])
 
 
 def _array_at(address: int, layout: Layout) -> np.ndarray:
@@ -78,3 +66,47 @@ def _array_at(address: int, layout: Layout) -> np.ndarray:
     if not layout.nbytes:
         return np.empty(layout.shape, dtype)
     return layout.at(address).view(dtype)
+
+
+_jobs: dict[str, Job] = {}
+
+
+@cache
+def name_of(job: Job) -> str:
+    """It repeats from run to run, for JAX's compilation cache."""
+    described = job.instance.signature, job.instance.values, job.key, job.request
+    name = f"{job.instance.name}.{hashlib.sha256(repr(described).encode()).hexdigest()[:16]}"
+    while _jobs.setdefault(name, job) is not job:
+        name += "+"
+    return name
+
+
+@cache
+def _site(job: Job, parts: tuple[tuple[int, int], ...]) -> Site:
+    return Site(part_of(job, dict(parts)) if parts else job)
+
+
+def _find(name: bytes) -> Site | None:
+    """A shard's site follows from its name, as an executable from that cache is not partitioned anew."""
+    whole, _, rest = name.decode().partition(" in ")
+    if not rest or (job := _jobs.get(whole)) is None:
+        return None
+    parts, scratch = json.loads(rest)
+    site = _site(job, tuple(map(tuple, parts)))
+    return xla.sites.setdefault(name, site) if site.scratch == scratch else None
+
+
+xla.finders.append(_find)
+
+
+def custom_call(job: Job, parts: Sequence[tuple[int, int]] = ()) -> Callable[..., list[Any]]:
+    """The call of a job, or of one shard if its labelled axes are cut into so many `parts`."""
+    site = _site(job, tuple(parts))
+    name = name_of(job) + f" in {json.dumps([parts, site.scratch])}" * bool(parts)
+    xla.sites[name.encode()] = site
+    types = [jax.ShapeDtypeStruct(*each) for each in site.job.types]
+    count, first = len(types), len(job.instance.results)
+    aliases = {job.arrays.index(place): index for index, place in enumerate(job.changed, first)}
+    types += [jax.ShapeDtypeStruct((site.scratch,), "uint8")] * bool(site.scratch)
+    call = jax.ffi.ffi_call(_TARGET, types, input_output_aliases=aliases)
+    return lambda *arrays: [*call(*arrays, site=name)][:count]

@@ -16,6 +16,7 @@ ctypedef struct Filling:
     unsigned short slot  # in the parameter
     unsigned char source
     unsigned char index  # among the arrays, the scalars or the workspaces
+    long long shift  # added to an address
 
 
 ctypedef struct Space:

@@ -11,7 +11,7 @@ class Program:
     def __init__(
         self,
         launches: Sequence[Launch],
-        fields: Sequence[Sequence[tuple[int, str]]],
+        fields: Sequence[Sequence[tuple[int, str, int]]],
         contract: Contract,
         workspaces: Sequence[Workspace],
     ) -> None: ...

@@ -14,9 +14,9 @@ cdef class Step:
     def __init__(self, Launch kernel not None, fields, dict sources):
         cdef Filling *filling
         self.kernel = kernel
-        for self.count, (slot, name) in enumerate(fields, 1):
+        for self.count, (slot, name, shift) in enumerate(fields, 1):
             filling = self.fillings + self.count - 1
-            filling.slot = slot
+            filling.slot, filling.shift = slot, shift
             filling.source, filling.index = sources[name]
 
     cdef Step clone(self):
@@ -29,9 +29,9 @@ cdef class Step:
 cdef class Program:
     """Launches that lack only a call's addresses and scalars.
 
-    `fields` has, for each launch, the offsets to fill and the names of what goes there. The
-    workspaces lie in two blocks: one of `counters` bytes, which are zero between calls, and one of
-    `scratch` bytes, whose first `cleared` are set to zero in each call.
+    `fields` has, for each launch, the offsets to fill, the names of what goes there, and the bytes
+    to add to its address. The workspaces lie in two blocks: one of `counters` bytes, which are zero
+    between calls, and one of `scratch` bytes, whose first `cleared` are set to zero in each call.
     """
 
     def __init__(self, launches, fields, contract, workspaces):
@@ -103,7 +103,7 @@ cdef inline int launch(
         each = step.fillings + index
         if each.source == ARRAY:  # a plan that takes a slice has put its offset there
             memcpy(&address, params + each.slot, 8)
-            address += arrays[each.index]
+            address += arrays[each.index] + each.shift
             memcpy(params + each.slot, &address, 8)
         elif each.source == REAL:
             memcpy(params + each.slot, scalars + each.index, 4)
@@ -111,6 +111,7 @@ cdef inline int launch(
             memcpy(params + each.slot, scalars + each.index, 8)
         else:
             address = (counters if each.source == COUNTERS else scratch) + spaces[each.index].offset
+            address += each.shift
             memcpy(params + each.slot, &address, 8)
     if step.kernel.map_count:
         step.kernel.write_maps(params)

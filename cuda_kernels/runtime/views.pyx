@@ -303,8 +303,8 @@ cdef int read_torch(View result, str label) except -1:
     array = result.owner
     if array.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise TypeError(
-            f"{label} requires a gradient, which these ops do not compute; "
-            "pass its .detach() or call under torch.no_grad()"
+            f"{label} requires a gradient; call the op of cuda_kernels.torch, "
+            "or pass its .detach(), or call under torch.no_grad()"
         )
     if array.is_neg():
         raise TypeError(f"{label} is a lazily negated tensor; pass its .resolve_neg()")

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .programs import Program
@@ -14,3 +14,5 @@ class Filled:
         values: Sequence[Any],
         operands: tuple[int, ...],
     ) -> None: ...
+
+finders: list[Callable[[bytes], Any]]

@@ -10,6 +10,7 @@ from .scalars cimport Scalar
 from .views cimport view_number
 
 sites = {}  # by name, for as long as the process: XLA does not say when it drops a program
+finders = []  # each makes the site of a name, or else returns None
 
 
 cdef class Filled:
@@ -70,6 +71,8 @@ cdef object site_of(Frame *frame):
         raise ValueError("the call does not name a site")
     cdef Text *name = <Text *>frame.attributes.items[0]
     site = sites.get(name.start[:name.length])
+    for find in finders if site is None else ():
+        site = site or find(name.start[:name.length])
     if site is None:
         raise ValueError("the call was traced by another process; trace it again in this one")
     return site

@@ -1,4 +1,4 @@
-"""The ops as custom ops that `torch.compile` accepts, and `inject`, which puts them in a model.
+"""The ops for autograd and `torch.compile`, and `inject`, which puts them in a model.
 
 They take what the plain ops take, less `out` and `stream`. Draws follow torch's generator.
 """

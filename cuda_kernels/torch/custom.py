@@ -19,6 +19,7 @@ from ..dispatch.deferred import GENERATOR_STATE, Deferred
 from ..dispatch.registry import Op, operation_of, plain
 from ..runtime import call, callers, ops
 from ..runtime.generator import Lent
+from .autograd import eagerly
 from .traced import caller
 
 _LIBRARY = torch.library.Library("cuda_kernels", "DEF")
@@ -109,8 +110,9 @@ class Custom:
         return self.padded(made, like)
 
 
-def _is_explaining() -> bool:
-    return bool((request := call.current_request()) and request.explain)
+def _is_taken() -> bool:
+    """By `explain`, or by a fused function that is being traced."""
+    return bool((request := call.current_request()) and (request.explain or request.tracer))
 
 
 def wrap(op: Op) -> Callable[..., Any]:
@@ -139,19 +141,35 @@ def _binder(op: Op, *left_out: str) -> Callable[..., dict[str, Any]]:
         for key, value in given.items():
             if isinstance(value, torch.dtype):
                 given[key] = str(value).removeprefix("torch.")
-            for each in value if isinstance(value, tuple | list) else (value,):
-                if (
-                    isinstance(each, torch.Tensor)
-                    and each.requires_grad
-                    and torch.is_grad_enabled()
-                ):
-                    raise TypeError(
-                        f"{name}: {key} requires a gradient, which these ops do not compute; "
-                        "pass its .detach() or call under torch.no_grad()"
-                    )
         return given
 
     return bind
+
+
+def _needs_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.is_grad_enabled():
+        for value in (*args, *kwargs.values()):
+            for each in value if isinstance(value, tuple | list) else (value,):
+                if isinstance(each, torch.Tensor) and each.requires_grad:
+                    return True
+    return False
+
+
+def _placement(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in kwargs.items() if name in ("out", "stream")}
+
+
+def _autocast(given: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Floats of 16 bits in the other dtype are converted too, since the op takes one kind."""
+    first = given[names[0]]
+    if not isinstance(first, torch.Tensor) or not torch.is_autocast_enabled(first.device.type):
+        return given
+    dtype, found = torch.get_autocast_dtype(first.device.type), dict(given)
+    for name, each in given.items():
+        kinds = (torch.float16, torch.bfloat16, *[torch.float32] * (name in names))
+        if isinstance(each, torch.Tensor) and each.dtype in kinds:
+            found[name] = each.to(dtype)
+    return found
 
 
 @cache
@@ -159,8 +177,10 @@ def _fused(op: Op) -> Callable[..., Any]:
     bind, traced = _binder(op), caller(op)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        given = bind(args, kwargs)
-        return traced(given) if torch.compiler.is_compiling() else op(**given)
+        given, differentiated = bind(args, kwargs), _needs_gradients(args, kwargs)
+        if torch.compiler.is_compiling():
+            return traced(given, (), differentiated)
+        return eagerly(op, given) if differentiated and not _is_taken() else op(**given)
 
     return function
 
@@ -174,17 +194,32 @@ def _function(op: Op) -> Callable[..., Any]:
     bind, traced = _binder(op, *generators), caller(op)
     numbers = tuple(each.name for each in contract.inputs if each.number)
     first, takes_functions = contract.inputs[0].name, bool(operation_of(op).definition.specialize)
+    autocast, changes = operation_of(op).definition.autocast, operation_of(op).changed
     outputs = tuple((each.given, each.when) for each in contract.outputs)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (not generators or _is_explaining()):
+        compiling, differentiated = torch.compiler.is_compiling(), _needs_gradients(args, kwargs)
+        casts = bool(autocast) and any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
+        if not compiling and (not (generators or differentiated or casts) or _is_taken()):
             return op(*args, **kwargs)  # the same, without the dispatcher's cost
-        given = bind(args, kwargs)
+        kept = {} if compiling or differentiated or generators else _placement(kwargs)
+        given = bind(args, {key: each for key, each in kwargs.items() if key not in kept})
+        given = _autocast(given, autocast) if casts else given
+        if generators and differentiated:  # a draw has no gradient
+            given = {k: e.detach() if isinstance(e, torch.Tensor) else e for k, e in given.items()}
+        elif not compiling and not generators:
+            return eagerly(op, given) if differentiated else op(**given, **kept)
+        elif differentiated and changes:
+            raise TypeError(f"{name} has no gradient; call it under torch.no_grad()")
         more = given.pop("mod_args", ()) if takes_functions else ()
-        if takes_functions and (
+        modified = takes_functions and (
             more or given["score_mod"] is not None or given["mask_mod"] is not None
-        ):
-            return traced(given, more)
+        )
+        stands_in = any(given[stand_in] is not None for stand_in, _ in outputs if stand_in)
+        if differentiated and stands_in:
+            raise TypeError(f"{name} has no gradient; pass each tensor's .detach()")
+        if modified or (differentiated and not generators):
+            return traced(given, more, differentiated)
         passed = [given[stand_in] if stand_in else None for stand_in, _ in outputs]
         for key in numbers:
             if not isinstance(given[key], torch.Tensor):

@@ -23,11 +23,11 @@ _LIBRARY.define(
     "traced(str callee, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_ops: list[Op] = []
+_ops: dict[str, Op] = {}  # Dynamo could make a symbol of a number
 _callees: dict[str, tuple[Op, tuple[str, ...], str, tuple[Any, ...]]] = {}
 
 
-def _name(op: int, names: tuple[str, ...], kinds: str, *settings: Any) -> str:
+def _name(op: str, names: tuple[str, ...], kinds: str, *settings: Any) -> str:
     """Other code gets another name, as torch keeps compiled graphs on disk."""
     callee = _ops[op], names, kinds, settings
     known = next((name for name, each in _callees.items() if each == callee), None)
@@ -42,7 +42,7 @@ def _name(op: int, names: tuple[str, ...], kinds: str, *settings: Any) -> str:
 _constant_name: Callable[..., str] = torch.compiler.assume_constant_result(_name)
 
 
-def _arguments(callee: str, tensors: list[Any], numbers: list[Any]) -> tuple[Op, dict[str, Any]]:
+def arguments_of(callee: str, tensors: list[Any], numbers: list[Any]) -> tuple[Op, dict[str, Any]]:
     """`kinds` has a letter for each argument. Those without a name are the `mod_args`."""
     op, names, kinds, settings = _callees[callee]
     sources = {"t": iter(tensors), "n": iter(numbers), "s": iter(settings)}
@@ -57,7 +57,7 @@ def _listed(results: Any, like: Any) -> list[Any]:
 
 
 def _run(callee: str, tensors: list[Any], numbers: list[Any]) -> list[Any]:
-    op, arguments = _arguments(callee, tensors, numbers)
+    op, arguments = arguments_of(callee, tensors, numbers)
     return _listed(op(**arguments), tensors[0])
 
 
@@ -81,14 +81,27 @@ def _results(deferred: Deferred, size: Callable[[Any], Any]) -> tuple[list[Any],
     return [each.layout for each in trace.results], trace.returns_tuple
 
 
-def _pretend(callee: str, tensors: list[Any], numbers: list[Any]) -> list[Any]:
+def plain(numbers: list[Any]) -> list[Any]:
+    """A symbolic number stands with its present value, or else with any of its kind."""
+    kinds = {torch.SymInt: int, torch.SymFloat: float}
+    return [
+        kind(1 if each.node.hint is None else each.node.hint)
+        if (kind := kinds.get(type(each)))
+        else each
+        for each in numbers
+    ]
+
+
+def results_of(deferred: Deferred) -> tuple[list[Any], bool]:
     """Symbolic sizes stay so, unless the function does with one what only an int allows."""
-    plain = [{torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(each), each) for each in numbers]
-    op, arguments = _arguments(callee, tensors, plain)
-    deferred, found = Deferred(op, **arguments), None
     with suppress(TypeError, AttributeError):
-        found = _results(deferred, lambda size: size)
-    layouts, many = found or _results(deferred, int)
+        return _results(deferred, lambda size: size)
+    return _results(deferred, int)
+
+
+def _pretend(callee: str, tensors: list[Any], numbers: list[Any]) -> list[Any]:
+    op, arguments = arguments_of(callee, tensors, plain(numbers))
+    layouts, many = results_of(Deferred(op, **arguments))
     made = [tensors[0].new_empty(e.shape, dtype=getattr(torch, e.dtype)) for e in layouts]
     return _listed(tuple(made) if many else made[0], tensors[0])
 
@@ -99,10 +112,11 @@ torch.library.register_fake("cuda_kernels::traced", _pretend, lib=_LIBRARY)
 
 def caller(op: Op) -> Callable[..., Any]:
     """Make what calls `op` with arguments by name and any `mod_args`, as Dynamo can follow."""
-    number = len(_ops)
-    _ops.append(op)
+    _ops[key := str(len(_ops))] = op
 
-    def call(given: dict[str, Any], more: tuple[Any, ...] = ()) -> Any:
+    def call(
+        given: dict[str, Any], more: tuple[Any, ...] = (), differentiated: bool = False
+    ) -> Any:
         kinds, tensors, numbers, settings = "", [], [], []
         for each in (*given.values(), *more):
             if isinstance(each, torch.Tensor):
@@ -114,7 +128,11 @@ def caller(op: Op) -> Callable[..., Any]:
             else:
                 kinds += "s"
                 settings.append(each)
-        callee = _constant_name(number, tuple(given), kinds, *settings)
+        callee = _constant_name(key, tuple(given), kinds, *settings)
+        if differentiated:  # see autograd.py
+            wanted = [each.requires_grad for each in tensors]
+            made = torch.ops.cuda_kernels.forward(callee, tensors, numbers, wanted)
+            return tuple(made[: made[-1].shape[1]]) if made[-1].shape[2] else made[0]
         made = torch.ops.cuda_kernels.traced(callee, tensors, numbers)
         return made[0] if len(made) == 1 else tuple(made[:-1])
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,3 +100,40 @@ def example(on_gpu):
         return result.stderr if fails else result.stdout
 
     return run
+
+
+@pytest.fixture
+def jax(on_gpu):
+    module = pytest.importorskip("jax")
+    if on_gpu and not any(metadata.distributions(name=f"jax-cuda{ck.runtime.MAJOR}-plugin")):
+        pytest.skip("JAX is not built for this CUDA major, and would load another NVRTC")
+    with module.default_device(module.devices("cuda" if on_gpu else "cpu")[0]):
+        yield module
+
+
+@pytest.fixture
+def ckj(jax):
+    import cuda_kernels.jax
+
+    return cuda_kernels.jax
+
+
+@pytest.fixture
+def ckt(torch):
+    import cuda_kernels.torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return cuda_kernels.torch
+
+
+@pytest.fixture
+def device(on_gpu):
+    return "cuda" if on_gpu else "cpu"
+
+
+@pytest.fixture
+def compiled(torch, on_gpu):
+    """On the host, Inductor would add only a long wait for the C++ compiler."""
+    backend = "inductor" if on_gpu else "aot_eager"
+    return lambda function, **more: torch.compile(function, fullgraph=True, backend=backend, **more)

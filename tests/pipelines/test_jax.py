@@ -20,22 +20,6 @@ import cuda_kernels as ck
 from cuda_kernels.dispatch import registry
 
 
-@pytest.fixture
-def jax(on_gpu):
-    module = pytest.importorskip("jax")
-    if on_gpu and not any(metadata.distributions(name=f"jax-cuda{ck.runtime.MAJOR}-plugin")):
-        pytest.skip("JAX is not built for this CUDA major, and would load another NVRTC")
-    with module.default_device(module.devices("cuda" if on_gpu else "cpu")[0]):
-        yield module
-
-
-@pytest.fixture
-def ckj(jax):
-    import cuda_kernels.jax
-
-    return cuda_kernels.jax
-
-
 def jitted(jax, function, args, kwargs):
     """Compile a call with its arrays as arguments, and return it with them."""
     leaves, tree = jax.tree.flatten((args, kwargs))
@@ -157,18 +141,13 @@ def test_score_and_mask_functions(jax, ckj):
     mods.assert_sequence_attends((y[1], lse[1]), q[1], k[1], v[1], given, 1)
 
 
-def test_gradients_are_refused(jax, ckj):
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        jax.grad(lambda x: ckj.rms_norm(x).sum())(normal((2, 8)))
-
-
 @pytest.mark.one_major
 def test_the_handler_for_gpus(driver, tmp_path):
     """It launches what the plain op launches, on XLA's stream and in XLA's workspace."""
     jax = pytest.importorskip("jax")
     import cuda_kernels.jax as ckj
 
-    ckj.calls._gpus = lambda: [0]
+    ckj.site.gpus = lambda: [0]
     source = Path(__file__).parents[1] / "support/xla.cpp"
     flags = ["-shared", "-fPIC", "-fpermissive", "-w", f"-I{jax.ffi.include_dir()}"]
     subprocess.run(["c++", *flags, source, "-o", tmp_path / "xla.so"], check=True)
@@ -185,7 +164,7 @@ def test_the_handler_for_gpus(driver, tmp_path):
     for name in ("linear-int8", "rms_norm", "paged_attention"):
         op, args, kwargs = calls.CALLS[name]
         function, arrays = jitted(jax, getattr(ckj, op), args, kwargs)
-        jax.eval_shape(function, arrays)
+        function.lower(arrays)
         key, site = list(ck.runtime.xla.sites.items())[-1]
         op, args, kwargs = calls.converted(name, ck.to_device)
         result, layout = getattr(ck, op)(*args, **kwargs), registry.named(op).contract.struct
@@ -195,7 +174,7 @@ def test_the_handler_for_gpus(driver, tmp_path):
                 "QQ", wanted, layout.field("counters").offset, scratch.ptr, scratch.ptr + 256
             )
         given = inspect.signature(getattr(ck, op)).bind(*args, **kwargs).arguments
-        inputs = [given[name].ptr for name in site.arrays]
+        inputs = [given[site.job.instance.operation.input_names[i]].ptr for i in site.job.arrays]
         results = [each.ptr for each in (*as_tuple(result), *[scratch] * bool(site.scratch))]
         assert run(key, inputs, results) is None and driver.last("launch").stream == 77
         got = bytearray(driver.params()[: layout.size])

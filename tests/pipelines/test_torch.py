@@ -12,27 +12,6 @@ from benchmarks import video
 pytestmark = [pytest.mark.one_major, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
-@pytest.fixture
-def ckt(torch):
-    import cuda_kernels.torch
-
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    return cuda_kernels.torch
-
-
-@pytest.fixture
-def device(on_gpu):
-    return "cuda" if on_gpu else "cpu"
-
-
-@pytest.fixture
-def compiled(torch, on_gpu):
-    """On the host, Inductor would add only a long wait for the C++ compiler."""
-    backend = "inductor" if on_gpu else "aot_eager"
-    return lambda function, **more: torch.compile(function, fullgraph=True, backend=backend, **more)
-
-
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_gpu, name):
     def tensor(array):
@@ -98,8 +77,10 @@ def test_sampling_follows_torchs_seed(torch, ckt, compiled, device):
 
 def test_refusals(torch, ckt, compiled, device):
     x = torch.ones(2, 8, device=device, requires_grad=True)
-    for function in (ckt.silu, torch.ops.cuda_kernels.silu, compiled(ckt.silu)):
-        with pytest.raises(Exception, match="x requires a gradient"):
+    for function in (ck.silu, torch.ops.cuda_kernels.silu):
+        with pytest.raises(
+            Exception, match=r"x requires a gradient; call the op of cuda_kernels\.torch"
+        ):
             function(x)
         with torch.no_grad():
             assert not function(x).requires_grad
@@ -132,15 +113,16 @@ def test_injection_into_llama(torch, ckt, compiled, device):
         )
         return torch.stack([torch.stack(each.logits) for each in runs])
 
-    before = answers()
+    before, table = answers(), model.get_input_embeddings().weight
+    (slopes,) = torch.autograd.grad(model(ids, labels=ids).loss, table)
     with ckt.inject(model) as injection:
         assert len(injection.modules) == 9
         assert torch.allclose(answers(), before, atol=1e-4) and not torch.equal(answers(), before)
         with torch.no_grad():
             whole = compiled(model)(ids, use_cache=False).logits[:, -1]
         assert torch.allclose(whole, before[2, 0], atol=1e-4)
-        with pytest.raises(TypeError, match="requires a gradient"):
-            model(ids)
+        (got,) = torch.autograd.grad(model(ids, labels=ids).loss, table)
+        assert torch.allclose(got, slopes, atol=1e-5)
         with pytest.raises(ValueError, match="has a forward of its own"):
             ckt.inject(model)
     injection.undo()

@@ -69,6 +69,7 @@ IDIOMS = {
     "extremes": lambda x: (x.max((0, 1)), x.min(), np.linalg.norm(x)),
     "counts": lambda x, i: ((x > 0).sum(-1), np.count_nonzero(i), i.sum((0, 1)), (i > 48).any(-1)),
     "accuracy": lambda x, ids: (x.argmax(-1) == ids, (x.argmin(-1) < ids).mean()),
+    "pooled": lambda x, y: (x.mean(1) * y[:, 0], (x > y).sum(1)),
     "one axis": lambda w: (w - w.mean()) / w.std(),
     "dot": lambda w: np.dot(w, w),
     "bytes": lambda small: (small // 3 + small, small.astype("int32") << 4, small / 255),

@@ -53,6 +53,10 @@ class Heads:
         return bool(self.mods and self.mods.listed)
 
     @property
+    def is_masked(self) -> bool:
+        return any(map(self.call.arrays.get, ("mask", "dmask")))
+
+    @property
     def sizes(self) -> Mapping[str, int]:
         return self.call.sizes
 
@@ -149,7 +153,8 @@ class Heads:
         if names == ("lse",):  # it may be absent at run time
             layout = layout or Layout.contiguous("float32", (1,))
         # Results are stored in whole chunks of 16 bytes.
-        by_rows = names[0] in ("q", "k", "v") or (names[0] == "y" and self.sizes["dim"] % 8 == 0)
+        stored = names[0] in ("y", "dq", "dk", "dv") and self.sizes["dim"] % 8 == 0
+        by_rows = names[0] in ("q", "k", "v", "dy") or stored
         return plain_type(RowArray("", layout, "row" if by_rows else "side") if layout else None)
 
     def problem(self, mixes_heads: bool, splits: int = 1, tf32: bool = False) -> str:
@@ -176,7 +181,7 @@ class Heads:
         for axis, stride in zip(axes, layout.strides, strict=True):
             if axis == "queries" and self.paged and not self.packed:
                 axis = "batch"
-            if axis in _STRIDES and name != "seq_lens" and (name, axis) != ("mask", "keys"):
+            if axis in _STRIDES and name != "seq_lens" and not (axis == "keys" and "mask" in name):
                 strides[_STRIDES[axis]] = stride
             elif axis != "1":
                 step = stride

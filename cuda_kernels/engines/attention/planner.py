@@ -23,15 +23,16 @@ CACHED_BYTES = 24 << 20  # that stay in the L2 cache
 REREAD_BYTES = 64 << 20  # that decoding may risk reading, to save a launch
 
 
-def _tensor_map(call: Heads, role: str, box: tuple[int, ...]) -> TensorMap:
+def rows_map(call: Heads, role: str, box: tuple[int, ...], by_heads: bool = False) -> TensorMap:
+    """A box has tokens of one head, or `by_heads` several heads of each."""
     layout = call.layout(role)
     # An axis of size 1 may have any stride, so it gets one that TMA takes.
     *outer, tokens, heads = (
         (n, s or 16) for n, s in zip(layout.shape[:-1], layout.strides, strict=False)
     )
     last, offset = outer[0] if outer else (1, 16), 0
-    axes = [heads, tokens, last] if role == "q" else [tokens, heads, last]
-    if call.packed and role != "q":  # hopper_loads.cuh explains
+    axes = [heads, tokens, last] if by_heads else [tokens, heads, last]
+    if call.packed and not by_heads:  # hopper_loads.cuh explains
         ends, offset = (tokens[0] + 1, tokens[1]), -tokens[0] * tokens[1]
         axes = [tokens, ends, heads, last] if call.paged else [tokens, heads, ends]
     box = (128 // layout.itemsize, *box, *[1] * (len(axes) - len(box)))
@@ -79,14 +80,14 @@ def _hopper(call: Heads, target: Target) -> Steps:
         128 * (tile.groups + 1),
         shared_memory=shared,
         params=params,
-        maps=tuple(_tensor_map(call, *each) for each in boxes.items()),
+        maps=tuple(rows_map(call, role, box, role == "q") for role, box in boxes.items()),
     )
     # Offsets that decrease can make more tiles than `count`, so it is there even for a few.
     tickets = [Workspace("tickets", 4, "counters")] * draws
     return [*survey.steps(problem, params), launch, *tickets, *splitting.merging(call, splits)]
 
 
-def _half(call: Heads) -> str:
+def half_type(call: Heads) -> str:
     """The type that mma.sync multiplies in."""
     return DEVICE_TYPES["bfloat16" if call.layout("q").dtype == "bfloat16" else "float16"]
 
@@ -94,7 +95,7 @@ def _half(call: Heads) -> str:
 def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     count, gpu = call.tiles(tile.rows, call.group), target.card
     tf32 = regime == "mma" and call.fast
-    element, itemsize = (_half(call), 2) if regime == "mma" and not tf32 else ("float", 4)
+    element, itemsize = (half_type(call), 2) if regime == "mma" and not tf32 else ("float", 4)
     shared, heads = tile.shared_memory(call, itemsize), call.sizes["kv_heads"]
     busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1)
     slots = gpu.multiprocessors * min(gpu.shared_memory // shared, 2)
@@ -128,7 +129,7 @@ def _decode(call: Heads, target: Target) -> Steps:
     parts = min(ceil_div(seen, unit), tile.most_parts(call), MOST_PARTS)
     ranges = max(min(resident * target.card.multiprocessors // lanes, call.batch * parts), 1)
     problem = call.problem(mixes_heads=True)
-    shape = spell(problem, _half(call), call.dim, tile.warps, tile.keys, tile.slabs)
+    shape = spell(problem, half_type(call), call.dim, tile.warps, tile.keys, tile.slabs)
     kernel = f"ck::kernels::attention_decode<{shape}>"
     launch = Launch(
         kernel,
@@ -172,7 +173,7 @@ def _mixed(call: Heads, target: Target) -> Steps:
     return [*first, *_decode(call, target)]  # last, as a merge writes all rows
 
 
-def _mma_needs(call: Heads, gpu: Card) -> Iterator[Need]:
+def mma_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield gpu.capability >= 80, "sm_80 or later"
     yield call.layout("q").itemsize < 4 or call.fast, "8 or 16 bits, or fast=True"
 
@@ -211,14 +212,14 @@ def _may_decode(call: Heads, gpu: Card) -> bool:
     return _mostly_decodes(call, gpu) or (call.batch > 4 and call.seen >= 4096)
 
 
-def _hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
+def hopper_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield from _half_needs(call, gpu)
     yield gpu.capability == 90, "sm_90"
     yield call.keys > 0, "keys"
     if call.paged:
         yield call.packed, "query_start, for a paged cache"
         yield 0 < call.sizes["pages"] < 1 << 31, "from 1 to 2^31 pages"
-    for role in "qkv":
+    for role in ("q", "k", "v", *["dy"] * ("dy" in call.call.arrays)):
         strides = all(0 < stride < 1 << 40 for _, stride in call.layout(role).axes)
         yield call.is_packed(role) and strides, "aligned heads with positive strides"
 
@@ -236,11 +237,11 @@ def _fills_a_hopper_tile(call: Heads, gpu: Card) -> bool:
 REGIMES: dict[str, Regime[Heads]] = {
     "decode": Regime("attention/decode.cu", _decode, _decode_needs, _only_decodes),
     "mixed": Regime("attention/decode.cu", _mixed, _mixed_needs, _may_decode),
-    "hopper": Regime("attention/hopper.cu", _hopper, _hopper_needs, _fills_a_hopper_tile),
+    "hopper": Regime("attention/hopper.cu", _hopper, hopper_needs, _fills_a_hopper_tile),
     "mma": Regime(
         "attention/tiled.cu",
         lambda call, target: _tiled(call, target, "mma", tiles.mma(call, target)),
-        _mma_needs,
+        mma_needs,
     ),
     "general": Regime(
         "attention/tiled.cu",

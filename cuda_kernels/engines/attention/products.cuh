@@ -6,14 +6,14 @@
 
 namespace ck::attention {
 
-template <class T, int Dim, int Slabs, int Keys>
+// With `Holds`, the queries stay in registers.
+template <class T, int Dim, int Slabs, int Keys, bool Holds = Slabs * Dim <= 128>
 class Products {
  public:
   CK_INLINE explicit Products(const char* queries)
       : queries_(shared_address(queries) + lane() % 16 * kRow + lane() / 16 * 16) {
     CK_UNROLL
-    for (int i = 0; i < kHolds * Slabs * kSteps; ++i)
-      load_queries(held_[i], i / kSteps, i % kSteps);
+    for (int i = 0; i < Holds * Slabs * kSteps; ++i) load_queries(held_[i], i / kSteps, i % kSteps);
   }
 
   CK_INLINE void score(float (&scores)[Slabs][Keys / 2], const char* keys) const {
@@ -23,13 +23,13 @@ class Products {
     for (int step = 0; step < kSteps; ++step) {
       u32 loaded[Slabs][4], b[4];
       CK_UNROLL
-      for (int slab = 0; slab < !kHolds * Slabs; ++slab) load_queries(loaded[slab], slab, step);
+      for (int slab = 0; slab < !Holds * Slabs; ++slab) load_queries(loaded[slab], slab, step);
       CK_UNROLL
       for (int key = 0; key < Keys; key += 16) {
         load_matrices(b, own + key * kRow + step * 32);
         CK_UNROLL
         for (int slab = 0; slab < Slabs; ++slab)
-          multiply(scores[slab] + key / 2, kHolds ? held_[slab * kSteps + step] : loaded[slab], b);
+          multiply(scores[slab] + key / 2, Holds ? held_[slab * kSteps + step] : loaded[slab], b);
       }
     }
   }
@@ -56,7 +56,6 @@ class Products {
 
  private:
   static constexpr int kRow = kPitch<T, Dim>, kSteps = Dim / 16;
-  static constexpr bool kHolds = Slabs * Dim <= 128;  // the queries stay in registers
 
   static CK_INLINE int lane() { return threadIdx.x % 32; }
 
@@ -127,8 +126,8 @@ class Tf32Products {
   u32 queries_;
 };
 
-template <int Dim, int Keys>
-class Products<float, Dim, 1, Keys> {
+template <int Dim, int Keys, bool Holds>
+class Products<float, Dim, 1, Keys, Holds> {
  public:
   CK_INLINE explicit Products(const char* queries)
       : queries_(queries + threadIdx.x % 32 / 4 * kRow) {}

@@ -57,6 +57,32 @@ CK_INLINE void store_part(const Arguments& a, const Sequence& sequence, const Ro
   }
 }
 
+// The first `dim` columns of the lane's row `r`, of two.
+template <class Y, int Count>
+CK_INLINE void store_row(const Y& to, char* start, int dim, const float (&values)[Count], int r) {
+  const int t = threadIdx.x % 4;
+  if constexpr (Y::kAccess == Access::kPacked && sizeof(typename Y::Element) == 2) {
+    CK_UNROLL
+    for (int column = 0; column < 2 * Count; column += 32) {
+      u32 words[4];
+      CK_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const float* pair = values + column / 2 + 4 * j + 2 * r;
+        words[j] =
+            column / 2 + 4 * j < Count ? narrow_pair<typename Y::Element>(pair[0], pair[1]) : 0;
+      }
+      transpose_in_fours(words);
+      if (column + 8 * t < dim) store_chunk<16>(start + 16 * t + 2 * column, words);
+    }
+  } else {
+    CK_UNROLL
+    for (int j = 0; j < Count / 4; ++j) {
+      store_run<2>(to, start, 8 * j + 2 * t, dim - 8 * j - 2 * t,
+                   [&](int i) { return values[4 * j + 2 * r + i]; });
+    }
+  }
+}
+
 // `Sliced` values are only some of the columns, from `first` on.
 template <class P, bool Sliced = false, class S, int Count>
 CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Row* rows,
@@ -81,27 +107,7 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
     }
     char* start = row_start(a.y, sequence, rows[r]) + first * Y{a.y}.step();
     const int columns = Sliced ? min(a.sizes.dim - first, 2 * Count) : a.sizes.dim;
-    const int dim = rows[r].exists ? columns : 0;
-    if constexpr (Y::kAccess == Access::kPacked && sizeof(typename Y::Element) == 2) {
-      CK_UNROLL
-      for (int column = 0; column < 2 * Count; column += 32) {
-        u32 words[4];
-        CK_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          const float* pair = values + column / 2 + 4 * j + 2 * r;
-          words[j] =
-              column / 2 + 4 * j < Count ? narrow_pair<typename Y::Element>(pair[0], pair[1]) : 0;
-        }
-        transpose_in_fours(words);
-        if (column + 8 * t < dim) store_chunk<16>(start + 16 * t + 2 * column, words);
-      }
-    } else {
-      CK_UNROLL
-      for (int j = 0; j < Count / 4; ++j) {
-        store_run<2>(Y{a.y}, start, 8 * j + 2 * t, dim - 8 * j - 2 * t,
-                     [&](int i) { return values[4 * j + 2 * r + i]; });
-      }
-    }
+    store_row(Y{a.y}, start, rows[r].exists ? columns : 0, values, r);
   }
 }
 

@@ -47,4 +47,20 @@ constexpr int hopper_attention_bytes(int rows, int keys, int stages, int dim, in
          48 * stages;
 }
 
+// The backward pass keeps `lse` and `delta` for whole cells of this many queries.
+constexpr int backward_cell() { return 128; }
+
+// Two streamed tiles, with their `lse` and `delta`.
+constexpr int backward_stage_bytes(int step, int dim, int size) {
+  return 2 * step * (row_pitch(dim, size) + 4);
+}
+
+constexpr int backward_tiled_bytes(int rows, int step, int stages, int dim, int size) {
+  return 2 * rows * row_pitch(dim, size) + stages * backward_stage_bytes(step, dim, size);
+}
+
+constexpr int backward_hopper_bytes(int rows, int step, int stages, int dim) {
+  return 4 * (rows + stages * step) * dim + stages * (8 * step + 16) + 128;
+}
+
 }  // namespace ck::attention

@@ -6,6 +6,23 @@
 
 namespace ck::attention {
 
+template <class Element>
+CK_INLINE float mask_addend(Element element) {
+  if constexpr (kSame<Element, boolean>) {
+    return element.bits ? 0.0f : -infinity();
+  } else if constexpr (!kSame<Element, float> && !kSmallFloat<Element>) {
+    return element ? 0.0f : -infinity();
+  } else {
+    return widen(element);
+  }
+}
+
+// For weights that are rounded to T.
+template <class T>
+CK_INLINE float hyperbolic_tangent(float x) {
+  return kSame<T, float> ? tanhf(x) : quick_tanh(x);
+}
+
 // Weights are rounded to T, and `Keys` scores of each row come at a time.
 template <class P, class T, int Keys>
 class Softmax {
@@ -74,7 +91,8 @@ class Softmax {
     float scales[2] = {scales_[0], scales_[1]};  // that the scores still lack
     bool masked = false;
     CK_UNROLL
-    for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i) masked |= addend(key_mask_[i]) != 0.0f;
+    for (int i = 0; i < P::kKeysAlone * kMaskWords; ++i)
+      masked |= mask_addend(key_mask_[i]) != 0.0f;
     if (P::kKeysAlone) masked = __any_sync(kAllLanes, masked);
     masked |= hides_;
     float best[2];
@@ -191,16 +209,6 @@ class Softmax {
     }
   }
 
-  static CK_INLINE float addend(MaskElement element) {
-    if constexpr (kSame<MaskElement, boolean>) {
-      return element.bits ? 0.0f : -infinity();
-    } else if constexpr (!kSame<MaskElement, float> && !kSmallFloat<MaskElement>) {
-      return element ? 0.0f : -infinity();
-    } else {
-      return widen(element);
-    }
-  }
-
   CK_INLINE void transform(float (&scores)[kCount], int own_key) const {
     // A score function takes the scale with it, where it may join a multiply-add.
     const bool capped = a_.softcap == a_.softcap;
@@ -211,7 +219,7 @@ class Softmax {
       CK_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const float score = Mods::kScores ? scores[i] * scales_[row(i)] : scores[i];
-        scores[i] = a_.softcap * hyperbolic_tangent(score * inverse);
+        scores[i] = a_.softcap * hyperbolic_tangent<T>(score * inverse);
       }
     }
     if constexpr (Mods::kScores)
@@ -221,9 +229,9 @@ class Softmax {
       if (P::kKeysAlone && row(i)) continue;
       const int lane = key(i) % 32 + threadIdx.x % 4 * 2;
       const float added = P::kKeysAlone
-                              ? __shfl_sync(kAllLanes, addend(key_mask_[key(i) / 32]), lane)
-                          : kTiled ? addend(mask_tile_.element(i % kTiledCount))
-                                   : addend(read_mask(row(i), own_key + key(i)));
+                              ? __shfl_sync(kAllLanes, mask_addend(key_mask_[key(i) / 32]), lane)
+                          : kTiled ? mask_addend(mask_tile_.element(i % kTiledCount))
+                                   : mask_addend(read_mask(row(i), own_key + key(i)));
       CK_UNROLL
       for (int j = i; j <= i + 2 * P::kKeysAlone; j += 2)
         scores[j] = added == -infinity() ? added : scores[j] + added;
@@ -265,10 +273,6 @@ class Softmax {
                                 scores[j] * (row(j) ? scales.y : scales.x), tabled[j - i]);
       }
     }
-  }
-
-  static CK_INLINE float hyperbolic_tangent(float x) {
-    return kSame<T, float> ? tanhf(x) : quick_tanh(x);
   }
 
   const Arguments& a_;

@@ -37,10 +37,16 @@ class Job:
     # column has its own. See totals.cuh.
     totals: dict[str, tuple[int, bool]] = field(default_factory=dict)
     kept: int = 0  # words that those hold for each column
+    groups: int = 1  # of neighbouring rows, each with totals of its own
 
     @property
     def by_column(self) -> bool:
         return any(own for _, own in self.totals.values())
+
+    @property
+    def in_order(self) -> bool:
+        """Whether a thread has the same columns in all its rows."""
+        return self.by_column or self.groups > 1
 
     @classmethod
     def of(cls, call: Call, *names: str, weights: Collection[str] = (), **needs: Any) -> "Job":

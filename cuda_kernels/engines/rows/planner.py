@@ -98,15 +98,16 @@ def _sweeps(geometry: Geometry, units: int, segments: int, target: Target) -> tu
 def _parts(
     job: Job, each: Geometry, row: Demand, target: Target, count: int, segments: int, blocks: int
 ) -> tuple[int, tuple[int, int]]:
-    """With totals: the blocks, and the parts that they leave of one total and of each column's."""
+    """With totals: the blocks, and for each group the parts of one total and of each column's."""
+    count //= job.groups
     if each.team == "kLoop":
         return blocks, (count * segments, count)
     held = min(65536 // (each.registers(row, target) * each.threads), 2048 // each.threads)
     slots = held * target.card.multiprocessors
-    if not job.by_column and each.team == "kLanes":
+    if not job.in_order and each.team == "kLanes":
         return least(blocks, slots), (least(blocks, slots), 0)
     taken = each.threads // each.team_size * target.tuning.get("run", LEAST_RUN)
-    parts = least(ceil_div(count, taken), most(slots // segments, 1))
+    parts = least(ceil_div(count, taken), most(slots // (segments * job.groups), 1))
     return parts * segments, (parts * segments, parts)
 
 
@@ -201,13 +202,17 @@ def plan_kernel(
         full = TINY_BLOCKS * target.card.multiprocessors
         more |= {"count": count, "run": most(least(blocks // full, TINY_RUN), 1)}
         blocks = ceil_div(blocks, more["run"])
-    values = dict(values or {})
+    values, groups = dict(values or {}), 1
     if job.totals:
         blocks, parts = _parts(job, geometry, demand, target, count, segments, blocks)
         more["ahead"] = blocks
         more["count"], values["parts"], values["column_parts"] = count, *parts
+        more |= {"inner": count // job.groups} if job.groups > 1 else {}
+        groups = 1 if geometry.team == "kLoop" else job.groups
         workspaces += [
-            Workspace(name, size * (parts[1] * 8 * ceil_div(width, 8) if own else parts[0]))
+            Workspace(
+                name, job.groups * size * (parts[1] * 8 * ceil_div(width, 8) if own else parts[0])
+            )
             for name, (size, own) in job.totals.items()
         ]
     rows: dict[str, Any] = {
@@ -228,7 +233,7 @@ def plan_kernel(
         op,
         geometry.regime + "_ragged" * packing.ragged,
         kernel(geometry),
-        _grid(op, blocks, geometry.cluster),
+        (blocks, groups, 1) if groups > 1 else _grid(op, blocks, geometry.cluster),
         geometry.threads,
         geometry.cluster,
         geometry.shared_memory,

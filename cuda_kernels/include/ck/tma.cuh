@@ -79,6 +79,15 @@ CK_INLINE void load_box_for(u16 blocks, u32 to, const TensorMap& map, int4 at, B
       : "memory");
 }
 
+// Contiguous bytes, which need no map. Their number and both addresses are multiples of 16.
+CK_INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(landed.address)
+      : "memory");
+}
+
 // Along the innermost axis a store is cut off only at a multiple of 16 bytes.
 CK_INLINE void store_box(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"

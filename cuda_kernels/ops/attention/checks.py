@@ -45,10 +45,9 @@ def check_attention(binding: Binding) -> None:
             f"{binding.contract.name}: radius looks both ways, and causal and window only back; "
             "pass one kind"
         )
-    dtype = binding.dtype_of("q")
-    binding.options["out_dtype"] = binding.options["out_dtype"] or (
-        "bfloat16" if "8" in dtype else dtype
-    )
+    if binding.options.get("out_dtype", "") is None:
+        dtype = binding.dtype_of("q")
+        binding.options["out_dtype"] = "bfloat16" if "8" in dtype else dtype
 
 
 def check_varlen_attention(binding: Binding) -> None:

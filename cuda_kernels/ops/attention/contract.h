@@ -40,6 +40,13 @@ struct Heads {
   Survey survey;
 };
 
+// How a backward pass shares out its held tiles; see backward.cuh.
+struct Passes {
+  unsigned int lists, tiles;  // the heads of all sequences, and the tiles of each
+  unsigned int chunk;         // lists that are taken together
+  long long plane;            // floats from a query's `lse` to its `delta`
+};
+
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
 ///
 /// With fewer `kv_heads`, each serves `heads / kv_heads` neighbouring heads. `dim` may be up to
@@ -147,6 +154,113 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   /// it hides are skipped.
   Function mask_mod CK();
   /// What those two functions take last. They may index the arrays.
+  FunctionArguments mod_args CK();
+};
+
+/// The gradients of `attention`, from its arguments, its results and their gradients.
+///
+/// [`vjp`, JAX and torch](gradients.md) call this. It holds no scores in memory, and sums in a
+/// fixed order.
+struct CK_OP(name="attention_backward") AttentionBackward {
+  TensorMap q_map, k_map, v_map, dy_map;
+  Heads sizes;
+  Passes passes;
+  char *tickets, *statistics;
+  /// The queries.
+  In q CK(shape="batch queries heads dim", dtype="floats");
+  /// The keys.
+  In k CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The values.
+  In v CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The forward pass's result.
+  In y CK(shape="batch queries heads dim", dtype="floats");
+  /// Its log-sum-exp.
+  In lse CK(shape="batch queries heads", dtype="float32");
+  /// The gradient of `y`.
+  In dy CK(shape="batch queries heads dim", dtype="y");
+  /// The gradient of `lse`.
+  In dlse CK(shape="batch queries heads", dtype="float32", optional=True);
+  /// As in the forward pass.
+  bool causal CK(default=False);
+  /// As in the forward pass.
+  float scale CK(default=None);
+  /// As in the forward pass.
+  In mask CK(shape="batch heads queries keys", dtype="bool integers floats", broadcast=True, optional=True, keyword=True);
+  /// As in the forward pass.
+  Size window CK(default=None);
+  /// As in the forward pass.
+  float softcap CK(default=None, min=1e-6);
+  /// As in the forward pass.
+  Size radius CK(default=None);
+  /// For float32: round the operands of the GEMMs to TF32.
+  bool fast CK(default=False);
+  /// Return `dmask` too.
+  bool mask_gradient CK(default=False);
+  /// The gradient of the queries.
+  Out dq CK(shape="batch queries heads dim", dtype="q");
+  /// The gradient of the keys.
+  Out dk CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The gradient of the values.
+  Out dv CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The gradient of what is added to each score.
+  Out dmask CK(shape="batch heads queries keys", dtype="float32", when="mask_gradient");
+  /// As in the forward pass.
+  Function score_mod CK();
+  /// As in the forward pass.
+  Function mask_mod CK();
+  /// As in the forward pass.
+  FunctionArguments mod_args CK();
+};
+
+/// The gradients of `varlen_attention`.
+///
+/// Tokens outside all sequences get zeros.
+struct CK_OP(name="varlen_attention_backward") VarlenAttentionBackward {
+  TensorMap q_map, k_map, v_map, dy_map;
+  Heads sizes;
+  Passes passes;
+  char *tickets, *statistics;
+  /// The queries.
+  In q CK(shape="queries heads dim", dtype="floats");
+  /// The keys.
+  In k CK(shape="keys kv_heads dim", dtype="q");
+  /// The values.
+  In v CK(shape="keys kv_heads dim", dtype="q");
+  /// Where each sequence's queries start, and then where the last one's end.
+  In query_start CK(shape="offsets", dtype="indices");
+  /// The same for the keys.
+  In key_start CK(shape="offsets", dtype="indices");
+  /// The forward pass's result.
+  In y CK(shape="queries heads dim", dtype="floats");
+  /// Its log-sum-exp.
+  In lse CK(shape="queries heads", dtype="float32");
+  /// The gradient of `y`.
+  In dy CK(shape="queries heads dim", dtype="y");
+  /// The gradient of `lse`.
+  In dlse CK(shape="queries heads", dtype="float32", optional=True);
+  /// As in the forward pass.
+  bool causal CK(default=False);
+  /// As in the forward pass.
+  float scale CK(default=None);
+  /// As in the forward pass.
+  Size window CK(default=None);
+  /// As in the forward pass.
+  float softcap CK(default=None, min=1e-6);
+  /// As in the forward pass.
+  Size radius CK(default=None);
+  /// For float32: round the operands of the GEMMs to TF32.
+  bool fast CK(default=False);
+  /// The gradient of the queries.
+  Out dq CK(shape="queries heads dim", dtype="q");
+  /// The gradient of the keys.
+  Out dk CK(shape="keys kv_heads dim", dtype="q");
+  /// The gradient of the values.
+  Out dv CK(shape="keys kv_heads dim", dtype="q");
+  /// As in the forward pass.
+  Function score_mod CK();
+  /// As in the forward pass.
+  Function mask_mod CK();
+  /// As in the forward pass.
   FunctionArguments mod_args CK();
 };
 

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -5,8 +6,10 @@ import numpy as np
 
 from ...core.cases import Arguments, Data, cases
 from ...core.definition import Definition
+from ...core.dtypes import convert
+from ...engines.attention.backward import plan_backward
 from ...engines.attention.planner import plan_attention
-from . import checks, errors, reference
+from . import checks, errors, gradients, reference
 
 PAGE_SIZE = 16
 _HEADS = {"heads": (4, 2, 34), "kv_heads": (2, 1), "dim": (64, 8, 33, 128, 256)}
@@ -107,13 +110,96 @@ def _paged(
     }
 
 
+def _with_results(op: str, data: Data, arguments: Arguments) -> Arguments:
+    """Add the forward pass's results, and gradients for them."""
+    plain = dict.fromkeys(("scale", "window", "softcap", "q_scale", "k_scale", "v_scale"))
+    plain |= {"mask": None} if op == "attention" else {}
+    y, lse = getattr(reference, op)(**plain | arguments | {"return_lse": True})
+    dlse = data.normal(lse.shape, dtype="float32") if arguments.pop("return_lse") else None
+    results = {"y": convert(y, data.dtype), "lse": convert(lse, "float32")}
+    return arguments | results | {"dy": data.normal(y.shape), "dlse": dlse}
+
+
+_backward = partial(
+    _dense,
+    space={"keys": (64, 128), "turns": (0, 1)},
+    bound=gradients.bound,
+    noise=gradients.noise,
+    operations=lambda **sizes: 2.5 * _operations(**sizes),
+)
+
+
+@_backward(variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}})
+def _attention_backward(
+    data: Data,
+    batch: int = 1,
+    queries: int = 2048,
+    keys: int = 2048,
+    heads: int = 16,
+    kv_heads: int = 8,
+    dim: int = 128,
+    causal: int = 0,
+    mask: int = 0,
+    fast: int = 0,
+) -> Arguments:
+    given = _attention.make(data, batch, queries, keys, heads, kv_heads, dim, causal, mask, fast)
+    return _with_results("attention", data, given) | {"mask_gradient": mask == 2}
+
+
+@_backward()
+def _varlen_backward(
+    data: Data,
+    batch: int = 4,
+    queries: int = 1024,
+    keys: int = 1024,
+    heads: int = 16,
+    kv_heads: int = 8,
+    dim: int = 128,
+    causal: int = 0,
+) -> Arguments:
+    given = _varlen.make(data, batch, queries, keys, heads, kv_heads, dim, causal)
+    return _with_results("varlen_attention", data, given)
+
+
 def _specialize(*given: Any) -> Any:
     from .modified import Modified  # other calls need not import the tracer
 
     return Modified(*given)
 
 
-_define = partial(Definition, plan_attention, specialize=_specialize)
-attention = _define(reference.attention, _attention, check=checks.check_attention)
-varlen_attention = _define(reference.varlen_attention, _varlen, check=checks.check_varlen_attention)
-paged_attention = _define(reference.paged_attention, _paged, check=checks.check_paged_attention)
+def _parallel(options: Mapping[str, Any]) -> tuple[str, ...]:
+    by_place = any(options[name] for name in ("causal", "window", "radius"))
+    return "batch", "heads kv_heads", *["queries"] * (not by_place)
+
+
+_define = partial(Definition, specialize=_specialize, parallel=("heads kv_heads",))
+attention = _define(
+    plan_attention,
+    reference.attention,
+    _attention,
+    check=checks.check_attention,
+    backward="attention_backward",
+    parallel=_parallel,
+    autocast=("q", "k", "v"),
+)
+varlen_attention = _define(
+    plan_attention,
+    reference.varlen_attention,
+    _varlen,
+    check=checks.check_varlen_attention,
+    backward="varlen_attention_backward",
+    autocast=("q", "k", "v"),
+)
+paged_attention = _define(
+    plan_attention, reference.paged_attention, _paged, check=checks.check_paged_attention
+)
+attention_backward = _define(
+    plan_backward,
+    gradients.reference,
+    _attention_backward,
+    check=checks.check_attention,
+    parallel=("batch", "heads kv_heads"),
+)
+varlen_attention_backward = _define(
+    plan_backward, gradients.reference, _varlen_backward, check=checks.check_varlen_attention
+)

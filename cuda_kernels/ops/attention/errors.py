@@ -28,7 +28,7 @@ NOISE = {
 }
 
 
-def _largest(values: np.ndarray) -> Any:
+def largest(values: np.ndarray) -> Any:
     return values.max(initial=0, where=np.isfinite(values))
 
 
@@ -68,12 +68,12 @@ class _Sizes:
     def of_score(self, of_product: float, lse: np.ndarray) -> Any:
         q_norms = np.linalg.norm(self("q") * self("q_scale"), axis=-1)
         k_norms = np.linalg.norm(self(self.v.replace("v", "k")), axis=-1)
-        error = of_product * abs(self.scale) * q_norms * _largest(k_norms) * self("k_scale").max()
+        error = of_product * abs(self.scale) * q_norms * largest(k_norms) * self("k_scale").max()
         return error + 1e-5 * self("softcap", 0) + 2e-7 * np.where(np.isfinite(lse), np.abs(lse), 0)
 
     @property
     def largest_value(self) -> Any:
-        return _largest(self(self.v)) * self("v_scale").max()
+        return largest(self(self.v)) * self("v_scale").max()
 
 
 def bound(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:

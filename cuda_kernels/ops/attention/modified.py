@@ -9,6 +9,7 @@ from ...core.contract import Call, Operand
 from ...core.layout import Layout
 from ...core.plan import Launch, Plan, Target
 from ...dispatch.operation import Operation
+from ...engines.attention.backward import plan_backward
 from ...engines.attention.planner import plan_attention
 from ...fusion.operation import merged_bounds
 from ...fusion.scores import ScoreFunctions
@@ -44,7 +45,9 @@ class Modified(Operation):
         plain = self.plain.bind(inputs[:count], out, options)
         added = dict(zip(self.input_names[count:], inputs[count:], strict=True))
         quick = plain["q"].itemsize < 4
-        functions = ScoreFunctions(self.name, self.functions, added, plain.contract.struct, quick)
+        functions = ScoreFunctions(
+            self.name, self.functions, added, plain.contract.struct, quick, "dy" in plain.arrays
+        )
         bounds = merged_bounds(functions.bounds, {name: name for name in added})
         return ModifiedCall(
             replace(plain.contract, inputs=plain.contract.inputs + self.added),
@@ -59,10 +62,21 @@ class Modified(Operation):
             warnings=plain.warnings,
         )
 
+    def sibling(self, name: str) -> Operation:
+        return Modified(self.plain.sibling(name), [*self.functions.values()], len(self.added))
+
+    def parallel(self, call: Call) -> tuple[str, ...]:
+        """A function that reads an index would see another one in each part."""
+        assert isinstance(call, ModifiedCall)
+        read = {"batch": "batch", "head": "heads kv_heads"}
+        fixed = {read.get(name) for name in call.functions.reads} | {"queries"}
+        return tuple(each for each in super().parallel(call) if each not in fixed)
+
     def plan(self, call: Call, target: Target) -> Plan:
         assert isinstance(call, ModifiedCall)
         contract, functions = call.plain.contract, call.functions
-        plan = plan_attention(call.plain, target, functions.mods)
+        planner = plan_backward if "dy" in call.arrays else plan_attention
+        plan = planner(call.plain, target, functions.mods)
         passed = [each.name for each in contract.operands]
         passed += [each.name for each in contract.scalars if not each.is_option]
         sources = {name: name for name in passed} | functions.fields.sources

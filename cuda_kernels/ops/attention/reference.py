@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,37 +14,51 @@ def _scaled(array: np.ndarray, scale: np.ndarray | None) -> np.ndarray:
     return exact(array) if scale is None else exact(array) * exact(scale)
 
 
-def attend(
+class Scores(NamedTuple):
+    """Of some queries of one head."""
+
+    queries: slice
+    head: int
+    kv_head: int
+    final: np.ndarray  # -inf where hidden
+    slopes: Any  # of those, by the dot products
+
+
+def all_scores(
     q: np.ndarray,
     k: np.ndarray,
-    v: np.ndarray,
     mask: np.ndarray | None,
     causal: bool,
     scale: float | None,
     window: int | None,
     softcap: float | None,
     radius: int | None = None,
-    modify: Callable[..., tuple[Any, Any]] | None = None,
+    modify: Callable[..., tuple[Any, Any, Any]] | None = None,
     batch: int = 0,
     first_key: int = 0,
     **_: Any,
-) -> tuple[np.ndarray, np.ndarray]:
-    """One sequence, in float64. `mask` is `[heads, queries, keys]`.
+) -> Iterator[Scores]:
+    """Of one sequence, in float64. `mask` is `[heads, queries, keys]`.
 
-    `modify` takes what a score function does, and gives the new scores and which of them attend.
+    `modify` takes what a score function does. It gives the new scores, which of them attend, and
+    their slopes.
     """
     (queries, heads, dim), keys = q.shape, len(k)
-    y, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
     rows = max(_SCORES_AT_ONCE // max(keys, 1), 1)
     for head, block in np.ndindex(heads, -(-queries // rows)):
         own, kv_head = slice(block * rows, (block + 1) * rows), head // (heads // k.shape[1])
-        scores = q[own, head] @ k[:, kv_head].T * (dim**-0.5 if scale is None else scale)
+        slopes = dim**-0.5 if scale is None else scale
+        scores = q[own, head] @ k[:, kv_head].T * slopes
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
+            slopes = slopes * (1 - np.square(scores / softcap))
         attends = True
         if modify:
             q_index = np.arange(keys - queries, keys)[own, None] + first_key
-            scores, attends = modify(scores, batch, head, q_index, np.arange(keys) + first_key)
+            scores, attends, more = modify(
+                scores, batch, head, q_index, np.arange(keys) + first_key
+            )
+            slopes = slopes * more
         if mask is not None:
             part = mask[head, own]
             added = exact(part) if is_float(part) else np.where(part, 0, -np.inf)
@@ -56,6 +70,15 @@ def attend(
                 abs(behind) > radius if radius else (behind < 0) | (behind >= (window or np.inf))
             )
             scores[hidden] = -np.inf
+        yield Scores(own, head, kv_head, scores, slopes)
+
+
+def attend(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, **options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """One sequence."""
+    y, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
+    for own, head, kv_head, scores, _ in all_scores(q, k, mask, **options):
         row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         sums = weights.sum(axis=-1, keepdims=True)
@@ -84,7 +107,7 @@ def attention(
     return (y, lse) if options["return_lse"] else y
 
 
-def _sequences(query_start: np.ndarray, queries: int) -> Iterator[tuple[int, slice]]:
+def sequences(query_start: np.ndarray, queries: int) -> Iterator[tuple[int, slice]]:
     starts = query_start.clip(0, queries).tolist()
     return ((i, slice(*starts[i : i + 2])) for i in range(len(starts) - 1))
 
@@ -102,7 +125,7 @@ def varlen_attention(
 ) -> Results:
     q, k, v = _scaled(q, q_scale), _scaled(k, k_scale), _scaled(v, v_scale)
     y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
-    for i, own in _sequences(query_start, len(q)):
+    for i, own in sequences(query_start, len(q)):
         first, end = key_start[i : i + 2]
         if 0 <= first <= end <= len(k):
             y[own], lse[own] = attend(q[own], k[first:end], v[first:end], None, batch=i, **options)
@@ -124,7 +147,7 @@ def paged_attention(
 ) -> Results:
     pages, page_size = k_cache.shape[:2]
     y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
-    for i, own in _sequences(np.arange(len(q) + 1) if query_start is None else query_start, len(q)):
+    for i, own in sequences(np.arange(len(q) + 1) if query_start is None else query_start, len(q)):
         length = int(seq_lens[i])
         if not 0 <= length <= block_table.shape[1] * page_size:
             y[own] = lse[own] = np.nan

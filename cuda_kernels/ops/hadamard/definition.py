@@ -55,7 +55,14 @@ def _spell(lowering: Lowering, value: Value, x: Term, *scale: Term) -> Term:
     return lowering.step(call + arguments, lowering.tile(x), *scale)
 
 
-_STAGE = Stage("hadamard", reference.hadamard, "hadamard/stages.cuh", spell=_spell, span="block")
+_STAGE = Stage(
+    "hadamard",
+    reference.hadamard,
+    "hadamard/stages.cuh",
+    spell=_spell,
+    span="block",
+    derivative=lambda g, result, x, **others: {"x": _fused(g, **others)},  # it is symmetric
+)
 
 
 def _fused(x: Traced, scale: Any, block: int | None) -> Traced:

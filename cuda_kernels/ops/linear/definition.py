@@ -69,5 +69,14 @@ def _batches(
     return {"a": a, "b": data.normal(2 if form == 1 else batch, k, n)}
 
 
-matmul = Definition(plan_matmul, reference.matmul, _batches, check=check_matmul, fused=fused.matmul)
-linear = Definition(plan_gemm, reference.linear, _cases, check=check_linear, fused=fused.linear)
+matmul = Definition(
+    plan_matmul,
+    reference.matmul,
+    _batches,
+    check=check_matmul,
+    fused=fused.matmul,
+    autocast=("a", "b"),
+)
+linear = Definition(
+    plan_gemm, reference.linear, _cases, check=check_linear, fused=fused.linear, autocast=("x",)
+)

@@ -7,11 +7,19 @@ import numpy as np
 
 from ...fusion.arrays import Traced
 from ...fusion.products import product
+from ...fusion.values import FLOATS, SAME, Stage
 from ..activation.fused import gelu, silu
 
+_RELU = Stage(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    reach="element",
+    code="math::maximum({0}, 0.0f)",
+    derivative=lambda g, result, x: {"x": np.where(x > 0, g, 0)},
+)
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda z: z,
-    "relu": lambda z: np.maximum(z, 0),
+    "relu": lambda z: z._through(_RELU),
     "silu": silu,
     "gelu": lambda z: gelu(z, False),
     "gelu_tanh": lambda z: gelu(z, True),
@@ -43,7 +51,10 @@ def linear(
     z = z if x_scale is None else z * x_scale
     if weight_scale is not None:
         z = z * (weight_scale[:, 0] if weight_scale.ndim == 2 else weight_scale)
-    y = _ACTIVATIONS[activation](z if bias is None else z + bias)
+    z = z if bias is None else z + bias
+    if activation or gate is not None:
+        z = z._through(SAME, options={"saved": out_dtype if out_dtype in FLOATS else "bfloat16"})
+    y = _ACTIVATIONS[activation](z)
     y = y if gate is None else y * gate
     return y if residual is None else y + residual
 

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import NOISE
 from ...engines.rows.regimes import ceil_div
 from ...engines.simple import LeadingAxes, plan_simple
+from ...fusion.special import sigmoid
 from . import reference
 
 THREADS = 128
@@ -40,4 +42,14 @@ def _cases(data: Data, rows: int = 1 << 18, d: int = 128) -> Arguments:
     return parts | {f"lse_{part}": data.normal(rows, dtype="float32", scale=3) for part in "ab"}
 
 
-merge_attention = Definition(_plan, reference.merge_attention, _cases)
+def _fused(out_a: Any, lse_a: Any, out_b: Any, lse_b: Any) -> tuple[Any, Any]:
+    a, b = lse_a[..., None], lse_b[..., None]
+
+    def part(out: Any, own: Any, other: Any) -> Any:
+        unseen = own == -np.inf
+        return np.where(unseen, 0, out) * sigmoid(np.where(unseen, -np.inf, own - other))
+
+    return part(out_a, a, b) + part(out_b, b, a), np.logaddexp(a, b)[..., 0]
+
+
+merge_attention = Definition(_plan, reference.merge_attention, _cases, fused=_fused)

@@ -27,8 +27,22 @@ def _statistics(op: str, function: str, reductions: int) -> Callable[[Traced, An
         whole = lowering.step(call, lowering.tile(x), eps, varies=False, reductions=reductions)
         return lowering.member(whole, f".{value.options['member']}")
 
-    stage = Stage(op, partial(_reference, op == "layer_norm"), "norm/stages.cuh", spell=spell)
-    return lambda x, eps, member: x._through(stage, 1, options={"member": member}, eps=eps)
+    def derivative(g: Any, result: Any, x: Any, eps: Any, member: str) -> dict[str, Any]:
+        """The normalised row does not depend on the other two members."""
+        share = of(x, eps, "scale") / x.shape[-1]
+        if member == "inverse":
+            normalised = layer_norm(x, None, None, eps) if centres else rms_norm(x, None, eps)
+            return {"x": -(g * result * result * share) * normalised}
+        return {"x": g * share} if member == "mean" else {}
+
+    def of(x: Traced, eps: Any, member: str) -> Any:
+        return x._through(stage, 1, options={"member": member}, eps=eps)
+
+    centres = op == "layer_norm"
+    stage = Stage(
+        op, partial(_reference, centres), "norm/stages.cuh", spell=spell, derivative=derivative
+    )
+    return of
 
 
 _rms, _moments = _statistics("rms_norm", "rms_of", 2), _statistics("layer_norm", "moments_of", 6)

@@ -1,5 +1,6 @@
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ...engines.rows.planner import plan_rows
 from ...engines.simple import spell
 from ...fusion.arrays import Traced
 from ...fusion.errors import refuse
+from ...fusion.gathers import gather
 from ...fusion.lowering import Lowering, literal, spell_operand
 from ...fusion.terms import Term
 from ...fusion.values import Stage, Value
@@ -93,11 +95,32 @@ def _spell(lowering: Lowering, value: Value, x: Term) -> Term:
         lowering.tables.add(operand)
     arguments = ", ".join([*map(spell_operand, operands), index])
     load = literal(f"load_rotation<{spell(interleaved, per_channel)}>(row, {arguments})")
-    return lowering.step("{0}({1})", lowering.term(load), lowering.tile(x))
+    text = "{0}.template operator()<true>({1})" if value.options["transposed"] else "{0}({1})"
+    return lowering.step(text, lowering.term(load), lowering.tile(x))
 
 
 def _rotated(positions: Any, **given: Any) -> np.ndarray:
     return reference.rope(**given, positions=None if positions is None else positions[..., 0])
+
+
+def _derivative(
+    g: Any, result: Any, x: Any, cos: Any, sin: Any, positions: Any, **options: bool
+) -> dict[str, Any]:
+    def of_table(table: Any, crossed: bool) -> Iterator[tuple[Any, Any]]:
+        per_channel = table.shape[-1] == x.shape[-1]
+        first, second = reference.partners(table.shape[-1] >> per_channel, options["interleaved"])
+        if positions is not None:
+            table = Traced(gather(table._traced, [positions[..., 0]._traced], wraps=False))
+        for own, other, sign in ((first, second, -1), (second, first, 1)):
+            factor = sign * x[..., other] if crossed else x[..., own]
+            yield table[..., own] if per_channel else table, g[..., own] * factor
+
+    stage, options["transposed"] = result._traced.stage, True
+    return {
+        "x": g._through(stage, options=options, cos=cos, sin=sin, positions=positions),
+        "cos": partial(of_table, cos, False),
+        "sin": partial(of_table, sin, True),
+    }
 
 
 @cache
@@ -110,11 +133,13 @@ def _stage(interleaved: bool, picked: bool) -> Stage:
         gathered=("cos", "sin", "positions"),
         tables=("cos", "sin") * picked,
         pairs=not interleaved,
+        derivative=_derivative,
     )
 
 
 def _fused(x: Traced, cos: Traced, sin: Traced, interleaved: bool, positions: Any) -> Traced:
-    stage, options = _stage(interleaved, positions is not None), {"interleaved": interleaved}
+    stage = _stage(interleaved, positions is not None)
+    options = {"interleaved": interleaved, "transposed": False}
     column = None if positions is None else positions[..., None]
     return x._through(stage, options=options, cos=cos, sin=sin, positions=column)
 

@@ -29,13 +29,17 @@ class Rotation {
     for (int slot = 0; slot < kSlots; ++slot) turning_[slot] = span_of(slot).high;
   }
 
-  template <class X>
+  // The backward pass takes the `Transposed` rotation.
+  template <bool Transposed = false, class X>
   CK_INLINE auto operator()(const X& x) const {
     return nan_unless(
         valid_, generate<S>([&](int slot, int i) -> float {
           const int pack = kShared ? slot / 2 : slot, at = kHalved ? i / 2 : i;
           const float partner = Interleaved ? x(slot, i ^ 1) : x(slot ^ 1, i);
-          const float sine = (Interleaved ? i : slot) % 2 ? sin_[pack][at] : -sin_[pack][at];
+          constexpr int kOther = Transposed && PerChannel;
+          const float own =
+              sin_[Interleaved ? pack : pack ^ kOther][Interleaved ? at ^ kOther : at];
+          const float sine = (Interleaved ? i : slot) % 2 != Transposed ? own : -own;
           const float turned = fmaf(x(slot, i), cos_[pack][at], partner * sine);
           return PerChannel || turning_[pack] > (S::kRagged ? at : 0) ? turned : x(slot, i);
         }));

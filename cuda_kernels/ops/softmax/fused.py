@@ -36,10 +36,25 @@ def _from_logs(value: Value) -> Value:
     return np.exp(logs)._traced  # type: ignore[no-any-return]
 
 
+def _of_log_sum(g: Any, result: Any, x: Any, scale: Any, member: str) -> dict[str, Any]:
+    """What is made of it does not depend on the row max, so that counts as a constant."""
+    return {"x": g * scale * np.exp(log_softmax(x, scale))} if member == "log_sum" else {}
+
+
+def _of_softmax(g: Any, result: Any, x: Any, scale: Any) -> dict[str, Any]:
+    return {"x": result * scale * (g - (g * result).sum(-1, keepdims=True))}
+
+
 _HEADER = "softmax/stages.cuh"
-_LOG_SUM = Stage("log_softmax", _log_sum, _HEADER, spell=_spell_log_sum)
+_LOG_SUM = Stage("log_softmax", _log_sum, _HEADER, spell=_spell_log_sum, derivative=_of_log_sum)
 _SOFTMAX = Stage(
-    "softmax", reference.softmax, _HEADER, spell=_spell_softmax, floats=1, sliceable=_from_logs
+    "softmax",
+    reference.softmax,
+    _HEADER,
+    spell=_spell_softmax,
+    floats=1,
+    sliceable=_from_logs,
+    derivative=_of_softmax,
 )
 
 
@@ -58,8 +73,13 @@ def log_softmax(x: Traced, scale: Any) -> Any:
     return (x * sign - top) * size - log_sum
 
 
+def max_and_log_sum(x: Traced) -> tuple[Any, Any]:
+    """Of each row. Their sum is its log-sum-exp."""
+    return _member(x, 1.0, "row_max"), _member(x, 1.0, "log_sum")
+
+
 def cross_entropy(logits: Traced, targets: Any, ignore_index: int) -> Any:
     column = targets[..., None]
     chosen = Traced(take_along(logits._traced, column._traced, wraps=False))
-    loss = _member(logits, 1.0, "log_sum") + (_member(logits, 1.0, "row_max") - chosen)
-    return np.where(column == ignore_index, 0.0, loss)[..., 0]
+    row_max, log_sum = max_and_log_sum(logits)
+    return np.where(column == ignore_index, 0.0, log_sum + (row_max - chosen))[..., 0]

@@ -7,11 +7,12 @@
 namespace ck {
 
 // Call `body(row)` for this block's rows, and then `end(row, part)`. With `ByColumn`, a thread has
-// the same columns in all of them.
+// the same columns in all of them. If they are also `Grouped`, each row of the grid has
+// `rows.inner` rows, with totals of their own.
 //
 // Blocks that sweep rows move from one segment to another, so there each row is a part, and `end`
 // follows every run of the body. Its last argument says whether that run counts.
-template <class S, bool ByColumn, class Anchor, class Body, class End>
+template <class S, bool ByColumn, bool Grouped, class Anchor, class Body, class End>
 CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, End end) {
   const u64 segments = rows.segments.value;
   if constexpr (S::kTeam == Team::kLoop) {
@@ -28,12 +29,13 @@ CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, 
       return segments > 1 ? quotient(index, rows.segments) : index;
     };
     const u64 part = cut(blockIdx.x), step = (ByColumn ? cut(gridDim.x) : gridDim.x) * teams;
-    const u64 count = ByColumn ? rows.count : rows.teams;
+    const u64 start = Grouped ? blockIdx.y * rows.inner : 0;
+    const u64 count = Grouped ? start + rows.inner : ByColumn ? rows.count : rows.teams;
     u64 segment = blockIdx.x - part * segments;
     Row<S> row(rows, 0, kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes);
     await_earlier_kernels();
     CK_LOOP
-    for (u64 first = (ByColumn ? part : blockIdx.x) * teams; first < count; first += step) {
+    for (u64 first = start + (ByColumn ? part : blockIdx.x) * teams; first < count; first += step) {
       const bool idle = first + team >= count;
       u64 index = idle ? first : first + team;
       if (!ByColumn) segment = index - cut(index) * segments, index = cut(index);
@@ -42,7 +44,7 @@ CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, 
       body(row);
     }
     row.seek(segment, anchor);
-    end(row, part, true);
+    end(row, part + (Grouped ? blockIdx.y * cut(gridDim.x) : 0), true);
   }
 }
 
@@ -119,14 +121,15 @@ CK_INLINE void leave_total(const R& row, Op op, T& total, char* parts, u64 part,
     __syncthreads();
     const auto state = BlockReducer{}.reduce(op, op.state(total));
     if constexpr (kSweeps) part = part * row.rows.segments.value + row.reducer.segment();
-    if (threadIdx.x == 0)
-      *part_row<typename Op::Value>(parts, kSweeps ? part : blockIdx.x, 1) = op.value(state);
+    if constexpr (!kSweeps) part = u64{blockIdx.y} * gridDim.x + blockIdx.x;
+    if (threadIdx.x == 0) *part_row<typename Op::Value>(parts, part, 1) = op.value(state);
     __syncthreads();
   }
   total = op.neutral;
 }
 
-// The second launch: a block has `kJoinedColumns` columns, and its other threads share the parts.
+// The second launch: a block has `kJoinedColumns` columns of one group, and its other threads
+// share the parts.
 constexpr int kJoiningThreads = 512, kJoinedColumns = 16;
 
 // The parts of one `column`, or with a `width` of 1, of the only one. A thread's first few are on
@@ -142,7 +145,11 @@ struct Parts {
   State early[kAtOnce];
 
   CK_INLINE Parts(Op op, char* parts, i64 count, i64 width, i64 column)
-      : op(op), parts(parts), count(count), width(width), column(column) {
+      : op(op),
+        parts(parts + blockIdx.y * count * width * sizeof(State)),
+        count(count),
+        width(width),
+        column(column) {
     CK_UNROLL
     for (int i = 0; i < kAtOnce; ++i) early[i] = at(i);
   }
