@@ -190,11 +190,12 @@ def write_models(source: Path) -> None:
 
 
 if __name__ == "__main__":
+    from .backward import report as backward
     from .fused import report as fused
     from .sweep import report as sweep
 
-    if (RESULTS / "fused.json").exists():
-        fused.write(RESULTS / "fused.json")
+    backward.write(RESULTS / "backward.json")
+    fused.write(RESULTS / "fused.json")
     sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")

@@ -6,10 +6,10 @@
 # seal input cuda_kernels/include/ck/contract.h c64531603cec01c07b56ead51559dc338792f5fde8f3f29d1db1c190bff0070a
 # seal input cuda_kernels/include/ck/rows.h fdba7dd48a8522b79468d197a06c082c53a3f17aae959958e3e30a21b0f90e80
 # seal input cuda_kernels/ops/activation/contract.h 7e378e89f7109b63fa1413f24b9e6d23fbec309a873fa9677c62bcba789b2dd5
-# seal input cuda_kernels/ops/attention/contract.h 31fdd2b7dd22bad80ca8df6ce186be5b40e660eb5ee0bb174ddf222bf1bc0ae5
+# seal input cuda_kernels/ops/attention/contract.h 5cf35472a6b4725d56a263740c08af2a231c0059eb9c69bf097db258611ae6e7
 # seal input cuda_kernels/ops/cache/contract.h e410be1a7669990b26fa0d21aafd5912938aa8c360b41dfbbae5eb31c1c5e780
 # seal input cuda_kernels/ops/cast/contract.h 5827d8963f6b2074287df717fccd4c145fc1e989212d73367df6055cac881630
-# seal input cuda_kernels/ops/embedding/contract.h a158038a2f2f84bb213ab0d889568b7c1286165bc06e3b59c3af24d138c1286e
+# seal input cuda_kernels/ops/embedding/contract.h bad61be8c118cbd995a3627fb0877766cfb5b58eb8ff2fc7504fb4ca92cb43fb
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 # seal input cuda_kernels/ops/linear/contract.h 4e261462eb539eab680e0ad3261c577e780f367e7825d3fcdaba6f7f0c36a31c
 # seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
@@ -22,7 +22,7 @@
 # seal input cuda_kernels/engines/attention/sizes.h c2ab7bb5ba62894b8204f26860ab730f94ba87eb9075474303929dfca17e4ff9
 # seal input cuda_kernels/engines/gemm/sizes.h 6aabed279592b7c975a3d6aefa1ef432c1470897084a5d3d84d8f56d00a83848
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content a0979ddab68af88686a1aa0cc524f7012802f40d1990795d67879dffca422d05
+# seal content c276d072156d529f95ee76abf4faa1651bc7f27b962065dea967108cc925bd33
 
 """The public ops. Each checks its scalars and hands its arrays to the runtime.
 

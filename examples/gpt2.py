@@ -34,8 +34,12 @@ class GPT2:
         layers, width, heads = map(source.size, ("n_layer", "n_embd", "n_head"))
         if width % heads:
             raise ModelError(f"the config's n_head is {heads}; it must divide n_embd, {width}")
-        sizes = source.size("n_inner", 4 * width), *map(source.size, ("vocab_size", "n_positions"))
-        return cls(layers, width, heads, *sizes, source.config.get("layer_norm_epsilon", 1e-5))
+        inner, eps = (
+            source.size("n_inner", 4 * width),
+            source.config.get("layer_norm_epsilon", 1e-5),
+        )
+        vocabulary, positions = map(source.size, ("vocab_size", "n_positions"))
+        return cls(layers, width, heads, inner, vocabulary, positions, eps)
 
     def load(self, tensor: Callable[..., np.ndarray]) -> Weights:
         """`tensor` takes a name and a shape. A checkpoint has a column for each result."""

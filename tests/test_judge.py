@@ -33,7 +33,7 @@ def without_last(array, axis=-1):
 def shortened(trial):
     """The calls that lose their last term, and their last key."""
     values, contract = trial.values, trial.subject.operation.contract
-    first = contract.inputs[0].name
+    first = "dy" if "dy" in values else contract.inputs[0].name
     if not contract.outputs or trial.judges()[contract.outputs[0].name].interval.slack.any():
         yield "the last term dropped", {first: without_last(values[first])}
     if "seq_lens" in values:

@@ -139,7 +139,7 @@ def test_cast_saturates_and_wraps():
 def test_torch_tensors_on_the_cpu_run_the_host_path():
     x = torch.randn(3, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     y = ck.rms_norm(x.T)
-    assert y.dtype == torch.bfloat16 and torch.equal(y, rms_norm(x.T.double()).bfloat16())
+    assert y.dtype == torch.bfloat16 and torch.equal(y, oracles.rms_norm(x.T.double()).bfloat16())
     with pytest.raises(TypeError, match="requires a gradient"):
         ck.rms_norm(x.requires_grad_())
     with pytest.raises(TypeError, match="not a dense tensor"):

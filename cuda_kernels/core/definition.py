@@ -39,6 +39,8 @@ class Definition:
         The name of the op of the same contract that gives its gradients. That one takes, by name,
         any of this op's arguments and results, and `d<result>` for a result's gradient. It returns
         `d<input>`. Without it, the gradients are derived from `fused`.
+    forward_only
+        The optional inputs that the `backward` op does not allow for. With one it has no gradient.
     parallel
         The axes along which its work is independent, so that `vmap` is one launch and JAX keeps
         arrays sharded: "..." for the leading ones, or names that are cut together. It may be a
@@ -60,6 +62,7 @@ class Definition:
     static: tuple[str, ...] = ()
     draws: Callable[[Mapping[str, Any]], bool] = lambda inputs: True
     backward: str | None = None
+    forward_only: tuple[str, ...] = ()
     parallel: tuple[str, ...] | Callable[[Mapping[str, Any]], tuple[str, ...]] | None = None
     autocast: tuple[str, ...] = ()
     precompiled: Mapping[str, int] | None = None

@@ -107,7 +107,7 @@ class Composite:
         outs = out if isinstance(out, tuple) else (out,)
         layouts = tuple(each and each.layout for each in outs)
         call = operation.bind(
-            [each and each.layout for each in given],
+            [each.layout if each else None for each in given],
             layouts if isinstance(out, tuple) else layouts[0],
             operation.options(values),
         )
@@ -171,7 +171,8 @@ class Composite:
                 )
                 launches.append(moved)
         workspaces = [Workspace(f"{k} of steps", size, k) for k, size in sizes.items()]  # type: ignore[arg-type]
-        workspaces += [Workspace(TEMPORARIES, self.size + _ALIGNMENT * bool(launches))]
+        if any(TEMPORARIES in each.sources.values() for each in launches):
+            workspaces.append(Workspace(TEMPORARIES, max(self.size, _ALIGNMENT)))
         regimes = dict.fromkeys(each.regime for each in plans if each.launches)
         regime = target.regime or next(iter(regimes), "empty")
         return Plan(op, regime, launches=launches, workspaces=workspaces)

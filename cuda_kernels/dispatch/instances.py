@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.contract import Call
 from ..core.layout import Layout
+from ..core.plan import Plan
 from ..runtime import callers
 from .operation import Operation
 
@@ -40,15 +41,15 @@ class Instance:
         given = self.call.given
         return {e.name: own for e in self.call.contract.outputs if (own := given[e.name])}
 
-    def __call__(
-        self, *inputs: Any, out: Sequence[Any] | None = None, stream: Any = None
-    ) -> tuple[Any, ...]:
+    def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, stream: Any = None) -> Any:
         contract, given = self.call.contract, None
         if out is not None:
             outs = dict(zip(self.results, out, strict=True))
             listed = tuple(outs.get(each.name) for each in contract.outputs)
             given = listed if contract.returns_tuple else listed[0] if listed else None
         made = _caller(self.operation)(*inputs, *self.scalars.values(), out=given, stream=stream)
+        if isinstance(made, Plan):  # within `explain`
+            return made
         pairs = zip(contract.outputs, made if contract.returns_tuple else [made], strict=False)
         return tuple(array for each, array in pairs if each.name in self.results)
 

@@ -21,7 +21,6 @@ from ..runtime.views import View
 from . import templates, tuning
 from .launching import fillings, make_launch
 from .prepared import Prepared
-from .registry import named
 from .requests import Request
 
 
@@ -36,7 +35,7 @@ class Operation:
         self,
         contract: Contract,
         definition: Definition,
-        siblings: Callable[[str], "Operation"] = named,
+        siblings: Callable[[str], "Operation"] | None = None,
     ) -> None:
         self.siblings = siblings
         self.contract, self.definition, self.name = contract, definition, contract.name
@@ -61,6 +60,7 @@ class Operation:
 
     def sibling(self, name: str) -> "Operation":
         """Another op of the same contract."""
+        assert self.siblings is not None
         return self.siblings(name)
 
     def parallel(self, call: Call) -> tuple[str, ...]:

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Plan":
     """Return the regime and launches that `op(*args, **kwargs)` would get, running nothing.
 
-    NumPy arrays get the regime "host", except inside `force(like=...)`, where they are planned
-    for a typical GPU of that architecture.
+    `op` may be a pullback. NumPy arrays get the regime "host", except inside
+    `force(like=...)`, where they are planned for a typical GPU of that architecture.
     """
-    plain(op)  # refuses any other function
+    if not hasattr(op, "_explains"):
+        plain(op)  # refuses any other function
     with asking((call.current_request() or Request())._replace(explain=True)):
         plan: Plan = op(*args, **kwargs)
     return plan
@@ -39,7 +40,8 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         `cluster`, `registers`, `staged=0`, a staged row's `lanes`, and in the regime general the
         `helpers` that share a row and the `run` of segments that each takes; for `linear` and
         `matmul` a tile's `rows` and `columns`, `splits` of k, and `repack=0`; for attention
-        `splits` of the keys, decoding's `warps`, and on Hopper `stages`, `groups` and `snakes`.
+        `splits` of the keys, decoding's `warps`, and on Hopper `stages`, `groups` and `snakes`;
+        for its backward pass on Hopper `keys`, `stages`, `groups` and `turns`.
     """
     with asking(Request(regime, like, tuple(sorted(tuning.items())))):
         yield

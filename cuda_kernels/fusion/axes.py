@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..core.layout import Shape
 from .errors import refuse
@@ -48,7 +49,7 @@ def batched(found: Trace, names: Collection[str], size: int, numbers: str) -> Tr
         return made.get((value, count), value)
 
     def make(value: Value, count: int) -> Recursion[Value]:
-        shape, stage, inputs = grown(value.shape, count), value.stage, {}
+        shape, stage, inputs = grown(value.shape, count), value.stage, dict[str, Any]()
         if stage is ARGUMENT:
             index = value.options.get("index") or Index.whole(value.shape)
             return value.having(shape, {}, index=Index(((0, 1, -1 - count), *index.axes), shape))

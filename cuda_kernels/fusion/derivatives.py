@@ -35,7 +35,7 @@ class Differentiation:
         self._active: dict[Value, bool] = {}
 
     def is_active(self, value: Value) -> bool:
-        """Whether it depends on a wanted argument. An integer does only if that has no derivative."""
+        """Whether it depends on a wanted argument. An integer does only through `quantize`."""
         for each in ancestors([value], lambda e: () if e in self._active else e.operands):
             if each not in self._active:
                 before = [one for one in each.operands if self._active[one]]

@@ -1,4 +1,4 @@
-"""The elementwise primitives: their dtypes, their meaning in NumPy, their device code and derivatives."""
+"""The elementwise primitives: their dtypes, meanings in NumPy, device code and derivatives."""
 
 import math
 from collections.abc import Callable, Sequence

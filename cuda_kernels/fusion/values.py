@@ -67,7 +67,7 @@ def passed_on(g: Any, **others: Any) -> Mapping[str, Any]:
 ARGUMENT = Stage("argument", _itself, reach="element")
 CONSTANT = Stage("constant", lambda value: value, reach="element")
 COLUMN = Stage("column", lambda start, step, count: start + step * np.arange(count))
-# With the option `saved`, a backward pass would rather have it stored in that dtype than recompute it.
+# With the option `saved`, the forward pass stores it in that dtype if a derivative needs it.
 SAME = Stage("broadcast", _itself, reach="element", code="{0}", cost=0, derivative=passed_on)
 # It drops the last axis of a value that a row stage made. What follows from it is called flat.
 SQUEEZE = Stage("squeeze", lambda x: x[..., 0])

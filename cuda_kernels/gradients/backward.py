@@ -103,9 +103,9 @@ class BackwardCall(Call):
 class Backward(Operation):
     """The gradients of a call's `wanted` inputs, given those of the results that are `present`.
 
-    The call's inputs, its results and then their gradients are numbered in one row. This op's inputs
-    are those that it `reads`. Each wanted gradient is at one of the `places` of that row, continued
-    by this op's own results. Unless it `shares`, they are just those results.
+    The call's inputs, its results and then their gradients are numbered in one row. This op's
+    inputs are those that it `reads`. Each wanted gradient is at one of the `places` of that row,
+    continued by this op's own results. Unless it `shares`, they are just those results.
     """
 
     def __init__(self, forward: Instance, wanted: Flags, present: Flags, shares: bool) -> None:
@@ -139,13 +139,13 @@ class Backward(Operation):
         """Without `outs`, settle which results there are."""
         composite, inputs = Composite(), len(self.wanted)
         given = [layouts.get(place) for place in range(len(self.names))]
-        buffers = [each and Buffer(f"in{place}", each) for place, each in enumerate(given)]
+        buffers = [Buffer(f"in{i}", each) if each else None for i, each in enumerate(given)]
         schedule = Schedule(
             self.name, composite, {n: b for n, b in zip(self.names, buffers, strict=True) if b}
         )
         asked = [place for place, wanted in enumerate(self.wanted) if wanted]
         with asking(Request(tracer=Tracer())):
-            derived = self.found and self._derive(schedule, self.found, asked)
+            derived = self._derive(schedule, self.found, asked) if self.found else None
             if outs is None:
                 self._settle(derived, asked)
                 outs = [layout for place in self.made if (layout := self.layouts[place])]

@@ -56,10 +56,8 @@ def write(
     results = {each.name[1:] for each in backward.contract.outputs}
     for name in gradients.keys() - results:
         raise NoGradient(f"{forward.name} has no gradient with respect to {name}")
-    for operand in forward.call.contract.inputs:
-        given = known[operand.name]
-        if given and operand.name.endswith("_scale") and operand.name not in backward.input_names:
-            raise NoGradient(f"{forward.name} has no gradient when it is given {operand.name}")
+    for name in filter(known.get, forward.operation.definition.forward_only):
+        raise NoGradient(f"{forward.name} has no gradient when it is given {name}")
     for name in forward.results:
         if known[f"d{name}"] and f"d{name}" not in backward.input_names:
             raise NoGradient(f"{forward.name} has no gradient through its result {name}")
@@ -84,7 +82,7 @@ def write(
 
     values = _scalars(forward, backward, [*gradients])
     inputs = [known[name] for name in backward.input_names]
-    call = backward.bind([each and each.layout for each in inputs], None, backward.options(values))
+    call = backward.bind([e.layout if e else None for e in inputs], None, backward.options(values))
     outs: dict[str, Buffer | None] = {}
     for each in call.contract.outputs:
         out, layout = gradients.get(each.name[1:]), call[each.name]

@@ -16,7 +16,7 @@ from ..fusion.indexing import FOLLOWS, Index, column_numbers, expanded, joined
 from ..fusion.primitives import apply, converted, full, where
 from ..fusion.products import PRODUCT
 from ..fusion.reductions import MOST_GROUPS, TOTAL, across_rows, along_rows, spread
-from ..fusion.values import ARGUMENT, Value, ancestors
+from ..fusion.values import ARGUMENT, Value, ancestors, relabelled
 from ..runtime import ops
 from .products import Products
 from .schedule import Schedule, Write, bare, names_in, view_of
@@ -51,11 +51,11 @@ def summed(schedule: Schedule, g: Value, shape: Shape) -> Value:
 
 def _reshaped(value: Value, shape: Shape) -> Value:
     """Add or drop axes of size 1."""
-    return value if value.shape == shape else Traced(value).reshape(shape)._traced  # type: ignore[no-any-return]
+    return value if value.shape == shape else Traced(value).reshape(shape)._traced
 
 
 class Derived(Differentiation):
-    """`saved` has the arguments that stand for some values. Products are stored if they are read."""
+    """`saved` has the arguments that stand for some values. Other products are recomputed."""
 
     def __init__(
         self, schedule: Schedule, op: str, wanted: Sequence[str], saved: Mapping[Value, Value]
@@ -147,7 +147,9 @@ class Derived(Differentiation):
     def _of_pick(self, value: Value, g: Value) -> tuple[Value, Value]:
         table, index, schedule = value["table"], self.primal(value[FOLLOWS]), self.schedule
         if index.columns == 1:
-            return table, where(apply("equal", column_numbers(table.columns), index), g, 0)
+            columns = column_numbers(table.columns)
+            chosen = relabelled(converted(index, columns.dtype), columns.dtype, index.shape)
+            return table, where(apply("equal", columns, chosen), g, 0)
         numbers = schedule.buffer(column_numbers(math.prod(table.rows)))
         rows = converted(
             schedule.read(schedule.composite.reshape(numbers, (*table.rows, 1))), "int64"

@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..core.layout import Layout
+from ..core.plan import Plan
 from ..dispatch.deferred import Deferred, is_number
 from ..dispatch.instances import Instance, instance_of
 from ..dispatch.operation import spread_out
 from ..dispatch.requests import Request, asking
 from ..fusion.errors import NoGradient
 from ..fusion.function import fuse
-from ..runtime import buffers, call
+from ..runtime import buffers
 from .backward import Flags, backward_of, is_float, saving
 
 
@@ -89,40 +90,37 @@ class Pullback:
     known: Sequence[Any]  # its inputs and its results
     returned: Sequence[str | None]  # each result that the caller got, unless it was an input
     many: bool
+    _explains = True
 
-    def __call__(self, dy: Any, *, out: Any = None, stream: Any = None) -> tuple[Any, ...]:
-        name, count = f"the pullback of {self.forward.name}", len(self.returned)
+    def _later(self, name: str, dy: Any) -> list[Any]:
+        """The gradient of each of the forward pass's results, or None."""
+        count = len(self.returned)
         if self.many != isinstance(dy, tuple | list) or (self.many and len(dy) != count):
-            wanted = (
-                f"a tuple of {count} gradients, one for each result" if self.many else "one array"
-            )
+            wanted = f"a tuple of {count}, one for each result" if self.many else "one array"
             raise TypeError(f"{name} takes {wanted}")
         given = dict(zip(self.returned, dy if self.many else [dy], strict=True))
-        later = [
-            given.get(each) if is_float(e) else None for each, e in self.forward.results.items()
-        ]
-        present = tuple(each is not None for each in later)
-        if not any(present):
+        found = [given.get(n) if is_float(e) else None for n, e in self.forward.results.items()]
+        if all(each is None for each in found):
             raise TypeError(f"{name} needs the gradient of a result that has floats")
-        if out is not None and (
-            not isinstance(out, tuple | list) or len(out) != len(self.arguments)
-        ):
-            raise TypeError(f"{name}: out must have an array or None for each positional argument")
-        backward, row = (
-            backward_of(self.forward, self.wanted, present, False),
-            [*self.known, *later],
-        )
+        return found
+
+    def __call__(self, dy: Any, *, out: Any = None, stream: Any = None) -> Any:
+        name = f"the pullback of {self.forward.name}"
+        later = self._later(name, dy)
+        present = tuple(each is not None for each in later)
+        backward = backward_of(self.forward, self.wanted, present, False)
         places = [self.places[each] or 0 for each in backward.made]
-        outs = [*out] if out else [None] * len(self.arguments)
+        outs = [None] * len(self.arguments) if out is None else out
+        if not isinstance(outs, tuple | list) or len(outs) != len(self.arguments):
+            raise TypeError(f"{name}: out must have an array or None for each positional argument")
         for place, each in enumerate(outs):
             if each is not None and place not in places:
-                raise TypeError(
-                    f"{name}: out[{place}] must be None, as that argument has no gradient"
-                )
+                raise TypeError(f"{name}: out[{place}] must be None, as there is no such gradient")
+        row = [*self.known, *later]
         reads = [row[place] for place in backward.reads]
         direct = [outs[place] if places.count(place) == 1 else None for place in places]
         made = backward.instance(*reads, out=direct, stream=stream)
-        if (request := call.current_request()) and request.explain:
+        if isinstance(made, Plan):
             return made
         found: list[Any] = [None] * len(self.arguments)
         first = next(each for each in reads if not is_number(each))

@@ -33,7 +33,7 @@ def bare(value: Value) -> Value:
 
 
 class Schedule:
-    """Each argument of the graph names one of the `buffers`, or one that is filled when first read."""
+    """Each argument of the graph names one of the `buffers`, or one to be filled when read."""
 
     def __init__(self, name: str, composite: Composite, buffers: Mapping[str, Buffer]) -> None:
         self.name, self.composite, self.buffers = name, composite, dict(buffers)
@@ -111,8 +111,8 @@ class Schedule:
                 kernels.append([each])
             else:
                 self._add([(self._alone(each[0]), each[1])], self.composite)
-        for each in kernels:
-            self._add(each, self.composite)
+        for kernel in kernels:
+            self._add(kernel, self.composite)
 
     def _alone(self, value: Value) -> Value:
         """Its own stage, on stored operands."""

@@ -44,7 +44,7 @@ def _declared(instance: Instance) -> Axes:
 def _cuts(instance: Instance) -> Cuts | None:
     found = None if is_declared(instance) else trace_of(instance)
     named = zip(instance.operation.input_names, instance.signature, strict=True)
-    return found and Cuts(found, {name: each.shape if each else () for name, each in named})
+    return Cuts(found, {name: e.shape if e else () for name, e in named}) if found else None
 
 
 @lru_cache(MOST_KEPT)

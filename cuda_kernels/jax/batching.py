@@ -62,7 +62,7 @@ def _signature(instance: Instance, places: Sequence[Place | None]) -> tuple[Layo
 
 
 def _joining(instance: Instance, flags: Flags, size: int, names: list[str]) -> Batch | None:
-    """Join the leading axes, or the named ones. Only for a batch axis are shared arrays repeated."""
+    """Join the leading axes, or the named ones. Only a batch axis repeats shared arrays."""
     call = instance.call
 
     def place(operand: Operand) -> Place | None:
@@ -145,7 +145,7 @@ def _placed(
 def _backward(
     job: Job, inputs: Sequence[Any], flags: Flags, size: int, run: Callable[..., Any]
 ) -> Any:
-    """Each item has its own gradients, so the inputs whose gradients are wanted get the axis too."""
+    """Each item has its own gradients, so the wanted inputs get the axis too."""
     old = job.instance.operation
     assert isinstance(old, Backward)
     row, varying = (

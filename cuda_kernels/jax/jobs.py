@@ -12,7 +12,7 @@ from ..dispatch.requests import Request
 
 @dataclass(frozen=True)
 class Job:
-    """It takes the inputs that are arrays, and gives its results and then the arrays that it changes."""
+    """It takes the inputs that are arrays, and gives its results and then those that it changes."""
 
     instance: Instance
     numbers: tuple[Any, ...] = field(compare=False)  # for each input; None unless it is a number
@@ -40,7 +40,7 @@ class Job:
 
     @property
     def types(self) -> list[tuple[tuple[int, ...], Any]]:
-        """The shape and dtype of all that it gives. JAX holds a generator's state in 32-bit words."""
+        """The shape and dtype of all that it gives. A generator's state has 32-bit words."""
         found = [(e.shape, dtypes.numpy_dtype(e.dtype)) for e in self.instance.results.values()]
         for place in self.changed:
             layout, is_state = self.layout(place), self.instance.operation.generators >> place & 1

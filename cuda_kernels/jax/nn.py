@@ -26,7 +26,8 @@ def _band(queries: int, keys: int, causal: bool, window: Any) -> dict[str, Any]:
     if left >= queries - 1 and right >= keys - 1:
         return {}
     if queries == keys and left >= 0 and right in (0, left):
-        return {"radius": left} if right else {"causal": True, "window": left + 1}
+        window = left + 1 if left < queries - 1 else None
+        return {"radius": left} if right else {"causal": True, "window": window}
 
     def within(batch: Any, head: Any, q_index: Any, k_index: Any) -> Any:
         ahead = k_index - q_index + (keys - queries)

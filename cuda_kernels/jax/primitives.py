@@ -78,7 +78,7 @@ def _batch(arrays: Sequence[Any], dims: Sequence[int | None], job: Job) -> Any:
 
 @dataclass(frozen=True)
 class Linearized:
-    """`_tangents` takes the arrays at the `kept` places, and then the tangents of the `wanted` inputs."""
+    """`_tangents` takes the arrays at the `kept` places, then the `wanted` inputs' tangents."""
 
     job: Job
     wanted: Flags

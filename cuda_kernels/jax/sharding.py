@@ -62,7 +62,7 @@ def _units(job: Job) -> dict[Hashable, int]:
 
 
 def by_types(job: Job, arrays: Sequence[Any], run: Callable[..., Any]) -> Any:
-    """For arrays whose types say how they are sharded, along a mesh's explicit axes. Otherwise None."""
+    """For arrays that are sharded along a mesh's explicit axes. Otherwise None."""
     shardings = [jax.typeof(each).sharding for each in arrays]
     mesh = next((e.mesh for e in shardings if any(names is not None for names in e.spec)), None)
     if mesh is None:

@@ -32,7 +32,7 @@ def gpus() -> list[int]:
 
 
 class Site:
-    """Its buffers are the arrays, then the results, the arrays that it changes, and any workspace."""
+    """Its buffers are the arrays, the results, the arrays that it changes, and any workspace."""
 
     def __init__(self, job: Job) -> None:
         self.job, instance = job, job.instance
@@ -87,7 +87,7 @@ def _site(job: Job, parts: tuple[tuple[int, int], ...]) -> Site:
 
 
 def _find(name: bytes) -> Site | None:
-    """A shard's site follows from its name, as an executable from that cache is not partitioned anew."""
+    """A shard's site follows from its name, as a cached executable is not partitioned anew."""
     whole, _, rest = name.decode().partition(" in ")
     if not rest or (job := _jobs.get(whole)) is None:
         return None

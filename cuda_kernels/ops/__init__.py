@@ -18,7 +18,7 @@ def _built_in(name: str) -> "Operation":
 
     contract = runtime.generated("contracts").CONTRACTS[name]
     definitions = import_module(f"{__name__}.{contract.family.name}.definition")
-    return Operation(contract, getattr(definitions, name))
+    return Operation(contract, getattr(definitions, name), _built_in)
 
 
 registry.register(wrappers, _built_in)

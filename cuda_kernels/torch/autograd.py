@@ -1,4 +1,4 @@
-"""Gradients for torch's autograd: a `Function` for eager calls, and custom ops for compiled ones."""
+"""Gradients for autograd: a `Function` for eager calls, and custom ops for compiled ones."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

@@ -22,7 +22,8 @@ def forced(regime, **tuning):
 
 
 def with_results(op, *args, **options):
-    y, lse = op(*args, **options, return_lse=True)
+    with ck.force():  # on the host
+        y, lse = op(*args, **options, return_lse=True)
     return *args, y, lse, normal(y.shape, y.dtype.name, 7), normal(lse.shape, seed=8)
 
 

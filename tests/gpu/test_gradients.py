@@ -96,3 +96,10 @@ def test_both_passes_in_a_graph():
     later[...] = dy
     graph.launch()
     call.judge([each.numpy() for each in found], [dy])
+
+
+def test_a_projects_op_declares_its_backward(tmp_path):
+    pytest.importorskip("clang")
+    from support.with_backward import with_backward
+
+    run(with_backward(tmp_path))

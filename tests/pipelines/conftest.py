@@ -1,8 +1,8 @@
 import os
 import subprocess
 import sys
-from importlib import metadata
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import pytest

@@ -6,7 +6,6 @@ import itertools
 import struct
 import subprocess
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np

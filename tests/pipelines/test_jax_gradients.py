@@ -216,3 +216,27 @@ def test_dot_product_attention_is_jaxs(jax, ckj, keys, options):
         assert_close(
             everything(ckj.dot_product_attention), everything(jax.nn.dot_product_attention)
         )
+
+
+def test_a_projects_op_under_grad_and_vmap(jax, ckj, tmp_path):
+    pytest.importorskip("clang")
+    from support.with_backward import with_backward
+
+    call = with_backward(tmp_path)
+    mapped, dy = jax.vmap(call.bound(ckj.wrap(call.op)), (1, None), 1), normal((3, 20, 36), seed=5)
+    call.judge(jax.vjp(mapped, *call.args)[1](dy), [dy])
+    assert launches(jax, mapped, *call.args) == 1
+
+
+def test_a_flax_module_trains_on_it(jax, ckj):
+    nn = pytest.importorskip("flax.linen")
+    x, mask = normal((2, 9, 16)), nn.make_causal_mask(np.ones((2, 9)))
+    layer = partial(nn.MultiHeadDotProductAttention, num_heads=2, use_bias=False)
+    weights = layer().init(jax.random.key(0), x)
+
+    def slopes(**options):
+        total = lambda w: (layer(**options).apply(w, x, mask=mask) ** 2).sum()  # noqa: E731
+        return jax.tree.leaves(jax.grad(total)(weights))
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(slopes(attention_fn=ckj.dot_product_attention), slopes())

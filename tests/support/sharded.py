@@ -79,7 +79,7 @@ def sharded(mode, function):
 
 
 def cached(folder, backwards):
-    """Programs that differ only in our op, in either order, so that none runs in another's place."""
+    """Programs that differ only in our op, in either order. None may run in another's place."""
     hits = []
     jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
     x = normal(8, 16)

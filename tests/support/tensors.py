@@ -1,4 +1,4 @@
-"""Run a function that is written in NumPy on torch's tensors, so that autograd can differentiate it."""
+"""Run a function that is written in NumPy on torch's tensors, for autograd to differentiate."""
 
 import numpy as np
 import torch

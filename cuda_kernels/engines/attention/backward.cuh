@@ -40,7 +40,8 @@ CK_INLINE Arguments arguments_of(const VarlenAttentionBackward& p) {
 // Whether a score is only the dot product times the scale. Then `lse` is kept in base 2.
 template <class G>
 CK_INLINE bool is_plain(const Arguments& a) {
-  return !kPresent<typename G::Mask> && !kPresent<typename G::DMask> && !G::Mods::kScores && a.softcap != a.softcap;
+  return !kPresent<typename G::Mask> && !kPresent<typename G::DMask> && !G::Mods::kScores &&
+         a.softcap != a.softcap;
 }
 
 // Of a packed sequence's cells of queries, as `find_tile` numbers them.
@@ -235,7 +236,8 @@ class Weigher {
       }
       CK_UNROLL
       for (int i = 0; i < Step / 2; ++i) slopes[i] = scores[i] * (slopes[i] - statistic(1, i));
-    } else if ((kPresent<Mask> || kPresent<typename G::DMask> || Mods::kScores) && p_.softcap != p_.softcap) {
+    } else if ((kPresent<Mask> || kPresent<typename G::DMask> || Mods::kScores) &&
+               p_.softcap != p_.softcap) {
       transform<false>(scores, slopes);
     } else {
       transform<true>(scores, slopes);

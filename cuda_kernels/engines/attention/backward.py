@@ -1,6 +1,6 @@
 """Plan attention's backward pass; see backward.cuh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +30,23 @@ class Tile:
     stages: int
 
 
+@dataclass(frozen=True)
+class HopperTile:
+    """See `BackwardTile` in backward_hopper.cu."""
+
+    groups: int
+    step: int
+    stages: int
+    turns: bool
+
+
+# By the size of a head, and whether the pass holds keys.
+HOPPER = {
+    (64, True): HopperTile(2, 128, 4, True),
+    (64, False): HopperTile(2, 128, 4, True),
+    (128, True): HopperTile(2, 64, 4, True),
+    (128, False): HopperTile(2, 128, 4, True),
+}
 MMA = {32: Tile(4, 64, 2), 64: Tile(4, 32, 2), 128: Tile(4, 32, 2), 256: Tile(4, 16, 1)}
 FLOAT32 = {32: Tile(4, 32, 1), 64: Tile(4, 32, 1), 128: Tile(2, 16, 1), 256: Tile(1, 8, 1)}
 TF32 = FLOAT32 | {256: Tile(1, 16, 1)}
@@ -107,25 +124,33 @@ def _tiled(regime: str, call: Heads, target: Target) -> Steps:
     return steps
 
 
-def _hopper(call: Heads, target: Target) -> Steps:
-    own, dim, tuning = Backward(call), max(call.dim, 64), target.tuning
-    steps, plain = [*own.start()], not (call.mods or call.is_masked)
-    groups = tuning.get("groups", 2)
+def _hopper_tile(call: Heads, holds_keys: bool, tuning: Mapping[str, int]) -> HopperTile:
+    dim, plain = max(call.dim, 64), not (call.mods or call.is_masked)
+    usual = HOPPER[dim, holds_keys] if plain else HopperTile(2, 64, 4, True)
+    groups = tuning.get("groups", usual.groups)
     if groups == 3 and not (plain and dim == 64):
         raise ValueError("the backward pass takes groups=3 only for heads of 64 with no mask")
+    roomy = plain and groups == 2 and not (holds_keys and dim > 64)
+    step = min(tuning.get("keys", usual.step), 128 if roomy else 64)
+    stages = min(tuning.get("stages", usual.stages), 2 if step * dim == 128 * 128 else 4)
+    return HopperTile(groups, step, stages, bool(tuning.get("turns", usual.turns)))
+
+
+def _hopper(call: Heads, target: Target) -> Steps:
+    own, dim = Backward(call), max(call.dim, 64)
+    steps = [*own.start()]
     for holds_keys in (True, False):
-        roomy = plain and groups == 2 and not (holds_keys and dim > 64)
-        rows, step = 64 * groups, min(tuning.get("keys", 128), 128 if roomy else 64)
-        stages = min(tuning.get("stages", 4), 2 if step * dim == 128 * 128 else 4)
+        chosen = _hopper_tile(call, holds_keys, target.tuning)
+        groups, step, stages, _ = astuple(chosen)
+        rows = 64 * groups
         items, params = own.items(holds_keys, rows)
-        shape = spell(
-            own.problem, holds_keys, dim, groups, step, stages, tuning.get("turns", 1) > 0
-        )
+        shape = spell(own.problem, holds_keys, dim, *astuple(chosen))
         shared = sizes.backward_hopper_bytes(rows, step, stages, dim)
+        tile = f"ck::attention::BackwardTile<{shape}>"
         of_keys, of_queries = (rows, step) if holds_keys else (step, rows)
         boxes = {"q": of_queries, "dy": of_queries, "k": of_keys, "v": of_keys}
         launch = Launch(
-            f"ck::kernels::attention_backward_hopper<ck::attention::BackwardTile<{shape}>, {shared}>",
+            f"ck::kernels::attention_backward_hopper<{tile}, {shared}>",
             (least(items, target.card.multiprocessors) if items <= MOST_BLOCKS else items, 1, 1),
             128 * (groups + 1),
             shared_memory=shared,

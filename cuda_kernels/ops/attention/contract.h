@@ -42,9 +42,9 @@ struct Heads {
 
 // How a backward pass shares out its held tiles; see backward.cuh.
 struct Passes {
-  unsigned int lists, tiles;  // the heads of all sequences, and the tiles of each
-  unsigned int chunk;         // lists that are taken together
-  long long plane;            // floats from a query's `lse` to its `delta`
+  int lists, tiles;  // the heads of all sequences, and the tiles of each
+  int chunk;         // lists that are taken together
+  long long plane;   // floats from a query's `lse` to its `delta`
 };
 
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.

@@ -173,22 +173,24 @@ def _parallel(options: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 _define = partial(Definition, specialize=_specialize, parallel=("heads kv_heads",))
-attention = _define(
+_trained = partial(
+    _define,
     plan_attention,
+    forward_only=("q_scale", "k_scale", "v_scale"),
+    autocast=("q", "k", "v"),
+)
+attention = _trained(
     reference.attention,
     _attention,
     check=checks.check_attention,
     backward="attention_backward",
     parallel=_parallel,
-    autocast=("q", "k", "v"),
 )
-varlen_attention = _define(
-    plan_attention,
+varlen_attention = _trained(
     reference.varlen_attention,
     _varlen,
     check=checks.check_varlen_attention,
     backward="varlen_attention_backward",
-    autocast=("q", "k", "v"),
 )
 paged_attention = _define(
     plan_attention, reference.paged_attention, _paged, check=checks.check_paged_attention

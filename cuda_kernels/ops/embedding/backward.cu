@@ -18,7 +18,7 @@ template <class Ids>
 CK_INLINE uint2 pair_at(const EmbeddingBackward& p, u32 place) {
   if (p.sizes.shift) return workspace_of<uint2>(p.unsorted)[place];
   const u64 id = i64{Ids::read(p.ids.data + row_offset(p.leading, p.ids, place))};
-  return {u32(min(id, u64{p.sizes.rows})), place};
+  return {u32(min(id, u64(p.sizes.rows))), place};
 }
 
 // The sum over this lane and those before it.

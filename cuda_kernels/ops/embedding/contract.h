@@ -19,10 +19,10 @@ struct CK_OP(name="embedding", error=0, of="element") Embedding {
 
 // The sizes of `embedding_backward`; see backward.cu.
 struct Scatter {
-  unsigned int count, rows;  // of the ids, and of the table
-  unsigned int warps, span;  // that sort, and the ids of each
-  int shift;                 // the lowest bit of this pass's digit
-  int chunk_bits;            // 2^bits sorted rows with one id are summed beforehand
+  int count, rows;  // of the ids, and of the table
+  int warps, span;  // that sort, and the ids of each
+  int shift;        // the lowest bit of this pass's digit
+  int chunk_bits;   // 2^bits sorted rows with one id are summed beforehand
   long long width;
   Divisor vectors;  // in a row
 };

@@ -37,7 +37,7 @@ def _forward(
     data: Data, m: int = 2048, n: int = 32000, k: int = 1024, capped: int = 0
 ) -> Arguments:
     """Every seventh row is ignored."""
-    targets = np.where(np.arange(m) % 7 == 3, -100, data.integers(n, m)).astype(np.int32)
+    targets = np.where(np.arange(m) % 7 == 2, -100, data.integers(n, m)).astype(np.int32)
     targets[0] = n - 1
     given = {"x": data.normal(m, k), "weight": data.normal(n, k, scale=2 * k**-0.5)}
     return given | {

@@ -1,0 +1,1 @@
+"""Backward passes beside their peers."""
