@@ -257,7 +257,8 @@ def test_every_regime_compiles(arch):
             ck.explain(ck.append_kv, NEW, NEW, *blank(*PAGES.shape, dtype=E4), TWO, k_scale=2.0),
             ck.explain(ck.rope_append_kv, NEW, NEW, NEW, *[blank(4, 8)] * 2, TWO, *PAGES, TWO),
         ]
-    for each in [*plans(arch, stored=E4), next(plans(arch, dtype="float32")), *others]:
+    forms = [*plans(arch, stored=E4), next(plans(arch, dtype="float32")), *others]
+    for each in forms[list(gpus.TYPICAL).index(arch) % 2 :: 2]:
         assert_compiles(each, arch)
 
 
@@ -274,7 +275,9 @@ def test_every_regime_compiles(arch):
     ],
 )
 def test_head_sizes_compile(dim, dtype):
-    for each in [*plans("sm_90a", dim, dtype), next(plans("sm_90a", dim, dtype, regime="mma"))]:
+    """Sizes take turns at the forms, to keep CI short. The GPU tests run all."""
+    forms = [*plans("sm_90a", dim, dtype), next(plans("sm_90a", dim, dtype, regime="mma"))]
+    for each in forms[dim // 16 % 3 :: 3]:
         assert_compiles(each, "sm_90a")
 
 

@@ -1,5 +1,6 @@
 """The row regimes compile, and keep their rows in registers."""
 
+import itertools
 import os
 import shutil
 from dataclasses import replace
@@ -27,12 +28,16 @@ def assert_no_spills(plans, arch):
 
 # Hopper is the one that both majors have, and the GPU tests run these kernels under each.
 ARCHS = [pytest.param(a, marks=[pytest.mark.one_major] * (a == "sm_90a")) for a in cases.ARCHS]
+PAIRS = [
+    pytest.param(case, *arch.values, marks=arch.marks)
+    for (i, case), (j, arch) in itertools.product(enumerate(cases.CASES), enumerate(ARCHS))
+    if arch.marks or (i + j) % 3 == 0
+]
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize(("case", "arch"), PAIRS)
 def test_every_regime(case, arch):
-    """Ops and architectures take turns at the regimes, to keep CI short. The GPU tests run all."""
+    """Ops, architectures and regimes take turns, to keep CI short. The GPU tests run all."""
     plans, clusters = [], gpus.typical(arch).largest_cluster > 1
     regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
     step = 2 if arch == "sm_90a" and not case.settings else 6

@@ -8,7 +8,7 @@ from typing import Any
 from ..core.layout import Shape
 from .errors import refuse
 from .gathers import GATHER, LOOKUP
-from .indexing import Index, expanded
+from .indexing import JOIN, Index, expanded
 from .reductions import REDUCE, TOTAL, across_rows
 from .trace import Trace
 from .values import (
@@ -56,6 +56,10 @@ def batched(found: Trace, names: Collection[str], size: int, numbers: str) -> Tr
         for name, each in value.inputs.items():
             rank = len(each.shape) if each and name in stage.tables else count
             inputs[name] = each and (yield lift(each, rank + (stage.reach == "product")))
+        if stage is JOIN:
+            inputs = {
+                n: relabelled(e, e.dtype, (*shape[:-1], e.columns)) for n, e in inputs.items()
+            }
         if stage is TOTAL:
             how, op, by_column, kept = (
                 value.options[n] for n in ("how", "op", "by_column", "kept")

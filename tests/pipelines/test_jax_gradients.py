@@ -21,7 +21,7 @@ CALLS = {
     },
     **{
         name: partial(gradients.function, name, 24, (3, 9))
-        for name in ("gradients", "lookup", "likelihood")
+        for name in ("gradients", "lookup", "likelihood", "joined")
     },
     "pooled": partial(gradients.function, "pooled", 24, (3, 9)),
     "mean": lambda: gradients.of_function(
@@ -69,7 +69,7 @@ def assert_close(got, wanted):
 
 
 MAPPED = ["linear-swiglu", "matmul-vector", "attention", "attention-bias", "embedding"]
-MAPPED += ["layer_norm", "rope", "cross_entropy", "likelihood", "mean"]
+MAPPED += ["layer_norm", "rope", "cross_entropy", "likelihood", "mean", "joined"]
 
 
 @pytest.mark.parametrize(

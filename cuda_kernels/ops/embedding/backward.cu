@@ -1,6 +1,7 @@
 // Sums of rows by their ids, in a fixed order. A stable radix sort orders the pairs of an id and
 // its place, a byte in each pass. Then each row of the table adds up its run of them.
 #include "ck/operand.cuh"
+#include "ck/reduce.cuh"
 #include "embedding/contract.h"
 
 namespace ck {
@@ -19,16 +20,6 @@ CK_INLINE uint2 pair_at(const EmbeddingBackward& p, u32 place) {
   if (p.sizes.shift) return workspace_of<uint2>(p.unsorted)[place];
   const u64 id = i64{Ids::read(p.ids.data + row_offset(p.leading, p.ids, place))};
   return {u32(min(id, u64(p.sizes.rows))), place};
-}
-
-// The sum over this lane and those before it.
-CK_INLINE u32 running_sum(u32 own) {
-  CK_UNROLL
-  for (int apart = 1; apart < 32; apart *= 2) {
-    const u32 before = __shfl_up_sync(kAllLanes, own, apart);
-    own += threadIdx.x % 32 >= apart ? before : 0;
-  }
-  return own;
 }
 
 // Add to `sums` the rows of `dy` at the sorted places from `first` to before `end`.
