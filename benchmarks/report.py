@@ -194,8 +194,9 @@ if __name__ == "__main__":
     from .fused import report as fused
     from .sweep import report as sweep
 
-    backward.write(RESULTS / "backward.json")
-    fused.write(RESULTS / "fused.json")
+    for name, page in (("backward.json", backward), ("fused.json", fused)):
+        if (RESULTS / name).exists():
+            page.write(RESULTS / name)
     sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")
