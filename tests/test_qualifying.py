@@ -41,7 +41,10 @@ def test_each_ops_cases_reach_a_kernel_and_hold_its_host_path(op):
     (subject,) = subjects.find(op)
     made = list(checking.all_trials(subject, ()))
     regimes = checking._plan_all(made, gpus.typical("sm_90a"))
-    assert any(each.trials for each in regimes.values()) and checking.UNFORCED not in regimes
+    unforced = regimes.pop(checking.UNFORCED, checking.Regime())
+    assert any(each.trials for each in regimes.values()) and not unforced.refusals
+    for *_, plan in unforced.trials:  # only other ops' kernels can mix regimes
+        assert len({each.struct for each in plan.launches}) > 1
     _, trial = made[0]
     arrays = {
         n: np.empty(a.shape, ck.dtypes.numpy_dtype(a.dtype)) for n, a in trial.setup.layouts.items()

@@ -114,7 +114,8 @@ def _with_results(op: str, data: Data, arguments: Arguments) -> Arguments:
     """Add the forward pass's results, and gradients for them."""
     plain = dict.fromkeys(("scale", "window", "softcap", "q_scale", "k_scale", "v_scale"))
     plain |= {"mask": None} if op == "attention" else {}
-    y, lse = getattr(reference, op)(**plain | arguments | {"return_lse": True})
+    with np.errstate(all="ignore"):  # a query may see no key
+        y, lse = getattr(reference, op)(**plain | arguments | {"return_lse": True})
     dlse = data.normal(lse.shape, dtype="float32") if arguments.pop("return_lse") else None
     results = {"y": convert(y, data.dtype), "lse": convert(lse, "float32")}
     return arguments | results | {"dy": data.normal(y.shape), "dlse": dlse}
