@@ -125,6 +125,15 @@ def test_a_projects_two_passes(tmp_path, driver):
 
 
 @pytest.mark.one_major
+def test_a_launch_takes_a_slice_of_a_workspace(driver, tmp_path):
+    folder = two_passes(tmp_path)
+    edit(folder / "definition.py", 'kernel="divide"', 'kernel="divide", fields={"parts": 64}')
+    ck.load(folder).unit_rows(ck.empty((100, 8), "float32"))
+    parts, largest = struct.unpack_from("QQ", driver.params())
+    assert parts == largest + 256 + 64
+
+
+@pytest.mark.one_major
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

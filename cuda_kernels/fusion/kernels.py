@@ -86,13 +86,14 @@ class RowKernel:
         name = kernel_name(call.contract.name)
         arrays = [each.name for each in call.contract.operands] + [e.name for e in job.arrays]
         types = [f"class {each.capitalize()}" for each in dict.fromkeys(arrays)]
+        types += ["int Unit"] * job.exchanges + ["class Pipe"] * bool(totals)
         text = fill(
             "totals.cu" if totals else "rows.cu",
             self.struct,
             self.lowering.headers,
             name=name,
             fields=fields.declarations(),
-            parameters=", ".join(["class S", *types, *["int Unit"] * job.exchanges, "class Plan"]),
+            parameters=", ".join(["class S", *types, "class Plan"]),
             anchor=spell_operand(find_anchor(job.arrays).name),
             body="\n    ".join(self.body.lines),
             **(totals.text() if totals else {}),
@@ -105,5 +106,5 @@ class RowKernel:
         plan = plan_kernel(call, target, job, name, unit, fields.values, self.knows)
         first = replace(plan.launches[0], sources=fields.sources)
         return replace(
-            plan, launches=(first, totals.launch(first, last[0])) if totals else (first,)
+            plan, launches=(first, totals.launch(first, last[0], target)) if totals else (first,)
         )

@@ -150,14 +150,15 @@ class Lowering(Translation):
         key = (key, place) if which is None else (key[0][:-1], key[1], int(offset))
         field = self.array(name, key, self.by_row(layout, self.width), offset, **how)
         operand = literal(spell_operand(field))
-        text = (
-            f"load_in(row, {operand}, row.start({operand}), {window})"
-            if window
-            else f"row.load({operand})"
-        )
         cached = len(layout.shape) <= len(self.leading) or any(
             n == 1 != m for n, m in zip(layout.shape[-2::-1], self.leading[::-1], strict=False)
         )
+        text, streams = f"row.load({operand})", self.job.streams
+        if window:
+            text = f"load_in(row, {operand}, row.start({operand}), {window})"
+        elif self.shaping.late and not cached:
+            streams += [field] * (field not in streams)
+            text = f"load_stream<{streams.index(field)}>(row, {operand})"
         more = {
             "words": layout.itemsize / 4 * (columns > 1),
             "field": field,

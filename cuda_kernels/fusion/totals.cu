@@ -14,20 +14,20 @@ template <$parameters>
 CK_ROW_KERNEL($name, Params) {
   const Rows& rows = Plan::of(p.rows);
   $before
-  for_many_rows<S, $traversal>(rows, $anchor, [&](auto& row) {
+  for_many_rows<S, Pipe, $traversal>(rows, $anchor, [&](auto& row) {
     $body
   }, [&](auto& row, u64 part, bool wanted) {
     $after
-  });
+  }$streams);
 }
 
 template <int Threads>
 __global__ void __launch_bounds__(Threads, 1) ${name}_totals(const __grid_constant__ Params p) {
   static_assert(Threads == kJoiningThreads);
-  const i64 column = i64{blockIdx.x} * kJoinedColumns + threadIdx.x % kJoinedColumns;
+  const i64 column = blockIdx.x * p.columns + (threadIdx.x & (p.columns - 1));
   await_earlier_kernels();
   $joins
-  if (threadIdx.x >= kJoinedColumns) return;
+  if (threadIdx.x >= p.columns) return;
   $writes
 }
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..core.dtypes import DEVICE_TYPES, ITEMSIZES
 from ..core.layout import Layout, Shape
-from ..core.plan import Launch
+from ..core.plan import Launch, Target
 from .errors import refuse
-from .lowering import Lowering, combiner, literal
+from .lowering import Lowering, combiner, literal, spell_operand
 from .primitives import c_type
 from .shaping import is_total
 from .terms import Term, Translation, contract, in_order, statements
@@ -17,7 +17,8 @@ from .values import ARGUMENT, Recursion, Value, alike
 
 MOST_TOTALS = 12
 MOST_EARLY = 4  # whose parts are loaded together
-THREADS, COLUMNS = 512, 16  # as in totals.cuh
+THREADS = 512  # as in totals.cuh
+LEAST_COLUMNS = 16  # for each block of the second launch
 
 
 class Totals(Translation):
@@ -33,7 +34,7 @@ class Totals(Translation):
         self._early: list[Term] = []
         self._sums: dict[tuple[Term, str, str], Term] = {}
         self._reads: dict[Term, tuple[str, bool]] = {}  # an operand, and whether it is read whole
-        self.fields.kinds |= {"parts": "q", "column_parts": "q"}
+        self.fields.kinds |= {"parts": "q", "column_parts": "q", "columns": "q"}
         self.stores = {name: self._store(name, each) for name, each in late.items()}
         contract([*self.stores.values()])
         if not lowering.job.arrays:  # the engine needs one to count its rows by
@@ -122,9 +123,10 @@ class Totals(Translation):
         start = literal(f"Parts({op}, {parts}, ")
         if by_column:
             pitch = self.constant(lowering.width + -lowering.width % 8)
-            own = self.term(start + "p.column_parts, {0}, {1})", pitch, self._column(value.columns))
+            text = start + "p.column_parts, {0}, {1}, p.columns)"
+            own = self.term(text, pitch, self._column(value.columns))
         else:
-            own = self.term(start + "p.parts, 1, 0)")
+            own = self.term(start + "p.parts, 1, 0, 1)")
         self._early.append(own)
         return self.term("join_parts({0})", own, type=kind)
 
@@ -152,10 +154,23 @@ class Totals(Translation):
             "before": "\n  ".join(self.before),
             "after": "\n    ".join(self.after),
             "traversal": ", ".join(str(each).lower() for each in (job.in_order, job.groups > 1)),
+            "streams": "".join(f", {spell_operand(each)}" for each in job.streams),
             "joins": "\n  ".join(lines),
             "writes": "\n  ".join(writes),
         }
 
-    def launch(self, first: Launch, kernel: str) -> Launch:
-        grid = (-(-self.width // COLUMNS), self.lowering.job.groups, 1)
-        return replace(first, kernel=kernel, grid=grid, block=THREADS, cluster=1, shared_memory=0)
+    def launch(self, first: Launch, kernel: str, target: Target) -> Launch:
+        """Its blocks take so many columns that all run at once."""
+        columns, groups = LEAST_COLUMNS, self.lowering.job.groups
+        most = max(target.card.multiprocessors // groups, 1)
+        while columns < THREADS and -(-self.width // columns) > most:
+            columns *= 2
+        return replace(
+            first,
+            kernel=kernel,
+            grid=(-(-self.width // columns), groups, 1),
+            block=THREADS,
+            cluster=1,
+            shared_memory=0,
+            params={**first.params, "columns": columns},
+        )

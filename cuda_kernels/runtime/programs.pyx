@@ -101,17 +101,18 @@ cdef inline int launch(
     memcpy(params, step.kernel.params_data, step.kernel.params_size)
     for index in range(step.count):
         each = step.fillings + index
-        if each.source == ARRAY:  # a plan that takes a slice has put its offset there
-            memcpy(&address, params + each.slot, 8)
-            address += arrays[each.index] + each.shift
-            memcpy(params + each.slot, &address, 8)
-        elif each.source == REAL:
+        if each.source == REAL:
             memcpy(params + each.slot, scalars + each.index, 4)
         elif each.source == INTEGER:
             memcpy(params + each.slot, scalars + each.index, 8)
         else:
-            address = (counters if each.source == COUNTERS else scratch) + spaces[each.index].offset
+            memcpy(&address, params + each.slot, 8)  # the offset, if the plan takes a slice
             address += each.shift
+            if each.source == ARRAY:
+                address += arrays[each.index]
+            else:
+                address += counters if each.source == COUNTERS else scratch
+                address += spaces[each.index].offset
             memcpy(params + each.slot, &address, 8)
     if step.kernel.map_count:
         step.kernel.write_maps(params)

@@ -52,7 +52,7 @@ def test_bands(regime, options, dim):
 
 
 @pytest.mark.parametrize(
-    "tuning", [{"keys": 64}, {"turns": 0}, {"groups": 3}, {"stages": 2}], ids=str
+    "tuning", [{"keys": 64}, {"turns": 1}, {"groups": 3}, {"stages": 2}], ids=str
 )
 def test_hoppers_other_tiles(tuning):
     with forced("hopper", **tuning):

@@ -75,3 +75,30 @@ def test_arguments_change_in_place():
     ours = [ck.to_device(each) for each in theirs]
     assert np.array_equal(ck.fuse(step)(*ours).numpy(), step(*theirs))
     assert all(np.array_equal(a.numpy(), b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _sums(x, y, z):
+    w = x * y + z - x.max(-1, keepdims=True)
+    return w, w.sum((0, 1)), (x * z).sum()
+
+
+@pytest.mark.parametrize("function", [_sums, lambda x, y, z: ((x + y * z).sum(1), x + y)])
+@pytest.mark.parametrize("tuning", [{}, {"stages": 2}, {"stages": 0}, {"resident": 1}], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((2, 3001, 24), marks=pytest.mark.sanitized),
+        (3, 4001, 328),
+        (2, 1203, 2056),
+        (70, 9, 9000),
+    ],
+    ids=str,
+)
+def test_a_block_copies_its_next_rows_ahead(function, tuning, shape):
+    """Streams of three sizes. Sums of small integers are exact in any order."""
+    chance = np.random.default_rng(0)
+    args = [chance.integers(-2, 3, shape).astype(e) for e in ("float32", "float16", "int8")]
+    with ck.force(**tuning):
+        found = run(ck.fuse(function), *args)
+    for got, exact in zip(found, function(*(e.astype(float) for e in args)), strict=True):
+        assert np.array_equal(got, exact)

@@ -54,8 +54,13 @@ def test_every_gradient(jax, ckj, name):
     call = CALLS[name]()
     function, places, floats = parts(ckj, call)
     later = call.later(jax.eval_shape(function, *floats))
-    found = jax.jit(lambda *given: jax.vjp(function, *given)[1](tuple(later)))(*floats)
-    call.judge([dict(zip(places, found, strict=True)).get(i) for i in range(len(call.args))], later)
+
+    def both(*given):
+        results, pullback = jax.vjp(function, *given)
+        return results[0], dict(zip(places, pullback(tuple(later)), strict=True))
+
+    y, found = jax.jit(both)(*floats)
+    call.judge([found.get(i) for i in range(len(call.args))], later, np.asarray(y))
 
 
 def assert_close(got, wanted):

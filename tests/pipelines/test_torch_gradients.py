@@ -45,7 +45,8 @@ def test_every_gradient(torch, ckt, compiled, device, name, compiles):
     results = as_tuple((compiled(function, dynamic=True) if compiles else function)(*args))
     later = call.later(results)
     torch.autograd.backward(results, [*map(tensor, later)])
-    call.judge([None if getattr(e, "grad", None) is None else array(e.grad) for e in args], later)
+    found = [None if getattr(e, "grad", None) is None else array(e.grad) for e in args]
+    call.judge(found, later, array(results[0].detach()))
 
 
 def test_autocast(torch, ckt, compiled, device):

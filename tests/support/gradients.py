@@ -1,7 +1,7 @@
 """Calls to differentiate, and the judge of their gradients against torch's autograd in float64."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -53,20 +53,32 @@ class Call:
             for i, each in enumerate(as_tuple(results))
         ]
 
-    def exact(self, later):
+    def exact(self, later, y=None):
         args = [doubles(each) for each in self.args]
         leaves = [
             a.requires_grad_() for a, own in zip(args, self.args, strict=True) if has_floats(own)
         ]
         pairs = zip(as_tuple(self.bound(self.oracle)(*args)), later, strict=True)
         total = sum((y * doubles(dy))[y.isfinite()].sum() for y, dy in pairs if dy is not None)
+        if y is not None and self.op in (ck.attention, ck.varlen_attention):
+            total += self._of_rounding(args, doubles(y), doubles(later[0]))
         found = iter(
             torch.autograd.grad(total + 0 * leaves[0].sum(), leaves, materialize_grads=True)
         )
         return [next(found).numpy() if has_floats(each) else None for each in self.args]
 
-    def judge(self, gradients, later):
-        for got, exact, given in zip(gradients, self.exact(later), self.args, strict=True):
+    def _of_rounding(self, args, y, dy):
+        """Attention's backward pass reads the rounded `y`, which acts as a gradient of `lse`."""
+        exact, lse = replace(self, options=self.options | {"return_lse": True}).bound(self.oracle)(
+            *args
+        )
+        apart = y - exact.detach()
+        assert apart.abs().max() <= self.error * exact.abs().max() / 2
+        return -((dy * apart).sum(-1) * lse)[lse.isfinite()].sum()
+
+    def judge(self, gradients, later, y=None):
+        """`y` is the first result of the forward pass."""
+        for got, exact, given in zip(gradients, self.exact(later, y), self.args, strict=True):
             if exact is None:
                 assert got is None
                 continue
@@ -94,7 +106,7 @@ class Call:
             ]
             for _ in range(2)
         )
-        self.judge(first, later)
+        self.judge(first, later, fetch(as_tuple(results)[0]))
         assert all(
             a is None or a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True)
         )
@@ -150,6 +162,7 @@ FUNCTIONS = {
     "products": lambda x: ((1 + x / 99).prod(-1), (1 + x[..., :1] / 99).prod((0, 1))),
     "a ratio of totals": lambda x, w: (x * x).sum((0, 1)) / np.abs(x).sum() * w,
     "mirrored": lambda x: x * x[..., ::-1] + x[:1],
+    "halves and every other": lambda x, y: (x.std(-1, keepdims=True) - y, np.sin(y)[..., ::2]),
     "unused": lambda x, y: np.floor(x) + x[..., :1],
     "one number": lambda x, w: np.exp(x * w[0]).sum(-1) + w[1],
 }

@@ -118,12 +118,19 @@ def attention(q, k, v, mask=None, scale=None, softcap=None, return_lse=False, ba
     return (y, lse) if return_lse else y
 
 
-def varlen_attention(q, k, v, query_start, key_start, **how):
-    parts = [0 * q[: query_start[0]]]
+def varlen_attention(q, k, v, query_start, key_start, return_lse=False, **how):
+    def unused(rows):
+        return 0 * rows, 0 * rows[..., 0] - torch.inf
+
+    parts = [unused(q[: query_start[0]])]
     for i in range(len(key_start) - 1):
         own, keys = slice(*query_start[i : i + 2]), slice(*key_start[i : i + 2])
-        parts.append(attention(q[None, own], k[None, keys], v[None, keys], batch=i, **how)[0])
-    return torch.cat([*parts, 0 * q[query_start[-1] :]])
+        both = attention(
+            q[None, own], k[None, keys], v[None, keys], return_lse=True, batch=i, **how
+        )
+        parts.append([each[0] for each in both])
+    y, lse = map(torch.cat, zip(*parts, unused(q[query_start[-1] :]), strict=True))
+    return (y, lse) if return_lse else y
 
 
 def linear_cross_entropy(x, weight, targets, softcap=None, return_lse=False):

@@ -42,10 +42,10 @@ class HopperTile:
 
 # By the size of a head, and whether the pass holds keys.
 HOPPER = {
-    (64, True): HopperTile(2, 128, 4, True),
-    (64, False): HopperTile(2, 128, 4, True),
+    (64, True): HopperTile(2, 128, 4, False),
+    (64, False): HopperTile(2, 128, 4, False),
     (128, True): HopperTile(2, 64, 4, True),
-    (128, False): HopperTile(2, 128, 4, True),
+    (128, False): HopperTile(2, 64, 4, True),
 }
 MMA = {32: Tile(4, 64, 2), 64: Tile(4, 32, 2), 128: Tile(4, 32, 2), 256: Tile(4, 16, 1)}
 FLOAT32 = {32: Tile(4, 32, 1), 64: Tile(4, 32, 1), 128: Tile(2, 16, 1), 256: Tile(1, 8, 1)}

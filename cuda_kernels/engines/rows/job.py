@@ -36,6 +36,7 @@ class Job:
     # Reductions across rows, by the workspace of each: the bytes of a total, and whether each
     # column has its own. See totals.cuh.
     totals: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    streams: list[str] = field(default_factory=list)  # that pipeline.cuh may copy ahead
     kept: int = 0  # words that those hold for each column
     groups: int = 1  # of neighbouring rows, each with totals of its own
 

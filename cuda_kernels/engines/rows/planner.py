@@ -9,7 +9,7 @@ from ...core.contract import Call
 from ...core.plan import Plan, Target, Workspace
 from ...core.symbols import least, most
 from ...core.units import Unit
-from . import regimes
+from . import regimes, totals
 from .arrays import divisor, operand_type
 from .job import Job
 from .packing import Packing, find_anchor
@@ -20,7 +20,6 @@ __all__ = ["Packing", "find_anchor", "plan_kernel", "plan_rows"]
 MAX_GRID_X = 1 << 30
 MAX_GRID_Y = 65535
 TINY_RUN, TINY_BLOCKS = 8, 32  # a thread's rows at most, while an SM gets so many blocks
-LEAST_RUN = 2  # rows that a team adds up, before its part would cost as much as they do
 FEW_IN_A_BAND = 48  # rows, up to which bands are low
 # The Traits of tile.cuh.
 _RAGGED, _DEEP, _PAIRED, _FRUGAL, _PREFETCH, _FEW, _FULL = (1 << bit for bit in range(7))
@@ -95,22 +94,6 @@ def _sweeps(geometry: Geometry, units: int, segments: int, target: Target) -> tu
     return helpers, run, ceil_div(segments, run)
 
 
-def _parts(
-    job: Job, each: Geometry, row: Demand, target: Target, count: int, segments: int, blocks: int
-) -> tuple[int, tuple[int, int]]:
-    """With totals: the blocks, and for each group the parts of one total and of each column's."""
-    count //= job.groups
-    if each.team == "kLoop":
-        return blocks, (count * segments, count)
-    held = min(65536 // (each.registers(row, target) * each.threads), 2048 // each.threads)
-    slots = held * target.card.multiprocessors
-    if not job.in_order and each.team == "kLanes":
-        return least(blocks, slots), (least(blocks, slots), 0)
-    taken = each.threads // each.team_size * target.tuning.get("run", LEAST_RUN)
-    parts = least(ceil_div(count, taken), most(slots // (segments * job.groups), 1))
-    return parts * segments, (parts * segments, parts)
-
-
 def _known(each: Geometry, packing: Packing, row: Demand, joinable: bool, wanted: bool) -> str:
     axes, by_lanes = len(packing.leading), each.team == "kLanes"
     if not wanted or axes > 3 or each.team == "kLoop" or each.band or packing.tiny:
@@ -170,6 +153,8 @@ def plan_kernel(
         constants = [str(constant).lower() for constant in job.constants]
         if job.exchanges:
             constants.append("1" if each.regime == "general" else "4")  # floats exchanged at once
+        if job.totals:
+            constants.append(totals.pipeline(job, packing, each, demand, target).spelled)
         if knows:
             constants.append(_known(each, packing, demand, job.joinable, knows == "all"))
         return f"ck::kernels::{template}<{', '.join([shape, *types.values(), *constants])}>"
@@ -202,10 +187,13 @@ def plan_kernel(
         full = TINY_BLOCKS * target.card.multiprocessors
         more |= {"count": count, "run": most(least(blocks // full, TINY_RUN), 1)}
         blocks = ceil_div(blocks, more["run"])
-    values, groups = dict(values or {}), 1
+    values, groups, shared = dict(values or {}), 1, geometry.shared_memory
+    if not job.totals and (given := target.tuning.keys() & {"stages", "resident"}):
+        raise ValueError(f"{op}: {min(given)} is for reductions across rows")
     if job.totals:
-        blocks, parts = _parts(job, geometry, demand, target, count, segments, blocks)
-        more["ahead"] = blocks
+        pipeline = totals.pipeline(job, packing, geometry, demand, target)
+        shared += pipeline.shared_memory
+        blocks, parts = totals.parts(job, geometry, pipeline, target, count, segments, blocks)
         more["count"], values["parts"], values["column_parts"] = count, *parts
         more |= {"inner": count // job.groups} if job.groups > 1 else {}
         groups = 1 if geometry.team == "kLoop" else job.groups
@@ -236,7 +224,7 @@ def plan_kernel(
         (blocks, groups, 1) if groups > 1 else _grid(op, blocks, geometry.cluster),
         geometry.threads,
         geometry.cluster,
-        geometry.shared_memory,
+        shared,
         overlap=target.overlaps,
         unit=unit(tuple(dict.fromkeys(map(kernel, both)))),
         workspaces=workspaces,

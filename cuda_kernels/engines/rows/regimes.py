@@ -32,6 +32,7 @@ PREFERRED_WORDS = 64  # a thread takes fewer vectors rather than hold more input
 # Aligned rows have fewer, since it matters less and widths then share kernels.
 PACKS = {
     "narrow": (2, 4),
+    "narrow, totals": (2, 3, 4),
     "narrow, ragged": (1, 2, 3, 4, 5),
     "ordinary": (4,),
     "ordinary, several streams": (2,),
@@ -183,9 +184,7 @@ def _with_habits(geometry: Geometry, row: Demand, few: bool, target: Target) -> 
     slow = row.streams <= 1 and (needed > 64 or (row.ragged and row.reduces))
     scarce = slow or geometry.team == "kCluster"
     able = geometry.regime in ("narrow", "ordinary", "wide") and not row.paired
-    able = able and geometry.lanes > LEAST_LANES
-    if row.totals:  # a block takes its rows in turn, and asks for its next meanwhile
-        able, scarce = able and geometry.team == "kBlock", True
+    able = able and geometry.lanes > LEAST_LANES and not row.totals  # which have a pipeline
     ahead = target.tuning.get("ahead", PREFETCH_MEGABYTES * (scarce and not few))
     return replace(
         geometry,
@@ -201,8 +200,8 @@ def _fit(regime: str, row: Demand, few: bool, target: Target) -> Geometry | None
     names += [f"{regime}, unshared" * (not row.shares_rows), f"{regime}, gathered" * row.gathered]
     names += [f"{regime}, looked up" * row.looks_up]
     names += [f"{regime}, waiting" * row.waits, f"{regime}, many streams" * (row.streams > 3)]
-    names += [f"{regime}, ragged" * row.ragged, f"{regime}, several streams" * (row.streams > 1)]
-    names += [regime]
+    names += [f"{regime}, ragged" * row.ragged, f"{regime}, totals" * row.totals]
+    names += [f"{regime}, several streams" * (row.streams > 1), regime]
     listed = next(PACKS[name] for name in names if name in PACKS)
     if regime == "tiled" and row.words < 4:
         listed = (4,)  # 8-bit input needs more loads in flight
@@ -325,4 +324,6 @@ def _check_tuning(op: str, target: Target) -> None:
         lanes=(1, 2, 4, 8, 16),
         helpers=range(1, 1 << 12),
         run=range(1, 257),
+        stages=(0, 2, 3, 4),
+        resident=range(1, 33),
     )

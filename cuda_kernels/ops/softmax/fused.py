@@ -8,7 +8,7 @@ from ...fusion.arrays import Traced
 from ...fusion.gathers import take_along
 from ...fusion.lowering import Lowering
 from ...fusion.terms import Term
-from ...fusion.values import Stage, Value
+from ...fusion.values import SAME, Stage, Value
 from . import reference
 
 
@@ -47,6 +47,14 @@ def _of_softmax(g: Any, result: Any, x: Any, scale: Any) -> dict[str, Any]:
 
 _HEADER = "softmax/stages.cuh"
 _LOG_SUM = Stage("log_softmax", _log_sum, _HEADER, spell=_spell_log_sum, derivative=_of_log_sum)
+# The log sum again, given it and the row max. Those are saved, so its derivative has no reduction.
+_KNOWN_LOG_SUM = Stage(
+    "cross_entropy",
+    lambda x, row_max, log_sum: log_sum,
+    _HEADER,
+    spell=lambda lowering, value, x, row_max, log_sum: log_sum,
+    derivative=lambda g, result, x, row_max, log_sum: {"x": g * np.exp(x - row_max - log_sum)},
+)
 _SOFTMAX = Stage(
     "softmax",
     reference.softmax,
@@ -82,4 +90,6 @@ def cross_entropy(logits: Traced, targets: Any, ignore_index: int) -> Any:
     column = targets[..., None]
     chosen = Traced(take_along(logits._traced, column._traced, wraps=False))
     row_max, log_sum = max_and_log_sum(logits)
+    saved = [each._through(SAME, options={"saved": "float32"}) for each in (row_max, log_sum)]
+    log_sum = logits._through(_KNOWN_LOG_SUM, 1, row_max=saved[0], log_sum=saved[1])
     return np.where(column == ignore_index, 0.0, log_sum + (row_max - chosen))[..., 0]

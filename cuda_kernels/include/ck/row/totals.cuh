@@ -2,18 +2,21 @@
 // leaves them in a workspace as one part, and a second launch joins the parts in a fixed order.
 #pragma once
 
+#include "ck/row/pipeline.cuh"
 #include "ck/row/windows.cuh"
 
 namespace ck {
 
 // Call `body(row)` for this block's rows, and then `end(row, part)`. With `ByColumn`, a thread has
 // the same columns in all of them. If they are also `Grouped`, each row of the grid has
-// `rows.inner` rows, with totals of their own.
+// `rows.inner` rows, with totals of their own. The body reads the `streams` with `load_stream`.
 //
 // Blocks that sweep rows move from one segment to another, so there each row is a part, and `end`
 // follows every run of the body. Its last argument says whether that run counts.
-template <class S, bool ByColumn, bool Grouped, class Anchor, class Body, class End>
-CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, End end) {
+template <class S, class Pipe, bool ByColumn, bool Grouped, class Anchor, class Body, class End,
+          class... Streams>
+CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, End end,
+                             const Streams&... streams) {
   const u64 segments = rows.segments.value;
   if constexpr (S::kTeam == Team::kLoop) {
     for_each_row<S>(rows, anchor, [&](auto& row) {
@@ -31,16 +34,34 @@ CK_INLINE void for_many_rows(const Rows& rows, const Anchor& anchor, Body body, 
     const u64 part = cut(blockIdx.x), step = (ByColumn ? cut(gridDim.x) : gridDim.x) * teams;
     const u64 start = Grouped ? blockIdx.y * rows.inner : 0;
     const u64 count = Grouped ? start + rows.inner : ByColumn ? rows.count : rows.teams;
-    u64 segment = blockIdx.x - part * segments;
-    Row<S> row(rows, 0, kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x, lanes);
-    await_earlier_kernels();
-    CK_LOOP
-    for (u64 first = start + (ByColumn ? part : blockIdx.x) * teams; first < count; first += step) {
+    const u64 segment = blockIdx.x - part * segments;
+    const u64 begin = start + (ByColumn ? part : blockIdx.x) * teams;
+    const int thread = kByLanes ? threadIdx.x & (lanes - 1) : threadIdx.x;
+    const auto go = [&](Segment<S>& place, u64 first) {
       const bool idle = first + team >= count;
-      u64 index = idle ? first : first + team;
-      if (!ByColumn) segment = index - cut(index) * segments, index = cut(index);
-      row.move_to(index);
-      row.seek(segment, anchor, idle);
+      const u64 index = idle ? first : first + team;
+      place.move_to(ByColumn ? index : cut(index));
+      place.seek(ByColumn ? segment : index - cut(index) * segments, anchor, idle);
+    };
+    PipelinedRow<S, Pipe, Streams...> row(rows, 0, thread, lanes);
+    const auto fetch = [&](int ahead, u64 first) {
+      if constexpr (Pipe::kStages > 0) {
+        if (first += ahead* step; first < count) {
+          Segment<S> next(rows, 0, thread, lanes);
+          go(next, first);
+          row.fetch(ahead, next, streams...);
+        }
+        commit_copies();
+      }
+    };
+    await_earlier_kernels();
+    CK_UNROLL
+    for (int ahead = 0; ahead < Pipe::kStages - 1; ++ahead) fetch(ahead, begin);
+    CK_LOOP
+    for (u64 first = begin; first < count; first += step, row.advance()) {
+      fetch(Pipe::kStages - 1, first);
+      go(row, first);
+      if constexpr (Pipe::kStages > 0) await_copies<Pipe::kStages - 1>();
       body(row);
     }
     row.seek(segment, anchor);
@@ -128,70 +149,73 @@ CK_INLINE void leave_total(const R& row, Op op, T& total, char* parts, u64 part,
   total = op.neutral;
 }
 
-// The second launch: a block has `kJoinedColumns` columns of one group, and its other threads
-// share the parts.
-constexpr int kJoiningThreads = 512, kJoinedColumns = 16;
+// The second launch: a block has a power of two of one group's columns, and its other threads share
+// the parts.
+constexpr int kJoiningThreads = 512;
 
 // The parts of one `column`, or with a `width` of 1, of the only one. A thread's first few are on
 // their way from the start, beside those of the function's other totals.
 template <class Op>
 struct Parts {
   using State = typename Op::State;
-  static constexpr int kAtOnce = 8;
+  using Value = typename Op::Value;
+  static constexpr int kAtOnce = 72 / sizeof(State);
 
   Op op;
-  char* parts;
-  i64 count, width, column;
+  int columns, sharers;  // in the block, and of each column
+  i64 left, step;        // parts from this thread's next one on, and values between its own
+  const Value* next;
   State early[kAtOnce];
 
-  CK_INLINE Parts(Op op, char* parts, i64 count, i64 width, i64 column)
-      : op(op),
-        parts(parts + blockIdx.y * count * width * sizeof(State)),
-        count(count),
-        width(width),
-        column(column) {
-    CK_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) early[i] = at(i);
+  CK_INLINE Parts(Op op, char* parts, i64 count, i64 width, i64 column, int columns)
+      : op(op), columns(columns), sharers(kJoiningThreads >> (31 - __clz(columns))) {
+    const int first = threadIdx.x >> (31 - __clz(columns));
+    left = count - first, step = sharers * width;
+    next = part_row<Value>(parts, blockIdx.y * count + first, width) + column;
+    load(early);
   }
 
-  CK_INLINE int sharers() const { return kJoiningThreads / (width > 1 ? kJoinedColumns : 1); }
+  CK_INLINE void load(State (&states)[kAtOnce]) {
+    const int few = min(left, i64{kAtOnce * kJoiningThreads});
+    CK_UNROLL
+    for (int i = 0; i < kAtOnce; ++i, next += step)
+      states[i] = i * sharers < few ? same_bits<State>(*next) : op.identity();
+    left -= kAtOnce * sharers;
+  }
 
-  // This thread's `turn`-th.
-  CK_INLINE State at(i64 turn) const {
-    const i64 part = turn * sharers() + threadIdx.x / (width > 1 ? kJoinedColumns : 1);
-    return part < count ? same_bits<State>(part_row<typename Op::Value>(parts, part, width)[column])
-                        : op.identity();
+  CK_INLINE State joined(const State (&states)[kAtOnce]) const {
+    State state = states[0];
+    CK_UNROLL
+    for (int i = 1; i < kAtOnce; ++i) state = op.combine(state, states[i]);
+    return state;
   }
 };
 
 // Every thread gets the total.
 template <class Op>
-CK_INLINE auto join_parts(const Parts<Op>& own) {
+CK_INLINE auto join_parts(Parts<Op> own) {
   using State = typename Op::State;
-  constexpr int kAtOnce = Parts<Op>::kAtOnce;
-  __shared__ State passed[kJoiningThreads / 32][kJoinedColumns];
+  __shared__ State passed[kJoiningThreads];
   const Op op = own.op;
-  const i64 width = own.width;
-  State state = op.identity();
+  State state = own.joined(own.early);
   CK_LOOP
-  for (i64 turn = kAtOnce; turn * own.sharers() < own.count; turn += 2 * kAtOnce) {
-    State some[2 * kAtOnce];
-    CK_UNROLL
-    for (int i = 0; i < 2 * kAtOnce; ++i) some[i] = own.at(turn + i);
-    CK_UNROLL
-    for (int i = 1; i < 2 * kAtOnce; ++i) some[0] = op.combine(some[0], some[i]);
-    state = op.combine(state, some[0]);
+  while (own.left > 0) {
+    own.load(own.early);
+    state = op.combine(state, own.joined(own.early));
   }
   CK_UNROLL
-  for (const State& each : own.early) state = op.combine(state, each);
-  state = op.combine(state, exchange(state, 16));
-  if (width == 1) state = reduce_lanes(op, state, 16);
+  for (int apart = 16; apart > 0; apart /= 2) {
+    if (apart >= own.columns) state = op.combine(state, exchange(state, apart));
+  }
   __syncthreads();
-  if (threadIdx.x % 32 < kJoinedColumns) passed[threadIdx.x / 32][threadIdx.x % 32] = state;
+  passed[threadIdx.x] = state;
   __syncthreads();
-  state = op.identity();
+  const int pitch = max(own.columns, 32), first = threadIdx.x & (own.columns - 1);
+  state = passed[first];
   CK_UNROLL
-  for (const auto& warp : passed) state = op.combine(state, warp[threadIdx.x % kJoinedColumns]);
+  for (int i = 1; i < kJoiningThreads / 32; ++i) {
+    if (i * pitch < kJoiningThreads) state = op.combine(state, passed[first + i * pitch]);
+  }
   return op.value(state);
 }
 
