@@ -39,7 +39,7 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         Values that the regime would otherwise choose: `overlap`; for row ops `packs`, `threads`,
         `cluster`, `registers`, `staged=0`, a staged row's `lanes`, and in the regime general the
         `helpers` that share a row and the `run` of segments that each takes; with reductions
-        across rows, pipeline `stages` and the blocks `resident` on an SM; for `linear` and
+        across rows, the pipeline `stages`; for `linear` and
         `matmul` a tile's `rows` and `columns`, `splits` of k, and `repack=0`; for attention
         `splits` of the keys, decoding's `warps`, and on Hopper `stages`, `groups` and `snakes`;
         for its backward pass on Hopper `keys`, `stages`, `groups` and `turns`.

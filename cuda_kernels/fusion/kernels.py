@@ -59,8 +59,10 @@ class RowKernel:
             line = lowering.shaping.stages[-1].line
             refuse(f"a chain of {count} reductions", f"the limit is {MOST_REDUCTIONS}", line)
         self.job = lowering.finish()
-        # The stages' `forget` needs a number that the compiler cannot know.
-        self.knows: Literal["all", "nothing"] = "all" if lowering.shaping.is_plain else "nothing"
+        # The stages' `forget` needs a number that the compiler cannot know. A loop over rows is
+        # short of instructions, not of registers.
+        plain = lowering.shaping.is_plain or self.totals
+        self.knows: Literal["all", "nothing"] = "all" if plain else "nothing"
         self.struct = lowering.fields.struct("ck::kernels::Params")
 
     def may_overwrite(self, result: str, operand: str) -> bool:

@@ -83,7 +83,7 @@ def _sums(x, y, z):
 
 
 @pytest.mark.parametrize("function", [_sums, lambda x, y, z: ((x + y * z).sum(1), x + y)])
-@pytest.mark.parametrize("tuning", [{}, {"stages": 2}, {"stages": 0}, {"resident": 1}], ids=str)
+@pytest.mark.parametrize("tuning", [{"stages": 0}, {"stages": 2}, {"stages": 3}], ids=str)
 @pytest.mark.parametrize(
     "shape",
     [

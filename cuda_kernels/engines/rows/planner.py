@@ -134,8 +134,9 @@ def plan_kernel(
     traits = _RAGGED * packing.ragged | _DEEP * deep | _PAIRED * paired
 
     def kernel(each: Geometry) -> str:
-        # A transform's kernel is made for one width anyway, and is short of instructions.
-        full = job.exchanges and not traits and each.threads * each.packs == demand.length
+        # Transforms and loops over rows are short of instructions.
+        full = job.exchanges or bool(job.totals)
+        full = full and not traits and each.threads * each.packs == demand.length
         sizes = (
             vector,
             each.packs,
@@ -188,8 +189,8 @@ def plan_kernel(
         more |= {"count": count, "run": most(least(blocks // full, TINY_RUN), 1)}
         blocks = ceil_div(blocks, more["run"])
     values, groups, shared = dict(values or {}), 1, geometry.shared_memory
-    if not job.totals and (given := target.tuning.keys() & {"stages", "resident"}):
-        raise ValueError(f"{op}: {min(given)} is for reductions across rows")
+    if "stages" in target.tuning and not job.totals:
+        raise ValueError(f"{op}: stages is for reductions across rows")
     if job.totals:
         pipeline = totals.pipeline(job, packing, geometry, demand, target)
         shared += pipeline.shared_memory

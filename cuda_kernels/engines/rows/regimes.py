@@ -15,6 +15,7 @@ from ...runtime import sizes
 WARP = 32
 MAX_THREADS = 1024
 WORKING_REGISTERS = 28  # that a thread needs beside its inputs
+LOOP_REGISTERS = 20  # and further, to take many rows in turn
 
 REDUCING = ("narrow", "ordinary", "few_rows", "wide", "general")
 EXCHANGING = ("narrow", "ordinary", "general")
@@ -129,7 +130,15 @@ class Geometry:
         """
         wanted = max(64, 8 * ceil_div(self.needed_registers(row), 8))
         wanted -= 16 * (row.looks_up and self.regime == "ordinary" and self.packs < 4)
+        if row.totals and self.team != "kLoop":  # a spill would cost a block, and so a second wave
+            blocks = self.resident(self.needed_registers(row) + LOOP_REGISTERS)
+            wanted = 512 // ceil_div(blocks * self.threads, 4 * WARP) // 8 * 8
         return min(target.tuning.get("registers", wanted), self.most_registers)
+
+    def resident(self, registers: int) -> int:
+        """The blocks on an SM, each quarter of which has 512 registers for each lane."""
+        warps = min(4 * (512 // (8 * ceil_div(registers, 8))), 64)
+        return max(warps * WARP // self.threads, 1)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -324,6 +333,5 @@ def _check_tuning(op: str, target: Target) -> None:
         lanes=(1, 2, 4, 8, 16),
         helpers=range(1, 1 << 12),
         run=range(1, 257),
-        stages=(0, 2, 3, 4),
-        resident=range(1, 33),
+        stages=(0, 2, 3),
     )

@@ -9,7 +9,9 @@ from .packing import Packing
 from .regimes import Demand, Geometry, ceil_div
 
 LEAST_RUN = 2  # rows that a team adds up, before its part would cost as much as they do
-STAGES = 3
+STAGES = 2
+# Rows of so many bytes on an SM keep memory busy. More in flight was slower on an H100.
+ENOUGH_BYTES = 48 << 10
 RESERVED = 6 << 10  # bytes of shared memory that a block usually needs beside its pipeline
 
 
@@ -26,23 +28,25 @@ class Pipeline:
 
 
 def pipeline(job: Job, packing: Packing, each: Geometry, row: Demand, target: Target) -> Pipeline:
-    """As many stages as leave room for the blocks that the registers allow, or for half of them."""
+    """It has no stages where an SM holds enough rows, or where they would displace most blocks."""
     card, arrays = target.card, {array.name: array for array in packing.arrays}
-    resident = min(65536 // (each.registers(row, target) * each.threads), 2048 // each.threads)
-    resident = min(resident, target.tuning.get("resident", resident))
-    whole = not (row.ragged or row.paired or row.exchanged)
+    resident = each.resident(each.registers(row, target))
     sizes = {
         index: size
         for index, name in enumerate(job.streams[:32])
         if packing.accesses[name] == "kPacked" and not arrays[name].shared
         if (size := packing.vector * arrays[name].layout.itemsize) <= 16
     }
-    if whole and sizes and card.capability >= 80 and each.team != "kLoop":
-        stage = each.threads * each.packs * sum(sizes.values())
-        for stages in range(target.tuning.get("stages", STAGES), 1, -1):
-            fitting = min(resident, card.shared_memory // (stages * stage + RESERVED))
-            if 2 * fitting >= resident and stages * stage <= card.dynamic_shared_memory:
-                return Pipeline(stages, sum(1 << index for index in sizes), stages * stage, fitting)
+    stage = each.threads * each.packs * sum(sizes.values())
+    scarce = resident * stage < ENOUGH_BYTES or each.regime == "narrow"
+    stages = target.tuning.get("stages", STAGES * scarce)
+    fitting = min(resident, card.shared_memory // (stages * stage + RESERVED))
+    whole = not (row.ragged or row.paired or row.exchanged or each.team == "kLoop")
+    fits = 2 * fitting >= resident and 0 < stages * stage <= card.dynamic_shared_memory
+    if whole and fits and card.capability >= 80:
+        return Pipeline(stages, sum(1 << index for index in sizes), stages * stage, fitting)
+    if target.tuning.get("stages"):
+        raise ValueError(f"{row.op}: these rows cannot pass through {stages} pipeline stages")
     return Pipeline(0, 0, 0, resident)
 
 

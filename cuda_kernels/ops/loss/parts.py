@@ -171,7 +171,7 @@ def backward(call: Call) -> Composite:
     if unit:
         _add(composite, _unit, unit, of_all=of_all, of_target=of_target)
 
-    parts = _parts(rows, tokens, 2 * x.layout.itemsize)
+    parts = _parts(rows, tokens, x.layout.itemsize)
     slopes = composite.temporary(x.dtype, (rows, parts[0].stop + -parts[0].stop % 8))
     total = composite.temporary("float32", x.shape) if len(parts) > 1 else None
     dx = own["dx"].reshaped(x.shape) or composite.temporary(x.dtype, x.shape)
