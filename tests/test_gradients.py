@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support import epilogues
-from support.numerics import FLOATS, assert_within_bound, normal
+from support.numerics import FLOATS, assert_within_bound, blank, normal
 
 import cuda_kernels as ck
 from cuda_kernels.build import helper
@@ -109,7 +109,7 @@ def test_the_loss_in_parts_is_its_reference(monkeypatch):
 
 
 def test_the_loss_never_holds_all_logits():
-    x, weight = (np.broadcast_to(normal(4096, "bfloat16"), (n, 4096)) for n in (8192, 128256))
+    x, weight = (blank(n, 4096) for n in (8192, 128256))
     targets, losses = np.zeros(8192, "int32"), np.zeros(8192, "float32")
     with ck.force(like="sm_90a"):
         forward = ck.explain(ck.linear_cross_entropy, x, weight, targets)
