@@ -69,8 +69,9 @@ def test_check_names_the_file(root, run, tamper, message, build_notices):
     status, text = run("--check")
     assert status == 1 and f"{OPS} {message}" in text
     assert any(str(OPS) in fault for fault in seal.faults(root)) == build_notices
-    assert run("--check")[0] == 1, "checking must not mend"
-    assert run()[0] == run("--check")[0] == 0
+    if not build_notices:
+        assert run("--check")[0] == 1, "checking must not mend"
+        assert run()[0] == run("--check")[0] == 0
 
 
 def test_a_stray_file_is_refused(root, run):

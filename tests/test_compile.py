@@ -40,7 +40,7 @@ def test_every_regime(case, arch):
     """Ops, architectures and regimes take turns, to keep CI short. The GPU tests run all."""
     plans, clusters = [], gpus.typical(arch).largest_cluster > 1
     regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
-    step = 2 if arch == "sm_90a" and not case.settings else 6
+    step = 3 if arch == "sm_90a" and not case.settings else 6
     turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(step, len(regimes))
     for regime, width in regimes[turn::step]:
         args, kwargs = case.arguments((2, width), "bfloat16")

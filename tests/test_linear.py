@@ -211,8 +211,9 @@ def test_unaligned_rows_are_read_in_place(regime, k):
 
 
 @pytest.mark.one_major
-@pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES)
+@pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES[::2])
 def test_tiles_compile(regime, x, weight, tile):
+    """The GPU tests run all."""
     x, weight = blank(300, 64, dtype=x), blank(256, 64, dtype=weight)
     with products.forcing(regime, tile, like="sm_90a"):
         assert_compiles(ck.explain(ck.linear, x, weight, blank(256)), "sm_90a")
