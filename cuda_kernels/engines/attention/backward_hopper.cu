@@ -143,7 +143,9 @@ class Differentiator {
     const auto end_sums = [&] {
       pin(first), pin(rounded_slopes);
       if (H::kHoldsKeys) pin(second), pin(weights);
-      release(shared_.ring, at_);
+      if (!H::kHoldsKeys) return release(shared_.ring, at_);
+      shared_.ring.empty(at_.stage).arrive();  // each thread has read the stage's statistics
+      at_.advance();
     };
     const auto weigh = [&](Scores& scores, Scores& slopes) {
       weigher.begin(walk, shared_.statistics[at_.stage][0]);
@@ -250,7 +252,7 @@ __global__ __launch_bounds__(H::kThreads,
   if (threadIdx.x == 0) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map), prefetch_map(p.dy_map);
     shared.held_ring.init(1, 4 * H::kGroups);
-    shared.ring.init(1, 4 * H::kGroups);
+    shared.ring.init(1, (H::kHoldsKeys ? 128 : 4) * H::kGroups);
     shared.work_ring.init(1, 4 * H::kGroups);
     publish_barriers();
   }

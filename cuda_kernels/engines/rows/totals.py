@@ -11,7 +11,7 @@ from .regimes import Demand, Geometry, ceil_div
 LEAST_RUN = 2  # rows that a team adds up, before its part would cost as much as they do
 STAGES = 2
 # Rows of so many bytes on an SM keep memory busy. More in flight was slower on an H100.
-ENOUGH_BYTES = 48 << 10
+ENOUGH_BYTES = 40 << 10
 RESERVED = 6 << 10  # bytes of shared memory that a block usually needs beside its pipeline
 
 
