@@ -194,9 +194,8 @@ if __name__ == "__main__":
     from .fused import report as fused
     from .sweep import report as sweep
 
-    for name, page in (("backward.json", backward), ("fused.json", fused)):
-        if (RESULTS / name).exists():
-            page.write(RESULTS / name)
+    backward.write(RESULTS / "backward.json")
+    fused.write(RESULTS / "fused.json")
     sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")
