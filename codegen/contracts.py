@@ -4,7 +4,6 @@ import ast
 import keyword
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -164,11 +163,9 @@ def _dtypes(cursor: Cursor, text: str, fields: list[str]) -> tuple[str, ...]:
     return names
 
 
-def _array(
-    cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: list[str], built_in: bool
-) -> Array:
+def _array(cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: list[str]) -> Array:
     written = type == "Out"
-    accepted = _OUTPUT_KEYS if written else _INPUT_KEYS | ({"packed": bool} if built_in else {})
+    accepted = _OUTPUT_KEYS if written else _INPUT_KEYS
     keys = _keys(cursor, accepted, ("shape", "dtype"))
     inputs = [field for field in earlier if isinstance(field, Array) and not field.written]
     typed = [field.name for field in inputs if not field.may_be_none]
@@ -242,11 +239,9 @@ def _op(struct: Cursor, family: str, built_in: bool) -> Op:
             continue  # the plan fills it
         field: Array | Scalar
         if type in _ARRAYS:
-            field = _array(cursor, type, fields, keys.get("derived", "").split(), built_in)
+            field = _array(cursor, type, fields, keys.get("derived", "").split())
         elif type in _SCALARS:
-            kind, accepted = _SCALARS[type]
-            more = {"function": bool} if built_in and kind == "choice" else {}
-            field = _scalar(cursor, fields, kind, accepted | more)
+            field = _scalar(cursor, fields, *_SCALARS[type])
         elif type in _TRACED and built_in:
             field = Scalar(_name(cursor, cursor.spelling), _doc(cursor), *_TRACED[type])
         else:
@@ -264,7 +259,6 @@ def _op(struct: Cursor, family: str, built_in: bool) -> Op:
     writes = op.outputs or any(each.changed for each in op.inputs)
     if not op.inputs or op.inputs[0].may_be_none or not writes:
         raise error_at(struct, f"{op.name} needs a required In first, and an Out or an InOut")
-    flags = [each.when for each in op.outputs]
-    if any(flags[:1]) or any(one and one != later for one, later in pairwise(flags)):
+    if any(each.when for each in op.outputs[:-1] or op.outputs):
         raise error_at(struct, f"{op.name}: only the last of several results may have when=")
     return op

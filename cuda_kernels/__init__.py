@@ -11,7 +11,6 @@ from .fusion.function import fuse
 from .fusion.special import erf, rsqrt, sigmoid
 from .gradients.vjp import vjp
 from .ops.rope.tables import rope_tables
-from .ops.weights.quantized import QuantizedWeight
 from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
 from .runtime.generator import Generator
 from .runtime.graphs import Graph
@@ -30,7 +29,6 @@ __all__ = [
     "FormatError",
     "Generator",
     "Graph",
-    "QuantizedWeight",
     "Stream",
     "asarray",
     "empty",

@@ -25,16 +25,10 @@ def users_line() -> Line | None:
     return frame and Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse(
-    what: str, advice: str = "", line: Line | None = None, kind: type[TypeError] = TypeError
-) -> NoReturn:
+def refuse(what: str, advice: str = "", line: Line | None = None) -> NoReturn:
     """Give `line` if the function has already returned."""
     advice = advice or "do that before or after the call"
-    raise kind(f"{what} cannot be fused; {advice}{line or users_line() or ''}")
-
-
-class NoGraph(TypeError):
-    """An op that can mostly be fused has no graph for these arguments."""
+    raise TypeError(f"{what} cannot be fused; {advice}{line or users_line() or ''}")
 
 
 class NoGradient(TypeError):
