@@ -192,10 +192,12 @@ def write_models(source: Path) -> None:
 if __name__ == "__main__":
     from .backward import report as backward
     from .fused import report as fused
+    from .layers import report as layers
     from .sweep import report as sweep
 
     backward.write(RESULTS / "backward.json")
     fused.write(RESULTS / "fused.json")
+    layers.write(RESULTS / "layers.json")
     sweep.write(RESULTS / "sweep.json")
     write(RESULTS / "speed.json")
     write_models(RESULTS / "models.json")

@@ -4,6 +4,7 @@ import ast
 import keyword
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -163,9 +164,11 @@ def _dtypes(cursor: Cursor, text: str, fields: list[str]) -> tuple[str, ...]:
     return names
 
 
-def _array(cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: list[str]) -> Array:
+def _array(
+    cursor: Cursor, type: str, earlier: list[Array | Scalar], derived: list[str], built_in: bool
+) -> Array:
     written = type == "Out"
-    accepted = _OUTPUT_KEYS if written else _INPUT_KEYS
+    accepted = _OUTPUT_KEYS if written else _INPUT_KEYS | ({"packed": bool} if built_in else {})
     keys = _keys(cursor, accepted, ("shape", "dtype"))
     inputs = [field for field in earlier if isinstance(field, Array) and not field.written]
     typed = [field.name for field in inputs if not field.may_be_none]
@@ -239,9 +242,11 @@ def _op(struct: Cursor, family: str, built_in: bool) -> Op:
             continue  # the plan fills it
         field: Array | Scalar
         if type in _ARRAYS:
-            field = _array(cursor, type, fields, keys.get("derived", "").split())
+            field = _array(cursor, type, fields, keys.get("derived", "").split(), built_in)
         elif type in _SCALARS:
-            field = _scalar(cursor, fields, *_SCALARS[type])
+            kind, accepted = _SCALARS[type]
+            more = {"function": bool} if built_in and kind == "choice" else {}
+            field = _scalar(cursor, fields, kind, accepted | more)
         elif type in _TRACED and built_in:
             field = Scalar(_name(cursor, cursor.spelling), _doc(cursor), *_TRACED[type])
         else:
@@ -259,6 +264,7 @@ def _op(struct: Cursor, family: str, built_in: bool) -> Op:
     writes = op.outputs or any(each.changed for each in op.inputs)
     if not op.inputs or op.inputs[0].may_be_none or not writes:
         raise error_at(struct, f"{op.name} needs a required In first, and an Out or an InOut")
-    if any(each.when for each in op.outputs[:-1] or op.outputs):
+    flags = [each.when for each in op.outputs]
+    if any(flags[:1]) or any(one and one != later for one, later in pairwise(flags)):
         raise error_at(struct, f"{op.name}: only the last of several results may have when=")
     return op

@@ -12,9 +12,10 @@ _TYPES |= {"function": "Callable[..., Any]", "arguments": "tuple[Array | float, 
 def annotation(field: Array | Scalar) -> str:
     if isinstance(field, Array):
         name = "Generator" if field.generator else "Array | float" if field.number else "Array"
-        name += " | None" * field.nullable
+        name += " | QuantizedWeight" * field.packed + " | None" * field.nullable
     elif field.kind == "choice":
         name = f"Literal[{', '.join(map(repr, field.choices))}]"
+        name += " | Callable[..., Any]" * field.function
     else:
         name = _TYPES[field.kind]
     return name + (" | None" if field.default is None else "")
@@ -52,7 +53,7 @@ def accepts(op: Op, field: Array | Scalar) -> str:
     """Say in a line what an argument takes, or what a result is."""
     if isinstance(field, Scalar):
         least = "" if field.min is None else f", at least {field.min}"
-        choices = [str(choice) for choice in field.encoded]
+        choices = [*map(str, field.encoded), *["a function"] * field.function]
         if field in op.traced:
             return "function or None" if field.kind == "function" else "tuple of arrays or numbers"
         return _either(choices) or annotation(field).replace("|", "or") + least
@@ -65,7 +66,7 @@ def accepts(op: Op, field: Array | Scalar) -> str:
         for name in field.dtypes
     ]
     shape = f"{'broadcast to ' if field.broadcast else ''}({', '.join(field.shape)})"
-    also = ", or a number" * field.number
+    also = ", or a number" * field.number + ", or a QuantizedWeight" * field.packed
     also += f" from {field.min}" * (field.min is not None) + f" to {field.max}" * bool(field.max)
     also += ", optional" * field.optional + f", if `{field.when}`" * bool(field.when)
     return f"array {shape} of {_either(dtypes)}{also}"

@@ -31,6 +31,7 @@ class Array:
     given: str | None = None
     changed: bool = False  # an input that is written too
     generator: bool = False
+    packed: bool = False
     when: str | None = None
     min: float | None = None
     max: float | None = None
@@ -56,6 +57,7 @@ class Scalar:
     choices: tuple[str, ...] = ()
     needs: str | None = None
     warns: bool = False
+    function: bool = False  # a choice that may be the caller's function
 
     @property
     def encoded(self) -> tuple[str | None, ...]:
@@ -90,6 +92,11 @@ class Op:
     @property
     def scalars(self) -> list[Scalar]:
         return [f for f in self.fields if isinstance(f, Scalar) and f.kind not in TRACED]
+
+    def parts(self, weight: Array) -> list[str]:
+        """The inputs that take the arrays of a `QuantizedWeight`, after its codes."""
+        names = (f"{weight.name}_{each}" for each in ("scale", "zero", "order"))
+        return [name for name in names if any(name == each.name for each in self.inputs)]
 
     @property
     def traced(self) -> list[Scalar]:

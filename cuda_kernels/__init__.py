@@ -11,6 +11,7 @@ from .fusion.function import fuse
 from .fusion.special import erf, rsqrt, sigmoid
 from .gradients.vjp import vjp
 from .ops.rope.tables import rope_tables
+from .ops.weights.quantized import QuantizedWeight
 from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
 from .runtime.generator import Generator
 from .runtime.graphs import Graph
@@ -29,6 +30,7 @@ __all__ = [
     "FormatError",
     "Generator",
     "Graph",
+    "QuantizedWeight",
     "Stream",
     "asarray",
     "empty",

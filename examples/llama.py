@@ -37,6 +37,8 @@ class Llama:
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if rope.get("partial_rotary_factor", 1) != 1:
             raise ModelError("the config's partial_rotary_factor must be 1")
+        if (kind := rope.get("rope_type", rope.get("type"))) in ("yarn", "longrope"):
+            raise ModelError(f"the config's RoPE is not supported: rope_type is {kind!r}")
         self.base = rope.get("rope_theta", config.get("rope_theta", 10000))
         self.scaling = rope if rope.keys() - {"rope_theta"} else None
         self.on_gpu, self.dtype = on_gpu, dtype

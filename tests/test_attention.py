@@ -118,7 +118,7 @@ FROZEN.flags.writeable = False
         (lambda: ck.attention(Q, K[..., :8], K), ValueError, "k has shape"),
         (lambda: ck.attention(Q, K, K[:, :6]), ValueError, "v has shape"),
         (lambda: ck.attention(Q[:, :, :5], K, K), ValueError, "must divide the 5 of q"),
-        (lambda: ck.attention(*[blank(1, 1, 1, 257)] * 3), ValueError, "from 1 to 256 channels"),
+        (lambda: ck.attention(*[blank(1, 1, 1, 577)] * 3), ValueError, "from 1 to 576 channels"),
         (lambda: ck.attention(Q, K.view("float16"), K), TypeError, "k has dtype float16"),
         (
             lambda: ck.attention(Q, K, K, mask=blank(7, 5)),
@@ -206,6 +206,8 @@ def plans(like, dim=64, dtype="bfloat16", stored=None, regime=None, length=300, 
         ("sm_90a", 80, "float16", "hopper hopper decode mixed"),
         ("sm_90a", 81, "float16", "mma mma decode mixed"),
         ("sm_90a", 256, E4, "hopper hopper"),
+        ("sm_90a", 512, "bfloat16", "wide wide wide wide"),
+        ("sm_80", 576, "bfloat16", "mma mma mma mma"),
         ("sm_90a", 64, "float32", "general general general general"),
         ("sm_120", 64, "bfloat16", "mma mma decode mixed"),
         ("sm_75", 64, "float16", "general general general general"),
@@ -233,7 +235,7 @@ def test_options_need_no_new_kernel_and_lengths_only_a_few():
 
 
 @pytest.mark.parametrize("like", gpus.TYPICAL)
-@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("dim", [32, 64, 128, 256, 512, 576])
 def test_shared_memory_and_workspaces_are_bounded(like, dim):
     for dtype, stored in [("bfloat16", None), ("float16", E4), (E4, None), ("float32", None)]:
         for each in plans(like, dim, dtype, stored, length=20000):

@@ -172,6 +172,8 @@ _X = normal((2, 1, 32))
         (ck.append_kv, (_X, _X, _X[None], _X[None], np.int32([0, 1])), "append_kv has no gradient"),
         (ck.cast, (_X, "int32"), "cast has no gradient, as its results are not floats"),
         (ck.quantize, (_X, "int8"), "quantize has no gradient"),
+        (ck.causal_conv1d, (_X, normal((32, 4))), "causal_conv1d has no gradient"),
+        (ck.linear_attention, (*[_X[None]] * 3, _X[None, ..., 0]), "has no gradient"),
         (
             ck.fuse(lambda x: ck.dequantize(*ck.quantize(x, "int8"), "float32")),
             (_X,),

@@ -58,6 +58,9 @@ def test_each_planted_result_is_refused(subject, dtype, sizes):
     for name, each in judges.items():
         y, stored = exact(each.interval.value), layouts[name].dtype
         assert each.fault(convert(y, stored)) is None
+        if stored == "uint8":  # codes, which may all be alike
+            assert each.fault(convert(y, stored) ^ (np.arange(y.size) == 3).reshape(y.shape))
+            continue
         # Rounding a result or an attention weight to fp8 moves it by more than 2%.
         factor = 1.15 if "float8" in stored or (dtype == E4 and "heads" in sizes) else 1.02
         planted = {

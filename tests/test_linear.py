@@ -48,6 +48,7 @@ def test_against_torch(leading, n, k, types, activation, normalize):
         "gelu_tanh": lambda: f.gelu(z, approximate="tanh"),
         "swiglu": lambda: f.silu(z[..., :n]) * z[..., n:],
         "geglu": lambda: f.gelu(z[..., :n]) * z[..., n:],
+        "geglu_tanh": lambda: f.gelu(z[..., :n], approximate="tanh") * z[..., n:],
     }[activation]()
     got = ck.linear(**arguments)
     assert got.dtype == ("bfloat16" if "8" in types[0] else types[0])

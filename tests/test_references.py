@@ -75,12 +75,40 @@ def test_rope_tables():
     expected = np.select(bands, [plain, plain / 8], (1 - blend) * plain / 8 + blend * plain)
     assert np.allclose(rates(scaling=llama3), expected, 1e-6, 0)
     for options, message in [
-        ({"scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"scaling": {"rope_type": "linear"}}, r"scaling\['factor'\] is None"),
         ({"base": 0}, "base is 0"),
     ]:
         with pytest.raises(ValueError, match=message):
             ck.rope_tables(3, 8, **options)
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0}
+_LONG = {"rope_type": "longrope", "factor": 4.0, "short_factor": [1 + i / 50 for i in range(16)]}
+_LONG["long_factor"] = [1.0 + i for i in range(16)]
+
+
+@pytest.mark.parametrize("positions", [64, 65])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        _YARN,
+        _YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
+        _YARN | {"mscale": 0.9, "mscale_all_dim": 0.707},
+        _YARN | {"attention_factor": 1.3},
+        _LONG,
+        _LONG | {"attention_factor": 1.1},
+    ],
+)
+def test_scaled_rope_tables_against_transformers(scaling, positions):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    scaling = scaling | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+    config = llama.LlamaConfig(
+        head_dim=32, max_position_embeddings=256, rope_parameters={**scaling}
+    )
+    wanted = llama.LlamaRotaryEmbedding(config)(torch.ones(1), torch.arange(positions)[None])
+    for got, theirs in zip(ck.rope_tables(positions, 32, scaling=scaling), wanted, strict=True):
+        assert np.allclose(got, theirs[0, :, :16], 0, 2e-5)
 
 
 def test_masked_rows_and_indices_out_of_range():

@@ -58,6 +58,39 @@ def test_a_seed_repeats_and_calls_differ():
     assert ck.Generator().seed != ck.Generator().seed
 
 
+@pytest.mark.one_major
+def test_penalties_and_logprobs():
+    """Repetition is transformers', and the other two are as OpenAI's API defines them."""
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    logits, tokens = normal((200, 12)), np.random.default_rng(0).integers(0, 12, (200, 9))
+    repeated = transformers.RepetitionPenaltyLogitsProcessor(1.7)
+    wanted = repeated(torch.tensor(tokens), torch.tensor(exact(logits)))
+    counts = torch.nn.functional.one_hot(torch.tensor(tokens[:, 3:]), 12).sum(1)
+    best = (wanted - 0.25 * counts - 0.5 * (counts > 0)).log_softmax(-1).max(-1)
+    ids, logprobs = ck.sample(
+        logits,
+        temperature=0,
+        prompt=tokens[:, :3],
+        history=np.pad(tokens[:, 3:], [(0, 0), (0, 2)], constant_values=-1),
+        repetition_penalty=1.7,
+        frequency_penalty=0.25,
+        presence_penalty=0.5,
+        return_logprobs=True,
+    )
+    assert np.array_equal(ids, best.indices) and np.allclose(logprobs, best.values, 0, 1e-6)
+    with pytest.raises(TypeError, match="presence_penalty needs history"):
+        ck.sample(logits, presence_penalty=0.5)
+
+
+def test_a_rows_own_seed_does_not_depend_on_its_batch():
+    logits, seed, step = normal((40, 100)), np.arange(40) % 5, np.arange(40) // 5
+    ids = ck.sample(logits, seed=seed, step=step)
+    assert np.array_equal(ck.sample(logits[::-3], seed=seed[::-3], step=step[::-3]), ids[::-3])
+    assert len({*ck.sample(logits[[0] * 40], seed=seed, step=step)}) > 20
+    with pytest.raises(TypeError, match="seed needs step"):
+        ck.sample(logits, seed=seed)
+
+
 def test_odd_rows():
     logits = np.float32(
         [[1, np.nan], [-np.inf, -np.inf], [-np.inf, -9], [np.inf, 5], [2, 2], [1, 2]]

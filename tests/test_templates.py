@@ -16,7 +16,7 @@ from cuda_kernels.dispatch import registry
 from cuda_kernels.dispatch.operation import Operation
 
 pytestmark = pytest.mark.one_major
-VARYING = ("rows", "m", "tokens", "queries", "keys", "batch")
+VARYING = ("rows", "m", "tokens", "queries", "keys", "batch", "experts")
 
 
 def compile_nothing():
@@ -63,20 +63,24 @@ def placed(value):
     return ck.empty(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
-# The plans of the loss are other ops' calls, and are made in Python for each size.
-@pytest.mark.parametrize("name", [n for n in ck.runtime.ops.__all__ if "linear_cross" not in n])
+# These plans are other ops' calls, and are made in Python for each size.
+UNTRACED = ("linear_cross_entropy", "moe", "grouped_linear_backward")
+
+
+@pytest.mark.parametrize("name", [n for n in ck.runtime.ops.__all__ if not n.startswith(UNTRACED)])
 def test_every_op(driver, name):
     op, operation = getattr(ck, name), registry.named(name)
     cases = operation.definition.cases
-    first = cases.shapes()[0]
+    first, dtype = cases.shapes()[0], "int32" if "sort" in name else "bfloat16"
     varying = next(size for size in VARYING if size in first)
 
     def calls():
-        for count in counts(name, 3000):
-            made = cases.make(Blank("bfloat16"), **first | {varying: count})
+        for count in counts(name, 30 if varying == "experts" else 3000):
+            made = cases.make(Blank(dtype), **first | {varying: count})
             yield split(op, {key: placed(value) for key, value in made.items()})
 
-    size = registry.named(name.replace("matmul", "linear")).contract.struct.size
+    is_gemm = name in ("matmul", "grouped_linear", "grouped_outer", "dequantize_weight")
+    size = registry.named("linear" if is_gemm else name).contract.struct.size
     assert_templates_agree(
         driver, op, calls(), size, 30 if "attention" in name or "m" in first else 8
     )

@@ -35,6 +35,7 @@ class Operand:
     least: float | None = None
     most: float | None = None
     label: str = ""  # what the caller calls it, if not `name`
+    packed: bool = False
 
     @property
     def has_leading(self) -> bool:

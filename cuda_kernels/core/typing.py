@@ -6,6 +6,9 @@ Array: TypeAlias = Any
 """A NumPy, CuPy, Numba, JAX or torch array, a `DeviceArray`, or anything with DLPack or an array
 interface."""
 
+Packed: TypeAlias = Any
+"""A `QuantizedWeight`."""
+
 DTypeLike: TypeAlias = Any
 """A dtype's name, or its NumPy or ml_dtypes type."""
 

@@ -83,17 +83,23 @@ class Composite:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.size = 0
+        self.lead = 0  # the step that names the regime
 
     def temporary(self, dtype: str, shape: Shape) -> Buffer:
         made = Buffer(TEMPORARIES, Layout.contiguous(dtype, shape), self.size)
         self.size += _aligned(made.layout.nbytes)
         return made
 
-    def call(self, op: Callable[..., Any], /, *args: Any, out: Buffer, **kwargs: Any) -> Buffer:
-        """Add a call of an op with one result, as its caller would write it."""
+    def results(
+        self, op: Callable[..., Any], /, *args: Any, out: Buffer | None = None, **kwargs: Any
+    ) -> Sequence[Buffer]:
+        """Add a call of an op, as its caller would write it."""
         deferred = Deferred(op, *args, **kwargs)
-        self.add(deferred.operation, deferred.inputs, deferred.values, out)
-        return out
+        return self.add(deferred.operation, deferred.inputs, deferred.values, out)
+
+    def call(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Buffer:
+        """The same, for an op with one result."""
+        return self.results(op, *args, **kwargs)[0]
 
     def add(
         self,
@@ -126,6 +132,9 @@ class Composite:
 
     def reshape(self, buffer: Buffer, shape: Shape) -> Buffer:
         """A view, or else a copy."""
+        if buffer.layout.is_contiguous and min(shape, default=0) >= 0:  # symbols stay symbols
+            plain = Layout.contiguous(buffer.dtype, shape)
+            return buffer.at(replace(plain, misalignment=buffer.layout.misalignment), 0)
         if found := buffer.reshaped(shape):
             return found
         return self.reshape(self.copy(buffer, self.temporary(buffer.dtype, buffer.shape)), shape)
@@ -141,7 +150,7 @@ class Composite:
                 errors.append(error)
                 plans.append(step.operation.plan_for(step.call, plain))
         if errors and len(errors) == len(plans):
-            raise errors[0]
+            raise errors[self.lead]
         return plans
 
     def plan(self, op: str, target: Target) -> Plan:
@@ -173,7 +182,7 @@ class Composite:
         workspaces = [Workspace(f"{k} of steps", size, k) for k, size in sizes.items()]  # type: ignore[arg-type]
         if any(TEMPORARIES in each.sources.values() for each in launches):
             workspaces.append(Workspace(TEMPORARIES, max(self.size, _ALIGNMENT)))
-        regimes = dict.fromkeys(each.regime for each in plans if each.launches)
+        regimes = dict.fromkeys(each.regime for each in plans[self.lead :] + plans if each.launches)
         regime = target.regime or next(iter(regimes), "empty")
         return Plan(op, regime, launches=launches, workspaces=workspaces)
 

@@ -28,15 +28,20 @@ class Regime(Generic[P]):
         return next((what for met, what in self.needs(problem, gpu) if not met), None)
 
 
-def plan_regime(call: Call, target: Target, problem: P, regimes: Mapping[str, Regime[P]]) -> Plan:
-    """Plan the forced regime, or else the first that can take the call and suits it."""
+def plan_regime(
+    call: Call, target: Target, problem: P, regimes: Mapping[str, Regime[P]], first: Steps = ()
+) -> Plan:
+    """Plan the forced regime, or else the first that can take the call and suits it.
+
+    Its steps come after the `first`.
+    """
     op, gpu = call.contract.name, target.card
     able = (n for n, each in regimes.items() if not each.lacks(problem, gpu))
     name = target.choose(op, regimes, next(n for n in able if regimes[n].suits(problem, gpu)))
     regime = regimes[name]
     if target.regime and (lacking := regime.lacks(problem, gpu)):
         raise ValueError(f"{op}: the regime {name} needs {lacking}")
-    steps = regime.steps(problem, target)
+    steps = [*first, *regime.steps(problem, target)]
     launches = [
         replace(
             each, overlap=target.overlaps, unit=each.unit or unit_of(call, regime.file, each.kernel)

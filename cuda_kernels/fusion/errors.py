@@ -25,10 +25,16 @@ def users_line() -> Line | None:
     return frame and Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse(what: str, advice: str = "", line: Line | None = None) -> NoReturn:
+def refuse(
+    what: str, advice: str = "", line: Line | None = None, kind: type[TypeError] = TypeError
+) -> NoReturn:
     """Give `line` if the function has already returned."""
     advice = advice or "do that before or after the call"
-    raise TypeError(f"{what} cannot be fused; {advice}{line or users_line() or ''}")
+    raise kind(f"{what} cannot be fused; {advice}{line or users_line() or ''}")
+
+
+class NoGraph(TypeError):
+    """An op that can mostly be fused has no graph for these arguments."""
 
 
 class NoGradient(TypeError):

@@ -10,6 +10,7 @@ from ..core.families import Family
 from ..core.layout import NUMBER, Layout
 from ..core.params import Struct
 from ..core.plan import Plan, Target
+from ..dispatch.composite import Buffer, Composite
 from ..dispatch.operation import Operation, spread_out
 from .errors import refuse
 from .kernels import Kernel, RowKernel
@@ -151,3 +152,14 @@ class TracedOperation(FusedOperation):
 
     def trace(self, *given: Any) -> None:
         return None
+
+
+def add_fused(
+    composite: Composite, function: Callable[..., Any], *out: Buffer, **inputs: Any
+) -> None:
+    """Add a call of it, fused, with the inputs that are buffers traced."""
+    arrays = {name: each for name, each in inputs.items() if isinstance(each, Buffer)}
+    operation = FusedOperation(
+        function.__name__.strip("_"), [*arrays], lambda own: function(**inputs | own)
+    )
+    composite.add(operation, arrays, (), out if len(out) > 1 else out[0])

@@ -15,7 +15,7 @@ from ..dispatch.composite import Buffer, Composite
 from ..dispatch.instances import MOST_KEPT, Instance
 from ..dispatch.operation import Operation, spread_out
 from ..dispatch.requests import Request, asking
-from ..fusion.errors import NoGradient
+from ..fusion.errors import NoGradient, NoGraph
 from ..fusion.indexing import Index
 from ..fusion.operation import FusedOperation, TracedOperation, signature_of
 from ..fusion.primitives import cast
@@ -46,7 +46,9 @@ def trace_of(instance: Instance) -> Trace | None:
         return tuple(array for each, array in outputs if each.name in instance.results)
 
     layouts = dict(zip(operation.input_names, signature_of(instance.signature), strict=True))
-    return trace_with(tracer, instance.name, function, layouts)
+    with suppress(NoGraph):
+        return trace_with(tracer, instance.name, function, layouts)
+    return None
 
 
 def with_trace(

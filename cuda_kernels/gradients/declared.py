@@ -29,7 +29,8 @@ def saving(instance: Instance) -> Instance:
 
 def _scalars(forward: Instance, backward: Operation, wanted: Sequence[str]) -> list[Any]:
     known = dict(zip(forward.scalars, forward.values, strict=True))
-    known |= {e.when: e.name[1:] in wanted for e in backward.contract.outputs if e.when}
+    optional = [each for each in backward.contract.outputs if each.when]
+    known |= {str(e.when): any(each.name[1:] in wanted for each in optional) for e in optional}
     for each in backward.scalars:
         if each.name not in known:
             raise TypeError(f"{backward.name} takes {each.name}, which {forward.name} does not")
@@ -45,11 +46,12 @@ def write(
     """`row` has the inputs, the results and their gradients."""
     backward, composite = backward_of(forward), schedule.composite
     if backward is None:
+        fused = getattr(getattr(forward.operation, "definition", None), "fused", None)
         second = forward.name.endswith("_backward")
         raise NoGradient(
             f"{forward.name.removesuffix('_backward')} has no second derivative"
             if second
-            else f"{forward.name} has no gradient"
+            else f"{forward.name} has no gradient" + " with these arguments" * bool(fused)
         )
     names = [*forward.operation.input_names, *forward.results, *(f"d{n}" for n in forward.results)]
     known = dict(zip(names, row, strict=True))
@@ -66,12 +68,8 @@ def write(
         if operand.name not in known:
             raise TypeError(f"{backward.name} takes {operand.name}, which {forward.name} lacks")
         own, result = known[operand.name], forward.results.get(operand.name[1:])
-        if (
-            own
-            and own.layout.itemsize == 1
-            and "float" in own.dtype
-            and own.dtype not in operand.dtypes
-        ):
+        narrow = own and own.layout.itemsize == 1 and operand.name != "mask"
+        if own and narrow and own.dtype not in operand.dtypes:
             raise NoGradient(f"{forward.name} has no gradient when {operand.name} is {own.dtype}")
         if result and operand.name[0] == "d" and not (own is None and operand.optional):
             dense = own and (not own.shape or own.layout.strides[-1] == own.layout.itemsize)

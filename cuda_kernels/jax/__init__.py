@@ -19,6 +19,7 @@ import jax
 from ..fusion import function as fusion
 from ..fusion import special
 from ..ops.rope import tables
+from ..ops.weights.quantized import VERSION, QuantizedWeight
 from ..runtime import ops
 from .calls import wrap
 from .nn import dot_product_attention, flax_attention, guarded
@@ -35,6 +36,11 @@ __all__ = [
     *ops.__all__,
 ]
 erf, rsqrt, sigmoid = map(wrap, (special.erf, special.rsqrt, special.sigmoid))
+jax.tree_util.register_pytree_node(
+    QuantizedWeight,
+    lambda weight: (weight.arrays, VERSION),
+    lambda version, arrays: QuantizedWeight._restore(version, *arrays),
+)
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from ..core.contract import Contract
 from ..core.layout import Layout
 from ..dispatch.deferred import GENERATOR_STATE, Deferred
 from ..dispatch.registry import Op, operation_of, plain
+from ..ops.weights.quantized import QuantizedWeight
 from ..runtime import call, callers, ops
 from ..runtime.generator import Lent
 from .autograd import eagerly
@@ -193,7 +194,12 @@ def _function(op: Op) -> Callable[..., Any]:
     name, registered = contract.name, getattr(torch.ops.cuda_kernels, custom.name).default
     bind, traced = _binder(op, *generators), caller(op)
     numbers = tuple(each.name for each in contract.inputs if each.number)
-    first, takes_functions = contract.inputs[0].name, bool(operation_of(op).definition.specialize)
+    first, parameters = contract.inputs[0].name, inspect.signature(op).parameters
+    functions = tuple(
+        each for each in ("score_mod", "mask_mod", "activation") if each in parameters
+    )
+    functions *= bool(operation_of(op).definition.specialize)
+    packed = tuple(each.name for each in contract.inputs if each.packed)
     autocast, changes = operation_of(op).definition.autocast, operation_of(op).changed
     outputs = tuple((each.given, each.when) for each in contract.outputs)
 
@@ -205,15 +211,21 @@ def _function(op: Op) -> Callable[..., Any]:
         kept = {} if compiling or differentiated or generators else _placement(kwargs)
         given = bind(args, {key: each for key, each in kwargs.items() if key not in kept})
         given = _autocast(given, autocast) if casts else given
+        for key in packed:
+            if isinstance(given[key], QuantizedWeight):
+                parts = [f"{key}_{each}" for each in ("scale", "zero", "order")]
+                parts = [each for each in parts if each in given]
+                arrays = given[key]._parts(name, key, tuple([given[each] for each in parts]))
+                given.update(zip([key, *parts], arrays, strict=True))
         if generators and differentiated:  # a draw has no gradient
             given = {k: e.detach() if isinstance(e, torch.Tensor) else e for k, e in given.items()}
         elif not compiling and not generators:
             return eagerly(op, given) if differentiated else op(**given, **kept)
         elif differentiated and changes:
             raise TypeError(f"{name} has no gradient; call it under torch.no_grad()")
-        more = given.pop("mod_args", ()) if takes_functions else ()
-        modified = takes_functions and (
-            more or given["score_mod"] is not None or given["mask_mod"] is not None
+        more = given.pop("mod_args", ()) if functions else ()
+        modified = more or any(
+            given[e] is not None and not isinstance(given[e], str) for e in functions
         )
         stands_in = any(given[stand_in] is not None for stand_in, _ in outputs if stand_in)
         if differentiated and stands_in:

@@ -131,3 +131,25 @@ def test_narrow_rows_in_exact_allocations():
     logits, settings = normal((35, 41), "float16", scale=3), {"top_k": 9, "top_p": 0.8}
     ids = ck.sample(ck.to_device(logits), rng=ck.Generator(1), **settings).numpy()
     assert np.array_equal(ids, ck.sample(logits, rng=ck.Generator(1), **settings))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("width", [40, 3000, 50257])
+def test_penalties_seeds_and_logprobs_are_the_hosts(width):
+    rng, logits = np.random.default_rng(width), normal((12, width), "bfloat16", scale=6)
+    best = np.argsort(-logits.astype("float32"))[:, :4]
+    given = {
+        "history": np.int32(
+            np.c_[rng.permuted(best.repeat(9, 1), axis=1)[:, :9], [[-1, width]] * 12]
+        ),
+        "prompt": rng.integers(0, width, (12, 700)),
+        "repetition_penalty": np.float32(rng.uniform(1, 1.5, 12)),
+        "seed": rng.integers(0, 1 << 62, 12),
+        "step": np.arange(12),
+    }
+    numbers = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "return_logprobs": True}
+    placed = {name: ck.to_device(each) for name, each in given.items()}
+    ids, logprobs = ck.sample(ck.to_device(logits), **placed, **numbers)
+    wanted = ck.sample(logits, **given, **numbers)
+    assert np.array_equal(ids.numpy(), wanted[0])
+    assert np.allclose(logprobs.numpy(), wanted[1], 0, 2e-5)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import calls, mods
+from support import calls, experts, mods
 from support.attention import dense
 from support.numerics import as_tuple, normal
 from support.two_passes import two_passes
+from support.weights import quantized
 
 import cuda_kernels as ck
 from cuda_kernels.dispatch import registry
@@ -267,3 +268,12 @@ def test_flax_modules(jax, ckj):
             nn.MultiHeadDotProductAttention(4, dropout_rate=0.1, attention_fn=function).init(
                 {"params": key, "dropout": key}, x, deterministic=False
             )
+
+
+def test_quantised_experts_are_a_pytree(jax, ckj, on_gpu):
+    given = experts.arguments((9,), 128, 64, 3, 2)
+    given |= {"gate_up": quantized((3, 128, 128)), "down": quantized((3, 128, 64), "mxfp4")}
+    own = {"activation": experts.clamped_swiglu}
+    wanted = ck.moe(**jax.tree.map(ck.to_device if on_gpu else np.asarray, given), **own)
+    got = jax.jit(lambda given: ckj.moe(**given, **own))(given)
+    calls.assert_same_bits([got], [wanted.numpy() if on_gpu else wanted])

@@ -57,7 +57,11 @@ def test_every_gradient(jax, ckj, name):
 
     def both(*given):
         results, pullback = jax.vjp(function, *given)
-        return results[0], dict(zip(places, pullback(tuple(later)), strict=True))
+        own = (
+            np.zeros(y.shape, jax.dtypes.float0) if dy is None else dy
+            for y, dy in zip(results, later, strict=True)
+        )
+        return results[0], dict(zip(places, pullback(tuple(own)), strict=True))
 
     y, found = jax.jit(both)(*floats)
     call.judge([found.get(i) for i in range(len(call.args))], later, np.asarray(y))

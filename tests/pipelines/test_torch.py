@@ -47,6 +47,13 @@ def test_new_lengths_compile_nothing(torch, ckt, compiled, device):
             assert torch.equal(function(*arguments), block(*arguments))
 
 
+def test_a_quantised_weight(torch, ckt, compiled, device):
+    x, values = (torch.randn(n, 128, device=device).half() for n in (5, 32))
+    weight = ck.QuantizedWeight.from_float(values, "int4")
+    assert weight.packed.device == x.device
+    assert torch.equal(compiled(lambda x: ckt.linear(x, weight))(x), ck.linear(x, weight))
+
+
 def test_the_registration(torch, ckt, device):
     k, cache = torch.randn(2, 1, 8, device=device), torch.zeros(2, 4, 1, 8, device=device)
     appended = (

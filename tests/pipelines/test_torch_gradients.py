@@ -44,7 +44,8 @@ def test_every_gradient(torch, ckt, compiled, device, name, compiles):
     function = call.bound(ckt.wrap(call.op))
     results = as_tuple((compiled(function, dynamic=True) if compiles else function)(*args))
     later = call.later(results)
-    torch.autograd.backward(results, [*map(tensor, later)])
+    pairs = [(y, tensor(dy)) for y, dy in zip(results, later, strict=True) if dy is not None]
+    torch.autograd.backward(*zip(*pairs, strict=True))
     found = [None if getattr(e, "grad", None) is None else array(e.grad) for e in args]
     call.judge(found, later, array(results[0].detach()))
 

@@ -15,7 +15,8 @@ def _calls():
     """Each variant at its first edges, and in int8 where that differs."""
     for op, cases, name, settings in variants():
         sizes = cases.shapes()[0] | settings
-        for dtype in ("bfloat16", *["int8"] * ("int8" in cases.dtypes and not settings)):
+        first = "int32" if "int32" in cases.dtypes else "bfloat16"
+        for dtype in (first, *["int8"] * ("int8" in cases.dtypes and not settings)):
             arguments = cases.make(Data(dtype), **sizes)
             yield name + "-int8" * (dtype == "int8"), (op.__name__, *split(op, arguments))
 

@@ -10,7 +10,7 @@ from scipy import special
 
 import cuda_kernels as ck
 
-from . import cases, epilogues, idioms, trees
+from . import cases, epilogues, experts, idioms, trees
 from .attention import dense, offsets
 from .numerics import as_tuple, assert_rounds_from, normal
 from .oracles import IN_TORCH, doubles
@@ -238,6 +238,23 @@ def _product(op, *shapes, dtypes=("bfloat16", "bfloat16"), **options):
     return of_op(op, a, b, error=ROUNDED[dtypes[0]], **options)
 
 
+def _grouped(dtype, activation=None):
+    given = (
+        normal((90, 40), dtype),
+        normal((4, 48, 40), dtype, 1, 0.2),
+        offsets([3, 70, 0, 1, 9])[1:],
+    )
+    bias = normal((4, 48), seed=2)
+    return of_op(ck.grouped_linear, *given, bias, activation=activation, error=ROUNDED[dtype])
+
+
+def _moe(dtype, biased, **options):
+    given = experts.arguments((2, 25), 40, 24, 5, 3, dtype, biased)
+    return of_op(
+        ck.moe, *map(given.pop, experts.POSITIONAL), **given, **options, error=ROUNDED[dtype]
+    )
+
+
 _ROWS = normal((3, 20, 64))
 OTHERS = {
     **{
@@ -271,6 +288,13 @@ OTHERS = {
     "packed-functions": lambda: _packed(score_mod=lambda s, b, h, q, k: s * np.cos(b + k / 9)),
     "loss": lambda: _loss("bfloat16"),
     "loss-capped": lambda: _loss("float16", "float32", softcap=3.0, return_lse=True),
+    "top_k": lambda: of_op(ck.top_k, _ROWS, 5),
+    "route": lambda: of_op(ck.route, _ROWS, 4, normalize=False),
+    "route-sigmoid": lambda: of_op(ck.route, _ROWS, 3, score="sigmoid", scale=2.5),
+    "grouped": lambda: _grouped("bfloat16"),
+    "grouped-gated": lambda: _grouped("float32", "geglu_tanh"),
+    "moe": lambda: _moe("bfloat16", False),
+    "moe-function": lambda: _moe("float32", True, activation=experts.clamped_swiglu),
     "merge": lambda: of_op(
         ck.merge_attention, _ROWS, normal((3, 20), seed=1), _ROWS[::-1], normal((3, 20), seed=2)
     ),

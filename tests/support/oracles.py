@@ -85,10 +85,39 @@ def quantize(x, dtype, scale=None):
 def linear(x, weight, bias=None, activation=None, gate=1, residual=0, normalize=False, **scales):
     z = F.linear(rms_norm(x) if normalize else x, weight.double()) * scales.get("x_scale", 1)
     z = z * torch.as_tensor(scales.get("weight_scale", 1)).flatten() + (0 if bias is None else bias)
+    return activated(z, activation) * gate + residual
+
+
+def activated(z, activation):
+    if callable(activation):
+        return activation(Tensor(z)).own
     named = {"relu": F.relu, "silu": F.silu, "swiglu": F.silu, "gelu": gelu, "geglu": gelu}
-    act = (named | {None: torch.clone, "gelu_tanh": partial(gelu, approximate=True)})[activation]
-    y = act(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1] if activation in ("swiglu", "geglu") else act(z)
-    return y * gate + residual
+    named |= dict.fromkeys(("gelu_tanh", "geglu_tanh"), partial(gelu, approximate=True))
+    act = named.get(activation, torch.clone)
+    return act(z.chunk(2, -1)[0]) * z.chunk(2, -1)[1] if "glu" in str(activation) else act(z)
+
+
+def top_k(x, k):
+    return tuple(each[..., :k] for each in x.sort(stable=True, descending=True))
+
+
+def route(logits, k, score="softmax", normalize=True, scale=1.0):
+    weights, ids = top_k(logits.softmax(-1) if score == "softmax" else logits.sigmoid(), k)
+    return scale * weights / (weights.sum(-1, keepdim=True) if normalize else 1), ids
+
+
+def grouped_linear(x, weight, offsets, bias=None, activation=None):
+    rows = torch.arange(len(x))[:, None]
+    own = (offsets[:-1] <= rows) & (rows < offsets[1:])
+    z = torch.einsum("mk,enk->men", x, weight) + (0 if bias is None else bias)
+    return (activated(z, activation) * own[..., None]).sum(1)
+
+
+def moe(x, gate_up, down, weights, ids, activation="swiglu", gate_up_bias=0, down_bias=0):
+    """Every expert takes every token."""
+    inner = activated(torch.einsum("...h,enh->...en", x, gate_up) + gate_up_bias, activation)
+    shares = (weights[..., None] * (ids[..., None] == torch.arange(len(down)))).sum(-2)
+    return ((torch.einsum("...ei,ehi->...eh", inner, down) + down_bias) * shares[..., None]).sum(-2)
 
 
 def attention(q, k, v, mask=None, scale=None, softcap=None, return_lse=False, batch=None, **how):
@@ -162,7 +191,13 @@ IN_TORCH = {
     ck.add_layer_norm: add_layer_norm,
     ck.adaln: adaln,
     ck.rope: rope,
-    ck.rms_norm_rope: lambda x, weight, *tables, **how: rope(rms_norm(x, weight), *tables, **how),
+    ck.rms_norm_rope: lambda x, weight, *tables, weight_offset=0.0, **how: rope(
+        rms_norm(x, weight, weight_offset=weight_offset), *tables, **how
+    ),
+    ck.top_k: top_k,
+    ck.route: route,
+    ck.grouped_linear: grouped_linear,
+    ck.moe: moe,
     ck.silu: F.silu,
     ck.gelu: gelu,
     ck.swiglu: lambda gate, up: F.silu(gate) * up,

@@ -12,7 +12,7 @@ from .numerics import assert_within_bound, normal, rounded
 
 E4, E5 = FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 REGIMES = ("hopper", "few_rows", "mma", "general")
-ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "swiglu", "geglu")
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", "swiglu", "geglu", "geglu_tanh")
 # The dtypes of x and weight, and `fast`.
 TYPES = [
     *(

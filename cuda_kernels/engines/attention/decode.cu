@@ -68,7 +68,7 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(const __grid_c
       const RowSource k = slot.in(a, a.k, true, kv_head), v = slot.in(a, a.v, false, kv_head);
       slot = look_up(share, key + kStride);
       KLoader::start_scattered(keys + slab * KLoader::kLandingBytes, a.k, sizes.dim, k);
-      VLoader::start_scattered(values + slab * VLoader::kLandingBytes, a.v, sizes.dim, v);
+      VLoader::start_scattered(values + slab * VLoader::kLandingBytes, a.v, sizes.v_dim, v);
     }
     commit_copies();
   };

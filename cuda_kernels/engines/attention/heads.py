@@ -11,6 +11,7 @@ from ..rows.arrays import RowArray, divisor, operand_type
 from ..simple import has_aligned_rows, plain_type, spell
 
 NO_WINDOW = 1 << 30
+SLICE = 256  # columns of results that a warp can hold
 # The operands of `Problem` in problem.cuh, by their names in the three contracts.
 ROLES = (
     *(("q",), ("k", "k_cache"), ("v", "v_cache"), ("mask",)),
@@ -125,7 +126,17 @@ class Heads:
     @property
     def dim(self) -> int:
         """The size of head that the kernel is made for."""
-        return next(size for size in (32, 64, 128, 256) if self.sizes["dim"] <= size)
+        return next(size for size in (32, 64, 128, 256, 512, 576) if self.sizes["dim"] <= size)
+
+    @property
+    def v_dim(self) -> int:
+        """The values' own."""
+        return self.sizes.get("v_dim", self.sizes["dim"])
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a warp has no room for all columns of its results."""
+        return self.dim > SLICE
 
     def layout(self, role: str) -> Layout:
         return self.call[role if role in self.call.arrays else f"{role}_cache"]
@@ -153,9 +164,14 @@ class Heads:
         if names == ("lse",):  # it may be absent at run time
             layout = layout or Layout.contiguous("float32", (1,))
         # Results are stored in whole chunks of 16 bytes.
-        stored = names[0] in ("y", "dq", "dk", "dv") and self.sizes["dim"] % 8 == 0
+        stored = names[0] in ("y", "dq", "dk", "dv") and self.v_dim % 8 == 0
         by_rows = names[0] in ("q", "k", "v", "dy") or stored
         return plain_type(RowArray("", layout, "row" if by_rows else "side") if layout else None)
+
+    @property
+    def sinks(self) -> list[str]:
+        """Their `Operand`, if there are any."""
+        return [self.operand(("sinks",))] * bool(self.call.arrays.get("sinks"))
 
     def problem(self, mixes_heads: bool, splits: int = 1, tf32: bool = False) -> str:
         """Spell the `Problem` of problem.cuh."""
@@ -168,12 +184,14 @@ class Heads:
             even = self.keys % 2 == 0 and self.window == NO_WINDOW
             paired = even and has_aligned_rows(RowArray("", mask), 2 * mask.itemsize)
             types["mask"] = operand_type(mask.dtype, "kPacked" if paired else "kLoose")
-        flags = kind == "keys", self.ahead > 0, splits > 1, *[True] * tf32
+        flags = kind == "keys", self.ahead > 0, splits > 1
+        params = self.call.contract.struct.name
+        more = [tf32, "ck::attention::NoMods", *self.sinks] if self.sinks else [True] * tf32
         if self.mods:
+            params = "ck::attention::Params"
             mods = f"ck::attention::Mods<{spell(self.mods.listed, self.mods.tabled)}>"
-            arguments = spell("ck::attention::Params", *types.values(), *flags[:3], tf32, mods)
-        else:
-            arguments = spell(self.call.contract.struct.name, *types.values(), *flags)
+            more = [tf32, mods, *self.sinks]
+        arguments = spell(params, *types.values(), *flags, *more)
         return f"ck::attention::Problem<{arguments}>"
 
     def _array(self, name: str, axes: tuple[str, ...]) -> dict[str, Any]:
@@ -193,7 +211,7 @@ class Heads:
         if splits > 1:
             shares |= {"rows": self.rows, "sequence_tokens": 0 if self.packed else self.queries}
         sizes = {name: self.sizes[name] for name in ("queries", "heads", "kv_heads", "dim")}
-        derived = ("batch", "keys", "group", "causal", "window", "ahead", "few")
+        derived = ("batch", "keys", "group", "causal", "window", "ahead", "few", "v_dim")
         pages = {
             "pages": self.sizes.get("pages", 0),
             "page_size": divisor(self.sizes.get("page_size", 1)),

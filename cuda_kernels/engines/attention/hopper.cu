@@ -13,7 +13,7 @@ class Attender {
   using T = typename H::T;
   using OwnSoftmax = Softmax<typename H::P, T, H::kKeys>;
   using OwnSteps = Steps<typename H::P, H::kKeys>;
-  using Accumulators = float[H::kDim / 2];
+  using Accumulators = float[H::kValueDim / 2];
   using Scores = float[H::kKeys / 2];
   static constexpr int kDepth = 32 / sizeof(T), kPanelBytes = H::kKeys * 128;
   using Weights = u32[H::kKeys / kDepth * 4];
@@ -108,18 +108,18 @@ class Attender {
       round(weights, scores);
       const SharedMatrix values(shared_address(shared_.v[H::kStages + v_at_.stage]));
       shared_.transposed_ring.await_full(v_at_);
-      constexpr int kPart = least(H::kDim, 128) / 2;
+      constexpr int kPart = least(H::kValueDim, 128) / 2;
       CK_UNROLL
-      for (int first = 0; first < H::kDim / 2; first += kPart) {
+      for (int first = 0; first < H::kValueDim / 2; first += kPart) {
         float part[kPart];
         start_product(part, weights, values + 2 * first * 128);
         await_products<0>();
         pin(part), pin(weights);
-        if (first + kPart == H::kDim / 2) release(shared_.transposed_ring, v_at_);
+        if (first + kPart == H::kValueDim / 2) release(shared_.transposed_ring, v_at_);
         CK_UNROLL
         for (int i = 0; i < kPart; ++i)
           acc[first + i] = fmaf(acc[first + i], i / 2 % 2 ? factors.y : factors.x, part[i]);
-        if (H::kDim > 128) pin(acc);
+        if (H::kValueDim > 128) pin(acc);
       }
     }
   }
@@ -198,7 +198,7 @@ CK_INLINE void attend(const typename H::P::Params& p, typename H::Storage& share
     };
     const Row rows[2] = {row_at(0), row_at(8)};
     Softmax<typename H::P, typename H::T, H::kKeys> softmax(a, sequence, rows, work.kv_head);
-    float acc[H::kDim / 2] = {};
+    float acc[H::kValueDim / 2] = {};
     if (work.steps) attender.pass(softmax, acc, H::steps_of(work));
     store_rows<typename H::P>(a, sequence, rows, work.kv_head, softmax, acc, work.part);
   });

@@ -39,11 +39,12 @@ CK_INLINE void load_even_operands(const typename H::P::Params& p, typename H::St
     const auto load = [&](const auto& tiles, const auto& ring, auto& at, const TensorMap& map,
                           int step) {
       const int key = H::steps_of(work).key(p.sizes, step) + shift;
+      constexpr int kPanels = sizeof(tiles[0]) / sizeof(tiles[0][0]);
       ring.await_empty(at);
       if (elected()) {
-        ring.full(at.stage).arrive_expecting(H::kPanels * H::kKeys * 128);
+        ring.full(at.stage).arrive_expecting(kPanels * H::kKeys * 128);
         CK_UNROLL
-        for (int i = 0; i < H::kPanels; ++i) {
+        for (int i = 0; i < kPanels; ++i) {
           load_box(shared_address(tiles[at.stage][i]), map,
                    int4{i * H::kPanelColumns, key, work.kv_head, outer}, ring.full(at.stage));
         }
@@ -98,13 +99,13 @@ CK_INLINE void transpose_values(const typename H::P::Params& p, typename H::Stor
       shared.v_ring.await_full(at);
       shared.transposed_ring.await_empty(at);
       CK_LOOP
-      for (int chunk = helper; chunk < H::kDim / 16; chunk += 3) {
-        const u32 panel = from + (H::kPanels > 1 ? chunk / 8 * H::kKeys * 128 : 0);
+      for (int chunk = helper; chunk < H::kValueDim / 16; chunk += 3) {
+        const u32 panel = from + (H::kValuePanels > 1 ? chunk / 8 * H::kKeys * 128 : 0);
         CK_UNROLL
         for (int i = 0; i < 4; ++i) {
           u32 w[4];
-          load_transposed(
-              w, panel + swizzled<128>(lane, H::kPanels > 1 ? chunk % 8 : chunk) + i * 32 * 128);
+          load_transposed(w, panel + swizzled<128>(lane, H::kValuePanels > 1 ? chunk % 8 : chunk) +
+                                 i * 32 * 128);
           const u32 turned[4] = {__byte_perm(w[0], w[1], first), __byte_perm(w[0], w[1], second),
                                  __byte_perm(w[2], w[3], first), __byte_perm(w[2], w[3], second)};
           store_matrices(to + swizzled<128>(column, 2 * i + lane / 16) + chunk * 16 * 128, turned);

@@ -20,9 +20,10 @@ struct PageRing {
       : of_keys(warp < 2),
         half(warp % 2),
         ring(of_keys ? shared.k_ring : shared.v_ring),
-        tiles(shared_address(of_keys ? shared.k : shared.v)) {}
+        tiles(of_keys ? shared_address(shared.k) : shared_address(shared.v)) {}
 
-  CK_INLINE u32 tile(int stage) const { return tiles + stage * H::kPanels * H::kKeys * 128; }
+  CK_INLINE int panels() const { return of_keys ? H::kPanels : H::kValuePanels; }
+  CK_INLINE u32 tile(int stage) const { return tiles + stage * panels() * H::kKeys * 128; }
 };
 
 // Of the keys that a tile may need.
@@ -83,11 +84,12 @@ CK_INLINE void load_pages(const PagedAttention& p, PageRing<H>& own, const Work&
       if (!elected()) return;
       CK_UNROLL
       for (int i = 0; i < H::kPanels; ++i) {
+        if (i >= own.panels()) break;
         load_box(tile + (i * H::kKeys + row) * 128, map, i * H::kPanelColumns,
                  int4{offset + size - used, used, work.kv_head, page}, full);
       }
     };
-    int bytes = H::kPanels * 128 * kHalf;
+    int bytes = own.panels() * 128 * kHalf;
     own.ring.await_empty(own.at);
     if ((odd >> step % 4 * 8 & 255) == 0) {
       for_each_box([&](int row, int page, int offset) { load(row, page, offset, size); });
@@ -97,14 +99,15 @@ CK_INLINE void load_pages(const PagedAttention& p, PageRing<H>& own, const Work&
         if (page >= 0) return load(row, page, offset, min(left - row + offset, size));
         // The map's origin lies before the cache, where TMA faults on a box that has no element
         // inside. So the warp fills those: values with zeros, and a bad page's keys with NaN.
-        bytes -= H::kPanels * 128 * box;
+        bytes -= own.panels() * 128 * box;
         const u32 word = own.of_keys ? ~0u : 0, words[4] = {word, word, word, word};
         const int rows = page == kBad || !own.of_keys ? box : 0;
         CK_LOOP
         for (int at = row * 128; at < (row + rows) * 128; at += 512) {
           CK_UNROLL
-          for (int i = 0; i < H::kPanels; ++i)
-            store_shared(tile + i * H::kKeys * 128 + at + 16 * lane, words);
+          for (int i = 0; i < H::kPanels; ++i) {
+            if (i < own.panels()) store_shared(tile + i * H::kKeys * 128 + at + 16 * lane, words);
+          }
         }
       });
       publish_shared();
@@ -143,7 +146,8 @@ CK_INLINE void gather_pages(const PagedAttention& p, PageRing<H>& own, const Wor
         const bool leaps = H::P::kListed && run == kRuns - 1;
         key = leaps ? key_or_end<H>(a, work, step + kAhead + 1) + own_key : key + 64;
         slot = Slot<typename H::P>(a, work.tile.sequence, key, end);
-        Rows::start_scattered(place(ahead.stage, run), cache, a.sizes.dim, row);
+        Rows::start_scattered(place(ahead.stage, run), cache,
+                              own.of_keys ? a.sizes.dim : a.sizes.v_dim, row);
       }
       ahead.advance();
     }

@@ -21,7 +21,7 @@ struct Work {
 
 // With `Gathers`, pages come row by row and not by TMA.
 template <class Problem, int Dim, int Groups, int Keys, int Stages, bool Packs = false,
-          bool Gathers = false>
+          bool Gathers = false, int ValueDim = Dim>
 struct HopperTile {
   using P = Problem;
   using T = typename P::Q::Element;
@@ -29,6 +29,8 @@ struct HopperTile {
   static constexpr int kRows = 64 * Groups, kThreads = 128 * (Groups + 1);
   static constexpr bool kEightBits = sizeof(T) == 1, kPacks = Packs, kGathers = Gathers;
   static constexpr int kPanelColumns = 128 / sizeof(T), kPanels = panels(Dim, sizeof(T));
+  static constexpr int kValueDim = ValueDim, kValuePanels = panels(ValueDim, sizeof(T));
+  static_assert(!Gathers || ValueDim == Dim);
   static_assert(!kEightBits || Keys == 128);
   static constexpr bool kDraws = P::kPacked || P::kListed;  // tiles, since they may have any cost
   // A thread's, in the first warpgroup and in the others.
@@ -39,7 +41,7 @@ struct HopperTile {
     char q[kPanels][kRows * 128];
     char k[Stages][kPanels][Keys * 128];
     // With 8 bits, the first `Stages` are as they were loaded and the others transposed.
-    char v[value_tiles(Stages, sizeof(T))][kPanels][Keys * 128];
+    char v[value_tiles(Stages, sizeof(T))][kValuePanels][Keys * 128];
     Ring<1> q_ring;
     Ring<Stages> k_ring, v_ring, transposed_ring;
     Ring<2> work_ring;

@@ -41,8 +41,10 @@ struct Slot {
 
 // `Threads` threads fill a tile of `Rows` rows of T. Aligned rows are copied asynchronously; if
 // they have 8 bits, they land apart and are upcast afterwards. Given `PanelRows`, the tile is part
-// of swizzled panels of that height, as wgmma reads them, and is upcast in place.
-template <class O, class T, int Dim, int Rows, int Threads, bool Once = false, int PanelRows = 0>
+// of swizzled panels of that height, as wgmma reads them, and is upcast in place. Its rows may be
+// part of longer ones, of `Whole` elements.
+template <class O, class T, int Dim, int Rows, int Threads, bool Once = false, int PanelRows = 0,
+          int Whole = Dim>
 class Loader {
   using Stored = typename O::Element;
   static constexpr bool kAsynchronous = CK_ARCH >= 800 && O::kAccess == Access::kPacked &&
@@ -50,8 +52,8 @@ class Loader {
 
  public:
   static constexpr bool kUpcasts = kAsynchronous && !kSame<T, Stored>;
-  static constexpr int kTileBytes = Rows * kPitch<T, Dim>;
-  static constexpr int kLandingBytes = Rows * landing_pitch(Dim, sizeof(T), kUpcasts);
+  static constexpr int kTileBytes = Rows * kPitch<T, Whole>;
+  static constexpr int kLandingBytes = Rows * landing_pitch(Whole, sizeof(T), kUpcasts);
 
   // `source(i, row)` gives the RowSource of this thread's `i`-th row.
   template <class Source>
@@ -139,7 +141,7 @@ class Loader {
           const int half = turn ^ flipped();
           const u32 own[2] = {half ? words[2] : words[0], half ? words[3] : words[1]};
           widen_eight<T, Stored>(wide, own);
-          const u32 padded = row(i) * kPitch<T, Dim> + chunk() * 32 + half * 16;
+          const u32 padded = row(i) * kPitch<T, Whole> + chunk() * 32 + half * 16;
           store_shared(shared_address(spare) + (PanelRows ? offset(i) ^ 16 * turn : padded), wide);
         }
       }
@@ -165,6 +167,44 @@ class Loader {
   static CK_INLINE int flipped() { return PanelRows ? chunk() / 4 % 2 : 0; }
   static CK_INLINE int chunk() { return threadIdx.x % kChunks; }
   static CK_INLINE int row(int i) { return threadIdx.x % Threads / kChunks + i * kStride; }
+};
+
+// As a `Loader`, for rows that are too long for one: it takes them 64 columns at a time.
+template <class O, class T, int Dim, int Rows, int Threads, int PanelRows = 0>
+class WideLoader {
+  using Part = Loader<O, T, 64, Rows, Threads, false, PanelRows, Dim>;
+
+ public:
+  static constexpr bool kUpcasts = Part::kUpcasts;
+  static constexpr int kTileBytes = Part::kTileBytes, kLandingBytes = Part::kLandingBytes;
+
+  static CK_INLINE int own_row() { return Part::own_row(); }
+
+  template <bool Short>
+  static CK_INLINE void start_even(char* landing, const Array& array, int dim, const char* first,
+                                   int count) {
+    CK_LOOP
+    for (int column = 0; column < Dim; column += 64)
+      Part::template start_even<Short>(landing + place(column), array, dim - column,
+                                       first + column * O{array}.step(), count);
+  }
+
+  static CK_INLINE void start_scattered(char* landing, const Array& array, int dim, RowSource own) {
+    CK_LOOP
+    for (int column = 0; column < Dim; column += 64, own.start += 64 * O{array}.step())
+      Part::start_scattered(landing + place(column), array, dim - column, own);
+  }
+
+  static CK_INLINE void settle(char* landing, char* spare) {
+    CK_LOOP
+    for (int column = 0; column < kUpcasts * Dim; column += 64)
+      Part::settle(landing + column, spare + column * sizeof(T));
+  }
+
+ private:
+  static CK_INLINE int place(int column) {
+    return column * (PanelRows ? 2 * PanelRows : kUpcasts ? 1 : sizeof(T));
+  }
 };
 
 // Wait for all but the latest `Pending` calls of `commit_rows`.

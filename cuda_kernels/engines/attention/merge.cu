@@ -5,13 +5,14 @@
 namespace ck::kernels {
 
 // `Chunks` is the runs of four channels that a lane may have.
-template <class Params, class Y, class Lse, int Chunks>
+template <class Params, class Y, class Lse, int Chunks,
+          class Sinks = Operand<float, Access::kAbsent>>
 __global__ __launch_bounds__(128) void attention_merge(const __grid_constant__ Params p) {
   using namespace attention;
   constexpr int kRounds = 4;  // of 32 parts
   const Arguments a = arguments_of(p);
   const Heads& sizes = a.sizes;
-  const int lane = threadIdx.x % 32, padded = part_floats(sizes.dim) - 4;
+  const int lane = threadIdx.x % 32, padded = part_floats(sizes.v_dim) - 4;
   const u32 row = blockIdx.x * 4 + threadIdx.x / 32, token = row / sizes.heads;
   const u32 sequence = sizes.sequence_tokens ? token / sizes.sequence_tokens : 0;
   const auto start = [&](const Array& array) {
@@ -60,14 +61,17 @@ __global__ __launch_bounds__(128) void attention_merge(const __grid_constant__ P
     }
   }
   sum = reduce_lanes(Sum{}, sum, 32);
+  float factor = 1.0f;
+  if constexpr (kPresent<Sinks>)
+    factor = add_sink<Sinks>(p.sinks, row - token * sizes.heads, row_max, sum, 1.0f);
 
   if (a.lse.data && lane == 0)
     Lse::write(start(a.lse), sum == 0.0f ? -infinity() : row_max + logf(sum));
-  const float inverse = quick_inverse(sum);
+  const float inverse = factor * quick_inverse(sum);
   CK_UNROLL
   for (int chunk = 0; chunk < Chunks; ++chunk) {
     const int column = 4 * (32 * chunk + lane);
-    store_run<4>(Y{a.y}, start(a.y), column, sizes.dim - column,
+    store_run<4>(Y{a.y}, start(a.y), column, sizes.v_dim - column,
                  [&](int i) { return sum == 0.0f ? 0.0f : values[chunk][i] * inverse; });
   }
 }

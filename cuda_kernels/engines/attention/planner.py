@@ -14,10 +14,11 @@ from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
 from ..rows.regimes import ceil_div
 from ..simple import spell, unit_of
 from . import splitting, tiles
-from .heads import Heads, Mods
+from .heads import SLICE, Heads, Mods
 from .surveys import Survey
 
 MOST_BLOCKS = (1 << 31) - 1
+WIDE_TILE = 64  # rows, and keys of a step; see wide.cu
 MOST_PARTS = 128  # of one sequence, in any tile of decoding
 CACHED_BYTES = 24 << 20  # that stay in the L2 cache
 REREAD_BYTES = 64 << 20  # that decoding may risk reading, to save a launch
@@ -68,7 +69,8 @@ def _hopper(call: Heads, target: Target) -> Steps:
         key_bytes = call.sizes["kv_heads"] * call.sizes["dim"] * call.layout("k").itemsize
         order["cached_keys"] = CACHED_BYTES // (2 * key_bytes)
     shared = tile.shared_memory(call)
-    flags = pack > 1, *[True] * call.gathers
+    v_dim = tiles.hopper_v_dim(call)
+    flags = pack > 1, *([False, v_dim] if v_dim != dim else [True] * call.gathers)
     problem, params = (
         call.problem(pack > 1, splits),
         call.params(splits, span=span, box=box, **order),
@@ -97,23 +99,52 @@ def _tiled(call: Heads, target: Target, regime: str, tile: tiles.Tile) -> Steps:
     tf32 = regime == "mma" and call.fast
     element, itemsize = (half_type(call), 2) if regime == "mma" and not tf32 else ("float", 4)
     shared, heads = tile.shared_memory(call, itemsize), call.sizes["kv_heads"]
-    busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1)
+    slices = ceil_div(call.v_dim, SLICE)
+    busy = max(heads * call.batch * ceil_div(call.queries * call.group, tile.rows), 1) * slices
     slots = gpu.multiprocessors * min(gpu.shared_memory // shared, 2)
     step = (
         tile.rows * tile.keys * (call.dim + 64) / (2e5 if tf32 else 7e5 if regime == "mma" else 2e4)
     )
     splits = splitting.choose(call, busy, slots, tile.keys, step, target)
     survey = Survey.of(call, tile.rows, call.group, call.group, tile.keys)
-    problem, params = survey.call.problem(True, splits, tf32), call.params(splits, tiles=count)
+    problem, params = (
+        survey.call.problem(True, splits, tf32),
+        call.params(splits, tiles=count, slices=slices),
+    )
     shape = spell(problem, element, call.dim, *astuple(tile))
     launch = Launch(
         f"ck::kernels::attention_tiled<{shape}>",
-        (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
+        (count * heads * (1 if call.packed else call.batch) * splits * slices, 1, 1),
         32 * tile.warps,
         shared_memory=shared,
         params=params,
     )
     return [*survey.steps(problem, params), launch, *splitting.merging(call, splits)]
+
+
+def _wide(call: Heads, target: Target) -> Steps:
+    count, heads = call.tiles(WIDE_TILE, call.group), call.sizes["kv_heads"]
+    each = ceil_div(call.queries * call.group, WIDE_TILE)
+    busy = max(heads * call.batch * each, 1)
+    step = 1.6 if each > 1 else 3.0  # memory limits a tile that shares its keys with none
+    splits = splitting.choose(call, busy, target.card.multiprocessors, WIDE_TILE, step, target)
+    survey = Survey.of(call, WIDE_TILE, call.group, call.group, WIDE_TILE)
+    problem, params = survey.call.problem(True, splits), call.params(splits, tiles=count)
+    launch = Launch(
+        f"ck::kernels::attention_wide<{problem}, {call.dim}>",
+        (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
+        384,
+        shared_memory=sizes.wide_attention_bytes(call.dim),
+        params=params,
+    )
+    return [*survey.steps(problem, params), launch, *splitting.merging(call, splits)]
+
+
+def _wide_needs(call: Heads, gpu: Card) -> Iterator[Need]:
+    yield gpu.capability == 90, "sm_90"
+    yield call.is_wide and call.v_dim <= 2 * SLICE, "heads above 256, with values up to 512"
+    yield call.layout("q").itemsize == call.layout("k").itemsize == 2, "16 bits"
+    yield all(map(call.is_packed, "qkv")), "aligned heads"
 
 
 def _decode(call: Heads, target: Target) -> Steps:
@@ -181,6 +212,7 @@ def mma_needs(call: Heads, gpu: Card) -> Iterator[Need]:
 def _half_needs(call: Heads, gpu: Card) -> Iterator[Need]:
     yield gpu.capability >= 80, "sm_80 or later"
     yield call.layout("q").itemsize < 4, "8 or 16 bits"
+    yield not call.is_wide, "heads up to 256"
 
 
 def _decode_needs(call: Heads, gpu: Card) -> Iterator[Need]:
@@ -238,6 +270,7 @@ REGIMES: dict[str, Regime[Heads]] = {
     "decode": Regime("attention/decode.cu", _decode, _decode_needs, _only_decodes),
     "mixed": Regime("attention/decode.cu", _mixed, _mixed_needs, _may_decode),
     "hopper": Regime("attention/hopper.cu", _hopper, hopper_needs, _fills_a_hopper_tile),
+    "wide": Regime("attention/wide.cu", _wide, _wide_needs),
     "mma": Regime(
         "attention/tiled.cu",
         lambda call, target: _tiled(call, target, "mma", tiles.mma(call, target)),

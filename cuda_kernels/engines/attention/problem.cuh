@@ -19,7 +19,7 @@ struct NoMods {
 template <class Params_, class Q_, class K_, class V_, class Mask_, class QScale_, class KScale_,
           class VScale_, class QueryStart_, class KeyPlaces_, class Table_, class Y_, class Lse_,
           bool KeysAlone, bool TwoSided = false, bool Splits = false, bool Tf32 = false,
-          class Mods_ = NoMods>
+          class Mods_ = NoMods, class Sinks_ = Operand<float, Access::kAbsent>>
 struct Problem {
   using Params = Params_;
   using Q = Q_;
@@ -35,6 +35,7 @@ struct Problem {
   using Y = Y_;
   using Lse = Lse_;
   using Mods = Mods_;
+  using Sinks = Sinks_;
   static constexpr bool kListed = Mods::kListed;  // a tile takes only the steps in its list
   static constexpr bool kKeysAlone = KeysAlone, kPaged = kPresent<Table>;
   static constexpr bool kPacked = kPresent<QueryStart>;

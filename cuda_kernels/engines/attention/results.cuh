@@ -27,17 +27,28 @@ CK_INLINE char* row_start(const Array& array, const Sequence& sequence, Row row)
   return array.data + offset_of(array, sequence.first_query + row.query, row.head, sequence.index);
 }
 
+// Let a head's sink join a row's sum, whose weights are `raised` times too large. Return what the
+// weighted values must be multiplied by.
+template <class Sinks>
+CK_INLINE float add_sink(const Array& sinks, int head, float& row_max, float& sum, float raised) {
+  const float sink = widen(Sinks::read(sinks.data + offset_of(sinks, 0, head, 0)));
+  const float highest = fmaxf(row_max, sink), base = highest == -infinity() ? 0.0f : highest;
+  const float factor = expf(row_max - base);
+  sum = sum * factor + raised * expf(sink - base), row_max = highest;
+  return factor;
+}
+
 // Under split-KV each part leaves, for each row, its unnormalised values and then its row max and
 // sum. merge.cu joins them.
 CK_INLINE float* part_row(const Arguments& a, int part, i64 row) {
   return reinterpret_cast<float*>(a.parts) +
-         (i64{part} * a.sizes.rows + row) * part_floats(a.sizes.dim);
+         (i64{part} * a.sizes.rows + row) * part_floats(a.sizes.v_dim);
 }
 
 template <class S, int Count>
 CK_INLINE void store_part(const Arguments& a, const Sequence& sequence, const Row* rows, int part,
-                          const S& softmax, const float (&values)[Count], float scale) {
-  const int t = threadIdx.x % 4, padded = part_floats(a.sizes.dim) - 4;
+                          const S& softmax, const float (&values)[Count], float scale, int first) {
+  const int t = threadIdx.x % 4, padded = part_floats(a.sizes.v_dim) - 4;
   constexpr float kLowered = S::kRaised ? 1.0f / 256 : 1.0f;
   static_assert(S::kRaised == 0 || S::kRaised == 8);
   CK_UNROLL
@@ -46,13 +57,13 @@ CK_INLINE void store_part(const Arguments& a, const Sequence& sequence, const Ro
     const int token =
         sequence.index * a.sizes.sequence_tokens + sequence.first_query + rows[r].query;
     float* const to = part_row(a, part, token * a.sizes.heads + rows[r].head);
-    if (t == 0)
+    if (t == 0 && first == 0)
       *reinterpret_cast<float2*>(to + padded) = {softmax.row_maxes[r], softmax.sums[r] * kLowered};
     CK_UNROLL
     for (int j = 0; j < Count / 4; ++j) {
       const float* pair = values + 4 * j + 2 * r;
       const float2 scaled{pair[0] * (scale * kLowered), pair[1] * (scale * kLowered)};
-      if (8 * j < padded) *reinterpret_cast<float2*>(to + 8 * j + 2 * t) = scaled;
+      if (first + 8 * j < padded) *reinterpret_cast<float2*>(to + first + 8 * j + 2 * t) = scaled;
     }
   }
 }
@@ -92,9 +103,18 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
   const int t = threadIdx.x % 4;
   const float scale = value_scale<P>(a, sequence, kv_head);
   softmax.close();
-  if (P::kSplits) return store_part(a, sequence, rows, part, softmax, values, scale);
-  multiply_rows(values,
-                {scale * quick_inverse(softmax.sums[0]), scale * quick_inverse(softmax.sums[1])});
+  if (P::kSplits) return store_part(a, sequence, rows, part, softmax, values, scale, first);
+  float scales[2] = {scale, scale};
+  if constexpr (kPresent<typename P::Sinks>) {
+    CK_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      scales[r] *=
+          add_sink<typename P::Sinks>(a.params<P>().sinks, rows[r].head, softmax.row_maxes[r],
+                                      softmax.sums[r], exp2f(S::kRaised));
+    }
+  }
+  multiply_rows(values, {scales[0] * quick_inverse(softmax.sums[0]),
+                         scales[1] * quick_inverse(softmax.sums[1])});
   if (__any_sync(kAllLanes, softmax.sums[0] == 0.0f || softmax.sums[1] == 0.0f)) {
     CK_UNROLL
     for (int i = 0; i < Count; ++i) values[i] = softmax.sums[i / 2 % 2] == 0.0f ? 0.0f : values[i];
@@ -106,7 +126,7 @@ CK_INLINE void store_rows(const Arguments& a, const Sequence& sequence, const Ro
                     S::log_sum(softmax.row_maxes[r], softmax.sums[r]));
     }
     char* start = row_start(a.y, sequence, rows[r]) + first * Y{a.y}.step();
-    const int columns = Sliced ? min(a.sizes.dim - first, 2 * Count) : a.sizes.dim;
+    const int columns = Sliced ? min(a.sizes.v_dim - first, 2 * Count) : a.sizes.v_dim;
     store_row(Y{a.y}, start, rows[r].exists ? columns : 0, values, r);
   }
 }

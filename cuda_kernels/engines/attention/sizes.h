@@ -13,9 +13,9 @@ constexpr int landing_pitch(int dim, int size, int upcasts) {
 }
 
 // Queries, keys and values, then a landing for each of the last two if they are upcast.
-constexpr int tiled_bytes(int rows, int keys, int dim, int size, int upcasts) {
-  return (rows + 2 * keys) * row_pitch(dim, size) +
-         upcasts * 2 * keys * landing_pitch(dim, size, 1);
+constexpr int tiled_bytes(int rows, int keys, int dim, int v_dim, int size, int upcasts) {
+  return (rows + keys) * row_pitch(dim, size) + keys * row_pitch(v_dim, size) +
+         upcasts * keys * (dim + v_dim);
 }
 
 constexpr int decode_stage_bytes(int keys, int dim, int k_upcasts, int v_upcasts) {
@@ -42,10 +42,14 @@ constexpr int panels(int dim, int size) { return (dim * size + 127) / 128; }
 constexpr int value_tiles(int stages, int size) { return stages * (1 + (size == 1)); }
 
 // The barriers take 48 bytes for each pipeline stage. The others, and the work, take 152.
-constexpr int hopper_attention_bytes(int rows, int keys, int stages, int dim, int size) {
-  return (rows + (stages + value_tiles(stages, size)) * keys) * panels(dim, size) * 128 + 152 +
-         48 * stages;
+constexpr int hopper_attention_bytes(int rows, int keys, int stages, int dim, int v_dim, int size) {
+  return (rows + stages * keys) * panels(dim, size) * 128 +
+         value_tiles(stages, size) * keys * panels(v_dim, size) * 128 + 152 + 48 * stages;
 }
+
+// Wide heads: the queries and two pipeline stages, 64 rows each. Then a step's weights, a float for
+// each row, and the barriers.
+constexpr int wide_attention_bytes(int dim) { return 3 * 64 * 2 * dim + 64 * 128 + 256 + 64; }
 
 // The backward pass keeps `lse` and `delta` for whole cells of this many queries.
 constexpr int backward_cell() { return 128; }

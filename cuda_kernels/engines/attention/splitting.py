@@ -16,7 +16,7 @@ MERGE, MERGED_BYTE, MERGED_PART = 2.5, 1e-6, 0.06
 
 
 def _part_bytes(call: Heads) -> int:
-    return 4 * call.rows * sizes.part_floats(call.sizes["dim"])
+    return 4 * call.rows * sizes.part_floats(call.v_dim)
 
 
 def choose(call: Heads, tiles: int, slots: int, keys: int, step: float, target: Target) -> int:
@@ -43,7 +43,7 @@ def merging(call: Heads, splits: int) -> Steps:
     if splits == 1:
         return []
     types = spell(call.call.contract.struct.name, call.operand(("y",)), call.operand(("lse",)))
-    kernel = f"ck::kernels::attention_merge<{types}, {ceil_div(call.dim, 128)}>"
+    kernel = f"ck::kernels::attention_merge<{spell(types, ceil_div(call.dim, 128), *call.sinks)}>"
     unit = unit_of(call.call, "attention/merge.cu", kernel)
     launch = Launch(
         kernel, (ceil_div(call.rows, 4), 1, 1), 128, unit=unit, params=call.params(splits)

@@ -1,8 +1,20 @@
 // The regimes `mma` (T has 16 bits, or is float for TF32) and `general` (T is float). A block takes
 // a tile of rows, which are the queries of all heads that share a key head, and passes over their
 // keys. Values load while the scores are made, and the next keys while the values are weighed.
+// A block holds 256 columns of the results at most, so wider heads take a block for each slice.
 #include "attention/products.cuh"
 #include "attention/results.cuh"
+
+namespace ck::attention {
+
+template <bool Wide, class O, class T, int Dim, int Rows, int Threads>
+using AnyLoader =
+    Either<Wide, WideLoader<O, T, Dim, Rows, Threads>, Loader<O, T, Dim, Rows, Threads>>;
+
+template <class P, class T, int Dim, int Slabs, int Keys>
+using ProductsOf = Either<P::kTf32, Tf32Products<Dim, Slabs, Keys>, Products<T, Dim, Slabs, Keys>>;
+
+}  // namespace ck::attention
 
 namespace ck::kernels {
 
@@ -10,28 +22,31 @@ template <class P, class T, int Dim, int Warps, int Slabs, int Keys>
 __global__ __launch_bounds__(32 * Warps,
                              1) void attention_tiled(const __grid_constant__ typename P::Params p) {
   using namespace attention;
-  constexpr int kRows = 16 * Slabs * Warps;
+  constexpr int kRows = 16 * Slabs * Warps, kValueDim = least(Dim, 256);
+  constexpr bool kWide = Dim > kValueDim;
   // Queries are loaded once, so 8-bit ones are simply gathered.
   using Q = Either<kSame<typename P::Q::Element, T> || kSame<T, float>, typename P::Q,
                    Operand<typename P::Q::Element, Access::kStrided>>;
-  using QLoader = Loader<Q, T, Dim, kRows, 32 * Warps>;
-  using KLoader = Loader<typename P::K, T, Dim, Keys, 32 * Warps>;
-  using VLoader = Loader<typename P::V, T, Dim, Keys, 32 * Warps>;
+  using QLoader = AnyLoader<kWide, Q, T, Dim, kRows, 32 * Warps>;
+  using KLoader = AnyLoader<kWide, typename P::K, T, Dim, Keys, 32 * Warps>;
+  using VLoader = AnyLoader<kWide, typename P::V, T, kValueDim, Keys, 32 * Warps>;
   using OwnSoftmax = Softmax<P, T, Keys>;
   char* const queries = &dynamic_shared<char>();
   char *const keys = queries + QLoader::kTileBytes, *const values = keys + KLoader::kTileBytes;
-  char* const k_landing =
-      KLoader::kUpcasts ? queries + tiled_bytes(kRows, Keys, Dim, sizeof(T), false) : keys;
+  char* const k_landing = KLoader::kUpcasts
+                              ? queries + tiled_bytes(kRows, Keys, Dim, kValueDim, sizeof(T), false)
+                              : keys;
   char* const v_landing =
-      VLoader::kUpcasts
-          ? queries + tiled_bytes(kRows, Keys, Dim, sizeof(T), true) - VLoader::kLandingBytes
-          : values;
+      VLoader::kUpcasts ? queries + tiled_bytes(kRows, Keys, Dim, kValueDim, sizeof(T), true) -
+                              VLoader::kLandingBytes
+                        : values;
 
   const Arguments a = arguments_of(p);
   const Heads& sizes = a.sizes;
   const u32 splits = P::kSplits ? sizes.splits : 1;
-  const u32 tiles = sizes.tiles, item = blockIdx.x / splits, head_index = item / tiles;
-  const int part = blockIdx.x - item * splits;
+  const u32 tiles = sizes.tiles, slices = kWide ? sizes.slices : 1, block = blockIdx.x / slices;
+  const u32 item = block / splits, head_index = item / tiles;
+  const int part = block - item * splits, column = (blockIdx.x - block * slices) * kValueDim;
   const int kv_head = head_index % sizes.kv_heads, group = sizes.group;
   await_earlier_kernels();
   prefetch_lookups<P>(a);
@@ -54,13 +69,17 @@ __global__ __launch_bounds__(32 * Warps,
   if (P::kListed) range.first = key_at(0);
   const auto start = [&](auto loader, char* landing, const Array& array, bool is_key, int first) {
     if (first >= range.end) return;
+    const int dim = is_key ? sizes.dim : sizes.v_dim - column;
+    const i64 skipped = is_key ? 0 : column * array.step;
     if constexpr (P::kPaged) {
       const Slot<P> slot(a, sequence, first + loader.own_row(), range.end);
-      loader.start_scattered(landing, array, sizes.dim, slot.in(a, array, is_key, kv_head));
+      RowSource source = slot.in(a, array, is_key, kv_head);
+      source.start += skipped;
+      loader.start_scattered(landing, array, dim, source);
     } else {
       const i64 offset = offset_of(array, sequence.first_key + first, kv_head, sequence.index);
       loader.template start_even<(Slabs == 1 && Keys <= 64)>(
-          landing, array, sizes.dim, array.data + offset, range.end - first);
+          landing, array, dim, array.data + offset + skipped, range.end - first);
     }
     commit_rows();
   };
@@ -85,11 +104,10 @@ __global__ __launch_bounds__(32 * Warps,
   static_assert(Slabs <= 2);
   // Small tiles often have few queries. A warp with none only helps to load.
   const bool works = Slabs > 1 || down < count;
-  float acc[Slabs][Dim / 2] = {};
+  float acc[Slabs][kValueDim / 2] = {};
   await_rows<0>();
   __syncthreads();
-  using Own = Either<P::kTf32, Tf32Products<Dim, Slabs, Keys>, Products<T, Dim, Slabs, Keys>>;
-  const Own products(queries + down * kPitch<T, Dim>);
+  const ProductsOf<P, T, Dim, Slabs, Keys> products(queries + down * kPitch<T, Dim>);
 
   CK_LOOP
   for (int first = range.first, next, step = 0; first < range.end; first = next, ++step) {
@@ -112,13 +130,13 @@ __global__ __launch_bounds__(32 * Warps,
     CK_UNROLL
     for (int slab = 0; slab < Slabs; ++slab)
       multiply_rows(acc[slab], softmax[slab].weigh(scores[slab], first));
-    products.add_values(acc, scores, values);
+    ProductsOf<P, T, kValueDim, Slabs, Keys>::add_values(acc, scores, values);
   }
 
   CK_UNROLL
   for (int slab = 0; slab < Slabs; ++slab) {
     const Row rows[2] = {row_at(own + 16 * slab), row_at(own + 16 * slab + 8)};
-    store_rows<P>(a, sequence, rows, kv_head, softmax[slab], acc[slab], part);
+    store_rows<P, kWide>(a, sequence, rows, kv_head, softmax[slab], acc[slab], part, column);
   }
 }
 

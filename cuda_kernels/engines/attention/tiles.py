@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...core.plan import Target
 from ...core.symbols import cheapest, most
 from ...runtime import sizes
-from .heads import Heads
+from .heads import SLICE, Heads
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class HopperTile:
     def shared_memory(self, call: Heads) -> int:
         size = call.layout("q").itemsize
         return sizes.hopper_attention_bytes(
-            self.rows, self.keys, self.stages, hopper_dim(call), size
+            self.rows, self.keys, self.stages, hopper_dim(call), hopper_v_dim(call), size
         )
 
 
@@ -56,7 +56,9 @@ class Tile:
 
     def shared_memory(self, call: Heads, itemsize: int) -> int:
         upcasts = (call.layout("k").itemsize, itemsize) == (1, 2)
-        return sizes.tiled_bytes(self.rows, self.keys, call.dim, itemsize, upcasts)
+        return sizes.tiled_bytes(
+            self.rows, self.keys, call.dim, min(call.dim, SLICE), itemsize, upcasts
+        )
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ GATHERING = HopperTile(2, 128, 3)  # the loading warps need a third warpgroup's 
 MMA = {32: Tile(4, 2, 128), 64: Tile(4, 2, 128), 128: Tile(4, 2, 64), 256: Tile(4, 1, 32)}
 TF32 = {32: Tile(4, 2, 64), 64: Tile(4, 2, 32), 128: Tile(4, 1, 32), 256: Tile(4, 1, 16)}
 GENERAL = {32: Tile(4, 1, 32), 64: Tile(4, 1, 32), 128: Tile(4, 1, 16), 256: Tile(2, 1, 8)}
+_WIDE = (512, 576)
+MMA |= dict.fromkeys(_WIDE, Tile(4, 1, 32))
+TF32 |= dict.fromkeys(_WIDE, Tile(1, 1, 16))
+GENERAL |= dict.fromkeys(_WIDE, Tile(1, 1, 8))
 DECODE = {
     32: DecodeTile(8, 32),
     64: DecodeTile(8, 32),
@@ -111,6 +117,14 @@ def hopper_dim(call: Heads) -> int:
     if call.layout("q").itemsize == 1 or call.gathers:
         return call.dim
     return next(size for size in HOPPER if call.sizes["dim"] <= size)
+
+
+def hopper_v_dim(call: Heads) -> int:
+    """The same for the values. Each of their panels must have some of them."""
+    if call.gathers:
+        return call.dim
+    known = (32, 64, 128, 256) if call.layout("q").itemsize == 1 else HOPPER
+    return next(size for size in known if call.v_dim <= size)
 
 
 def packing(call: Heads) -> int:
@@ -134,6 +148,8 @@ def hopper(call: Heads, target: Target) -> HopperTile:
     tile = HOPPER[hopper_dim(call)]
     if eight_bits:
         tile = HOPPER_8_BITS if call.dim <= 128 else WIDE_8_BITS
+    elif (hopper_dim(call), hopper_v_dim(call)) == (192, 128):
+        tile = HOPPER[128]
     if call.gathers and call.dim <= 128:
         tile = GATHERING
     choices = [tile, *[replace(tile, groups=2, keys=128)] * (tile.groups == 3)]
@@ -158,6 +174,8 @@ def mma(call: Heads, target: Target) -> Tile:
     if call.fast:
         return TF32[call.dim]
     tile, whole = MMA[call.dim], all(map(call.is_packed, "qkv")) and call.layout("k").itemsize == 2
+    if call.is_wide:
+        return tile if tile.shared_memory(call, 2) <= target.card.shared_memory else Tile(2, 1, 16)
     # Paged sequences often have few queries, and masks and gathered rows need the registers.
     masked = call.call.arrays.get("mask") or call.mods
     if not whole or call.paged or masked or call.queries * call.group <= 64:

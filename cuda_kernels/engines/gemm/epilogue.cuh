@@ -3,6 +3,7 @@
 
 #include "gemm/functions.cuh"
 #include "gemm/norms.cuh"
+#include "gemm/weights.cuh"
 
 namespace ck::linear {
 
@@ -166,8 +167,9 @@ struct Epilogue {
 // `row_of(r)` and `column_of(c)` place within the tile. The second half of its pairs are the
 // partners of the first. `norms` comes from `measure_rows`.
 template <class P, int TileWidth, int Rows, int Pairs, class RowOf, class ColumnOf, class SumAt>
-CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 first, const float* norms,
-                           RowOf row_of, ColumnOf column_of, SumAt sum, i64 batch = 0) {
+CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 bottom, i64 first,
+                           const float* norms, RowOf row_of, ColumnOf column_of, SumAt sum,
+                           i64 batch) {
   constexpr int kResults = P::kGated ? Pairs / 2 : Pairs;
   const Epilogue<P> epilogue{p};
   const int count = epilogue.columns_from(first);
@@ -181,7 +183,7 @@ CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 first, cons
   CK_UNROLL
   for (int r = 0; r < Rows; ++r) {
     const i64 row = top + row_of(r);
-    if (row >= p.product.m) continue;
+    if (row >= bottom) continue;
     auto words = epilogue.of_row(row, batch);
     if (P::kNormalizes) words.at[0] *= norms[row_of(r)];
     const auto starts = epilogue.row_starts(row, batch);

@@ -61,30 +61,37 @@ template <class P, int Tiles, int Groups, bool Ragged>
 class WarpAccumulators {
   using X = typename P::XElement;
   using W = typename P::WeightElement;
-  static constexpr int kLength = 16 / sizeof(W);
+  static constexpr int kLength = P::kNibbles ? 32 : 16 / sizeof(W);
   static constexpr bool kOnCores =
       CK_ARCH >= 800 && (sizeof(W) < 4 || (P::kFast && sizeof(X) == 4));
   // Without tensor cores a lane multiplies its chunk of every row of x, not only of row g.
   static constexpr int kXRows = kOnCores ? Groups : 8 * Groups;
-  using WeightChunk = Chunk<typename P::Weight, kLength, true>;
+  using WeightChunk = Chunk<typename P::Weight, 16 / sizeof(W), true>;
   using XChunk = Chunk<typename P::X, kLength, false>;
   using Weights = typename WeightChunk::Values;
   using Xs = typename XChunk::Values;
+  static constexpr bool kScaled = P::kDequantizes || P::kScalesBlocks;
+  static_assert(!kScaled || (kOnCores && !Ragged));
 
  public:
   template <class WeightRow>
-  CK_INLINE WarpAccumulators(const Linear& p, u32 batch, i64 top, WeightRow weight_row)
-      : rows_(p.product.m - top) {
+  CK_INLINE WarpAccumulators(const Linear& p, u32 batch, i64 top, i64 bottom, WeightRow weight_row)
+      : p_(p), batch_(batch), rows_(bottom - top) {
     const int g = threadIdx.x % 32 / 4;
     const char* x = p.x.data + batch_offset<P>(p.product, p.x, batch);
     const char* weight = p.weight.data + batch_offset<P>(p.product, p.weight, batch);
     CK_UNROLL
-    for (int i = 0; i < 2 * Tiles; ++i)
+    for (int i = 0; i < 2 * Tiles; ++i) {
+      weight_rows_[i] = weight_row(8 * i + g);
       weights_[i] = weight + weight_row(8 * i + g) * p.weight.strides[0];
+    }
+    CK_UNROLL
+    for (int i = 0; i < 2 * Groups; ++i)
+      x_scales_[i] = BlockScales<P>::row(p, top + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
     CK_UNROLL
     for (int i = 0; i < Groups; ++i) {
       const i64 row = top + 8 * i + g;
-      xs_[i] = row < p.product.m ? x + row_offset(p.product.leading, p.x, row) : nullptr;
+      xs_[i] = row < bottom ? x + row_offset(p.product.leading, p.x, row) : nullptr;
     }
   }
 
@@ -107,7 +114,7 @@ class WarpAccumulators {
       CK_UNROLL
       for (int i = 0; i < Steps; ++i) {
         add_step([&](int row) { return steps[i].weights[row].values(weights_[row]); },
-                 [&](int row) { return steps[i].xs[row].values(xs_[row]); });
+                 [&](int row) { return steps[i].xs[row].values(xs_[row]); }, steps[i].scales);
         load(steps[i], chunk + stride + 4 * i, count - Ragged);
       }
     }
@@ -118,7 +125,7 @@ class WarpAccumulators {
     const int t = threadIdx.x % 4, chunk = t ? k / kLength - 2 + t : 0;
     const int count = t && chunk <= 0 ? 0 : k - chunk * kLength;
     add_step([&](int row) { return WeightChunk::gather(weights_[row], chunk, count); },
-             [&](int row) { return XChunk::gather(xs_[row], chunk, xs_[row] ? count : 0); });
+             [&](int row) { return XChunk::gather(xs_[row], chunk, xs_[row] ? count : 0); }, {});
   }
 
   // Call `take(row of x, row of the weight, sum)` once in the warp for each sum. A row's sum of
@@ -152,9 +159,16 @@ class WarpAccumulators {
  private:
   static constexpr int kEach = kOnCores ? 4 : 2;
 
+  // Those along k. The lane's sums are for two rows of each group of x.
+  struct Scales {
+    GroupScale<P> weights[2 * Tiles];
+    float xs[2 * Groups];
+  };
+
   struct Step {
     WeightChunk weights[2 * Tiles];
     XChunk xs[Groups];
+    Scales scales;
   };
 
   CK_INLINE void load(Step& step, int chunk, int count) const {
@@ -163,10 +177,20 @@ class WarpAccumulators {
     for (int row = 0; row < 2 * Tiles; ++row) step.weights[row].load(weights_[row], chunk, wanted);
     CK_UNROLL
     for (int row = 0; row < Groups; ++row) step.xs[row].load(xs_[row], chunk, xs_[row] && wanted);
+    if constexpr (kScaled) {
+      // A chunk past the last multiplies zeros, so it takes the last one's scales.
+      const u32 group = quotient(u32(min(chunk, count - 1) * kLength), p_.product.group);
+      CK_UNROLL
+      for (int row = 0; row < 2 * Tiles * P::kWeightScalesAlongK; ++row)
+        step.scales.weights[row] = GroupScale<P>::load(p_, batch_, weight_rows_[row], group);
+      CK_UNROLL
+      for (int row = 0; row < 2 * Groups; ++row)
+        step.scales.xs[row] = BlockScales<P>::of_x(p_, x_scales_[row], group);
+    }
   }
 
   template <class WeightsOf, class XsOf>
-  CK_INLINE void add_step(WeightsOf weights_of, XsOf xs_of) {
+  CK_INLINE void add_step(WeightsOf weights_of, XsOf xs_of, const Scales& scales) {
     Weights weights[2 * Tiles];
     CK_UNROLL
     for (int row = 0; row < 2 * Tiles; ++row) weights[row] = weights_of(row);
@@ -183,8 +207,14 @@ class WarpAccumulators {
         for (int word = 0; word < !kOnCores * Xs::kWords; ++word)
           x.words[word] = __shfl_sync(kAllLanes, own.words[word], 4 * i + threadIdx.x % 4);
         CK_UNROLL
-        for (int tile = 0; tile < Tiles; ++tile)
-          multiply(acc_[tile][row], weights[2 * tile], weights[2 * tile + 1], x);
+        for (int tile = 0; tile < Tiles; ++tile) {
+          if constexpr (kScaled) {
+            multiply_scaled(acc_[tile][row], weights + 2 * tile, x, scales.weights + 2 * tile,
+                            scales.xs + 2 * row);
+          } else {
+            multiply(acc_[tile][row], weights[2 * tile], weights[2 * tile + 1], x);
+          }
+        }
       }
       if constexpr (P::kNormalizes) square(squares_[group], own);
     }
@@ -213,6 +243,35 @@ class WarpAccumulators {
     }
   }
 
+  // Each of the pointers is to two: for the upper and lower weight row, or the lane's rows of x.
+  static CK_INLINE void multiply_scaled(float* acc, const Weights* weights, const Xs& x,
+                                        const GroupScale<P>* of_weights, const float* of_xs) {
+    if constexpr (P::kScalesBlocks) {
+      float block[4] = {};
+      multiply(block, weights[0], weights[1], x);
+      CK_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float scale = P::kWeightScalesAlongK ? widen(of_weights[i / 2].scale) : 1.0f;
+        acc[i] += block[i] * (of_xs[i % 2] * scale);
+      }
+    } else {
+      const auto four = [&](int row, int i) -> uint2 {
+        const Dequantizer<P> own(of_weights[row]);
+        const u32* const words = weights[row].words;
+        if constexpr (P::kNibbles) {
+          return {own.pair(words[i % 2 * 2], i / 2), own.pair(words[i % 2 * 2 + 1], i / 2)};
+        } else {
+          return own.four(words[i]);
+        }
+      };
+      CK_UNROLL
+      for (int i = 0; i < kLength / 4; ++i) {
+        const uint2 u = four(0, i), l = four(1, i);
+        mma<X, X>(acc, u.x, l.x, u.y, l.y, x.words[2 * i], x.words[2 * i + 1]);
+      }
+    }
+  }
+
   // On tensor cores, the sums of squares are the diagonal of x times its transpose.
   static CK_INLINE void square(float* acc, const Xs& x) {
     if constexpr (kOnCores) {
@@ -224,7 +283,10 @@ class WarpAccumulators {
     }
   }
 
-  const char* weights_[2 * Tiles];
+  const Linear& p_;
+  const u32 batch_;
+  int weight_rows_[2 * Tiles];
+  const char *weights_[2 * Tiles], *x_scales_[2 * Groups];
   const char* xs_[Groups];  // null past the last row
   int rows_;                // of x, from the tile's first on
   typename P::Sum acc_[Tiles][kXRows][kEach] = {};
@@ -248,12 +310,21 @@ __global__ __launch_bounds__(32 * Warps, Rows == 8 && Steps <= 4 && !CK_SPILLED
 
   const Product& product = p.product;
   const u32 row_tiles = product.row_tiles, in_matrix = row_tiles * product.column_tiles;
-  const u32 batch = P::kBatched ? blockIdx.x / in_matrix : 0, tile = blockIdx.x - batch * in_matrix;
-  const i64 top = i64{tile % row_tiles} * Rows;
+  u32 batch = P::kBatched ? blockIdx.x / in_matrix : 0;
+  const u32 tile = blockIdx.x - batch * in_matrix;
+  i64 top = i64{tile % row_tiles} * Rows, bottom = product.m;
+  if constexpr (P::kGroupsRows) {
+    await_earlier_kernels();
+    const RowTile rows = find_rows<P, Rows>(p, tile % row_tiles);
+    clear_outside<P>(p, threadIdx.x, 32 * Warps);
+    if (rows.top == rows.bottom) return;
+    batch = rows.group, top = rows.top, bottom = rows.bottom;
+  }
   const i64 first = i64{tile / row_tiles} * Tile::kResults;
   const auto weight_row = [&](int column) { return Tile::weight_row(product, first, column); };
-  WarpAccumulators<P, Columns / 16, Rows / 8, Ragged> acc(p, batch, top, weight_row);
-  const int warp = threadIdx.x / 32, chunks = product.k * sizeof(typename P::WeightElement) / 16;
+  WarpAccumulators<P, Columns / 16, Rows / 8, Ragged> acc(p, batch, top, bottom, weight_row);
+  const int warp = threadIdx.x / 32,
+            chunks = product.k * sizeof(typename P::WeightElement) / (16 << P::kNibbles);
 
   // The first weights can be on their way while the kernel ahead is still running.
   const int ahead = min(chunks, product.ahead / 16);
@@ -270,7 +341,7 @@ __global__ __launch_bounds__(32 * Warps, Rows == 8 && Steps <= 4 && !CK_SPILLED
     typename Epilogue<P>::ColumnWords columns[2][2];
     typename Epilogue<P>::Tail tail;
   } terms;
-  const int items = min(product.m - top, i64{Rows}) * kPairs;
+  const int items = min(bottom - top, i64{Rows}) * kPairs;
   const auto load_terms = [&](int item) {
     const int column = item % kPairs * 2;
     terms.row = epilogue.of_row(top + item / kPairs, batch);

@@ -30,7 +30,7 @@ CK_INLINE float activate(float x) {
     return x < 0.0f ? 0.0f : x;
   } else if constexpr (A == Activation::silu || A == Activation::swiglu) {
     return Quick ? quick_silu(x) : times_sigmoid(x, x);
-  } else if constexpr (A == Activation::gelu_tanh) {
+  } else if constexpr (A == Activation::gelu_tanh || A == Activation::geglu_tanh) {
     return Quick ? quick_gelu_tanh(x) : times_tanh_distribution(x);
   } else if constexpr (A != Activation::none) {
     return Quick ? quick_gelu(x) : times_normal_distribution(x);
@@ -42,7 +42,7 @@ CK_INLINE float activate(float x) {
 // That of `linear` itself.
 template <class P, bool Quick>
 struct Standard {
-  static constexpr bool kScaled = kPresent<typename P::WeightScale>;
+  static constexpr bool kScaled = kPresent<typename P::WeightScale> && !P::kWeightScalesAlongK;
   static constexpr bool kBiased = kPresent<typename P::Bias>;
   static constexpr int kColumnWords = 2 * (kScaled || kBiased), kRowWords = P::kScalesRows;
   static constexpr int kResults = 1, kArrays = 0;
@@ -52,17 +52,19 @@ struct Standard {
   template <class Visit>
   static CK_INLINE void for_each_other(const Linear&, Visit) {}
 
-  static CK_INLINE Words<kColumnWords> of_column(const Linear& p, i64 weight_row, i64) {
+  static CK_INLINE Words<kColumnWords> of_column(const Linear& p, i64 weight_row, i64 batch) {
     if constexpr (kColumnWords) {
-      const i64 scale = weight_row * p.weight_scale.strides[0];
-      return {read_value<typename P::WeightScale>(p.weight_scale, scale, 1.0f),
-              read_value<typename P::Bias>(p.bias, weight_row * p.bias.step, 0.0f)};
+      const i64 scale = weight_row * p.weight_scale.strides[0] +
+                        batch_offset<P>(p.product, p.weight_scale, batch);
+      const i64 bias = weight_row * p.bias.step + batch_offset<P>(p.product, p.bias, batch);
+      return {kScaled ? read_value<typename P::WeightScale>(p.weight_scale, scale, 1.0f) : 1.0f,
+              read_value<typename P::Bias>(p.bias, bias, 0.0f)};
     }
     return {};
   }
 
   static CK_INLINE Words<kRowWords> of_row(const Linear& p, i64 row, i64) {
-    if constexpr (!kPresent<typename P::XScale>) return {1.0f};
+    if constexpr (!kPresent<typename P::XScale> || P::kXScalesAlongK) return {1.0f};
     const i64 offset = row_offset(p.product.leading, p.x_scale, row);
     return {read_value<typename P::XScale>(p.x_scale, offset, 1.0f)};
   }

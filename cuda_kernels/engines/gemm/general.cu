@@ -18,6 +18,9 @@ class Fetcher {
     next_ = array.data + offset_of(row_) + depth_ * operand_.step();
   }
 
+  CK_INLINE int row() const { return row_; }
+  CK_INLINE int depth() const { return depth_; }
+
   // `left` counts the elements of a row from this tile on.
   CK_INLINE void fetch(i64 left) {
     if (O::kAccess == Access::kPacked && depth_ + kCount <= left) {
@@ -32,9 +35,9 @@ class Fetcher {
     next_ += Depth * operand_.step();
   }
 
-  CK_INLINE void put(Sum (&tile)[Depth][Size + 4]) const {
+  CK_INLINE void put(Sum (&tile)[Depth][Size + 4], Sum factor = 1) const {
     CK_UNROLL
-    for (int i = 0; i < kCount; ++i) tile[depth_ + i][row_] = values_[i];
+    for (int i = 0; i < kCount; ++i) tile[depth_ + i][row_] = values_[i] * factor;
   }
 
  private:
@@ -58,6 +61,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
   using Sum = typename P::Sum;
   using Columns = TileColumns<P, Size>;
   constexpr int kDepth = 1024 / Size, kEach = Size / 16, kRun = kEach / 2;
+  constexpr int kCount = Size * kDepth / kGeneralThreads;
   struct alignas(4 * kRun) Run {
     Sum values[kRun];
   };
@@ -69,6 +73,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
   const auto spread = [](int i) { return i / kRun * (Size / 2) + i % kRun; };
   const Product& product = p.product;
   await_earlier_kernels();
+  clear_outside<P>(p, threadIdx.x, kGeneralThreads);
 
   CK_LOOP
   for (i64 item = blockIdx.x; item < product.whole + product.shared * product.splits;
@@ -82,9 +87,17 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
       length = min(product.k - begin, i64{work.steps} * kDepth);
     }
     const i64 in_matrix = product.row_tiles * product.column_tiles;
-    const i64 batch = P::kBatched ? tile / in_matrix : 0;
+    i64 batch = P::kBatched ? tile / in_matrix : 0;
     tile -= batch * in_matrix;
-    const i64 top = tile / product.column_tiles * Size;
+    i64 top = tile / product.column_tiles * Size, bottom = product.m;
+    if constexpr (P::kGroupsRows) {
+      const RowTile rows = find_rows<P, Size>(p, tile / product.column_tiles);
+      if (rows.top == rows.bottom) return;
+      batch = rows.group, top = rows.top, bottom = rows.bottom;
+    } else if constexpr (P::kGroupsDepth) {
+      const int2 rows = group_rows<P>(p, batch);
+      begin = rows.x, length = rows.y;
+    }
     const i64 first = tile % product.column_tiles * Columns::kResults;
     const float* norms = measure_rows<P, Size>(p, top);
     const auto start_of = [&](const Array& array) {
@@ -96,14 +109,43 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
       return start_of(p.weight) + Columns::weight_row(product, first, column) * p.weight.strides[0];
     });
 
+    // Scales along k go into the operands here. A thread's elements share them.
+    const i64 weight_row = Columns::weight_row(product, first, weight.row());
+    const char* const x_scales = BlockScales<P>::row(p, top + x.row());
+    float values[kCount];
+    Sum x_factor = 1, weight_factor = 1;
+    const auto fetch = [&](i64 left) {
+      const i64 at = begin + length - left;
+      x.fetch(left);
+      if constexpr (P::kDequantizes) {
+        dequantize_run<P, typename P::XElement, kCount>(values, p, batch, weight_row,
+                                                        at + weight.depth());
+      } else {
+        weight.fetch(left);
+      }
+      if constexpr (P::kScalesBlocks) {
+        if (left <= 0) return;
+        x_factor = BlockScales<P>::of_x(p, x_scales, at / kBlockDepth);
+        weight_factor = BlockScales<P>::of_weight(p, batch, weight_row, at / kBlockDepth);
+      }
+    };
+
     Sum acc[kEach][kEach] = {};
-    x.fetch(length), weight.fetch(length);
+    fetch(length);
     int side = 0;
     CK_LOOP
     for (i64 left = length; left > 0; left -= kDepth, side ^= 1) {
-      x.put(xs[side]), weight.put(weights[side]);
+      x.put(xs[side], x_factor);
+      if constexpr (P::kDequantizes) {
+        CK_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          weights[side][weight.depth() + i][weight.row()] =
+              widen(narrow<typename P::XElement>(values[i]));
+      } else {
+        weight.put(weights[side], weight_factor);
+      }
       __syncthreads();
-      x.fetch(left - kDepth), weight.fetch(left - kDepth);
+      fetch(left - kDepth);
       CK_UNROLL
       for (int depth = 0; depth < kDepth; ++depth) {
         Run a[2], b[2];
@@ -124,7 +166,7 @@ __global__ __launch_bounds__(linear::kGeneralThreads,
       sum_parts<kGeneralThreads / 32, kEach * kEach>(p, work, threadIdx.x / 32, &acc[0][0]);
     if (!work.finishes) return;
     finish_tile<P, Size, kEach, kEach / 2>(
-        p, top, first, norms, [&](int r) { return down + spread(r); },
+        p, top, bottom, first, norms, [&](int r) { return down + spread(r); },
         [&](int c) { return across + spread(2 * c); },
         [&](int r, int c, int i) { return acc[r][2 * c + i]; }, batch);
   }

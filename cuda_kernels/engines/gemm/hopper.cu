@@ -9,7 +9,8 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
   using P = typename T::P;
   // The tensor cores keep about 14 bits of a sum of fp8 products, so each pipeline stage's sum is
   // moved to float32 registers. They also truncate, which would show in the terms of float32.
-  constexpr bool kPromotes = (kFloat8<typename P::XElement> && !P::kFast) || kProducts<P> > 1;
+  constexpr bool kPromotes =
+      (kFloat8<typename P::XElement> && !P::kFast) || kProducts<P> > 1 || P::kScalesBlocks;
   const int group = warp / 4, steps = T::steps(p.product);
   const int down = T::kAlternate ? 0 : group * T::kSlabs * 64;
   const int own_row = down + warp % 4 * 16;
@@ -35,7 +36,7 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
     }
   };
 
-  T::for_each(p.product, turn.stage, T::kTurns, [&](const Work& work) {
+  T::for_each(p, turn.stage, T::kTurns, [&](const Work& work, auto find_corner) {
     typename ResultWriter<T>::Accumulators acc;
     if constexpr (kPromotes) {
       CK_UNROLL
@@ -49,7 +50,7 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
     CK_LOOP
     for (int step = 0; step < count; ++step, at.advance()) {
       shared.operands.await_full(at);
-      if constexpr (P::kUpcasts) shared.upcast.await_full(at);
+      if constexpr (T::kPrepared) shared.prepared.await_full(at);
       if constexpr (kPromotes) {
         const TermPair<P> pair(work.first + step);
         CK_UNROLL
@@ -58,11 +59,24 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
           begin_products();
           start_products(part, slab, false);
           commit_products();
+          float2 factors[2];
+          CK_UNROLL
+          for (int r = 0; r < 2 * P::kScalesBlocks; ++r)
+            factors[r] =
+                shared.factors(at.stage)[own_row + 64 * slab + 8 * r + threadIdx.x % 32 / 4];
           await_products<0>();
           pin(part);
+          if (P::kScalesBlocks) __syncwarp();
           if (slab == T::kSlabs - 1) shared.release(at.stage);
           CK_UNROLL
-          for (int i = 0; i < T::kColumns / 2; ++i) pair.add(acc[slab][i], part[i]);
+          for (int i = 0; i < T::kColumns / 2; ++i) {
+            if constexpr (P::kScalesBlocks) {
+              const float2 own = factors[i / 2 % 2];
+              acc[slab][i] = fmaf(part[i], i < T::kColumns / 4 ? own.x : own.y, acc[slab][i]);
+            } else {
+              pair.add(acc[slab][i], part[i]);
+            }
+          }
           pin(acc[slab]);
         }
       } else {
@@ -74,7 +88,7 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
         if (step > 0) shared.release(previous);
         previous = at.stage;
       }
-      if (step == 0) corner = T::corner(p.product, work.tile);  // while the tensor cores are busy
+      if (step == 0) corner = find_corner();  // while the tensor cores are busy
       if (T::kHeld && step == min(work.steps - 1, 5)) writer.send_held();
     }
     if constexpr (T::kAlternate) {
@@ -88,6 +102,10 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
       CK_UNROLL
       for (int slab = 0; slab < T::kSlabs; ++slab) pin(acc[slab]);
       shared.release(previous);
+    }
+    if (P::kGroupsDepth && work.is_empty) {
+      CK_UNROLL
+      for (int i = 0; i < T::kSlabs * T::kColumns / 2; ++i) acc[i % T::kSlabs][i / T::kSlabs] = 0;
     }
     if (work.is_part && corner.top + own_row < p.product.m) {
       constexpr int kWarps = T::kCluster * T::kWarps, kCount = T::kSlabs * T::kColumns / 2;
@@ -120,7 +138,7 @@ __global__ __launch_bounds__(T::kThreads,
     if (kBoxesResults && T::kResults >= 64) prefetch_map(p.y_map);
     if (kBoxesResults && T::kResults % 64) prefetch_map(p.y_rest_map);
     shared.operands.init(1, T::kReaders * T::kCluster);
-    if (T::P::kUpcasts) shared.upcast.init(T::kHelperWarps, 1);
+    if (T::kPrepared) shared.prepared.init(T::kHelperWarps, 1);
     shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);
     if (T::kAlternate) shared.turns.init(T::kWarps, 1);
     publish_barriers();
@@ -132,7 +150,7 @@ __global__ __launch_bounds__(T::kThreads,
     lower_registers<40>();
     if (warp > 0) {
       help<T>(p, shared, threadIdx.x - 32);
-    } else if (elected()) {
+    } else if (T::P::kGroupsRows || elected()) {
       load_operands<T>(p, shared);
     }
   } else {

@@ -26,8 +26,9 @@ CK_INLINE void load_tails(const Linear& p, typename T::Storage& shared, Cursor<T
 // each. Under `Shared`, each block of the cluster loads half of them for both.
 //
 // TMA fills in a row outside the array many times slower than it loads one. So a K-major array's
-// last rows have a tensor map with a smaller box, and what lies beyond is left as it was.
-template <class T, int Boxes, int Box, int Line, bool Transposed, bool Shared>
+// last rows have a tensor map with a smaller box, and what lies beyond is left as it was. In
+// a grouped GEMM the last rows of x may be any number, and that box has `kFewRows`.
+template <class T, int Boxes, int Box, int Line, bool Transposed, bool Shared, bool Grouped = false>
 class Boxed {
  public:
   // The second half of the boxes starts `half` rows after the first, and each has `counts` rows.
@@ -70,7 +71,8 @@ class Boxed {
  private:
   static CK_INLINE int within(int box) { return (box >= kFirst ? box - kFirst : box) * Box; }
   CK_INLINE int height(int box) const {
-    return min(max((box >= kFirst ? counts_.y : counts_.x) - within(box), 0), Box);
+    const int rows = min(max((box >= kFirst ? counts_.y : counts_.x) - within(box), 0), Box);
+    return !Grouped || !rows ? rows : rows <= kFewRows ? kFewRows : Box;
   }
 
   const TensorMap &map_, &rest_;
@@ -79,12 +81,24 @@ class Boxed {
   int2 counts_;
 };
 
+// What lies past a group of k must load as zeros. So it is named by its end, and by each row's
+// distance back from that; see launches.py. The map's origin lies before the array, where TMA
+// faults on a box that has no element inside. So an empty group loads the first rows.
+template <class T>
+CK_INLINE int2 operand_place(const Linear& p, const Array& array, int batch) {
+  if constexpr (T::P::kGroupsDepth) {
+    const int2 rows = group_rows<typename T::P>(p, batch);
+    return {rows.y ? rows.x + rows.y : int(p.product.k), 0};
+  }
+  return T::batch_place(p.product, array, batch);
+}
+
 template <class T>
 CK_INLINE auto x_boxes(const Linear& p, typename T::Corner corner) {
   constexpr int kBox = T::kMMajor ? 64 : T::kRows / T::kAcross;
-  using Own = Boxed<T, T::kRows / kBox, kBox, 128, T::kMMajor, (T::kAcross > 1)>;
-  const int count = int(p.product.m) - corner.top;
-  return Own(p.x_map, p.x_rest_map, T::batch_place(p.product, p.x, corner.batch), corner.top,
+  using Own = Boxed<T, T::kRows / kBox, kBox, 128, T::kMMajor, (T::kAcross > 1), T::P::kGroupsRows>;
+  const int count = corner.bottom - corner.top;
+  return Own(p.x_map, p.x_rest_map, operand_place<T>(p, p.x, corner.batch), corner.top,
              Own::kFirstRows, {count, count - Own::kFirstRows});
 }
 
@@ -95,19 +109,22 @@ CK_INLINE auto weight_boxes(const Linear& p, typename T::Corner corner) {
   static_assert(kBoxes * kBox == T::kColumns && (kBoxes % 2 == 0 || (!kGated && T::kDown == 1)));
   using Own = Boxed<T, kBoxes, kBox, T::P::kUpcasts ? 64 : 128, T::kNMajor, (T::kDown > 1)>;
   const int n = p.product.n, count = n - corner.first;
-  return Own(p.weight_map, p.weight_rest_map, T::batch_place(p.product, p.weight, corner.batch),
+  return Own(p.weight_map, p.weight_rest_map, operand_place<T>(p, p.weight, corner.batch),
              corner.first, kGated ? n : Own::kFirstRows,
              {count, count - !kGated * Own::kFirstRows});
 }
 
-// One thread keeps the ring of operands full.
+// One thread keeps the ring of operands full. In a grouped GEMM its warp helps it find the tiles.
 template <class T>
 CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
   using P = typename T::P;
   const Product& product = p.product;
   Cursor<T::kStages> at;
-  T::for_each(product, 0, 1, [&](const Work& work) {
-    const auto corner = T::corner(product, work.tile);
+  if (P::kGroupsRows || P::kGroupsDepth) await_earlier_kernels();
+  const bool loads = !P::kGroupsRows || elected();
+  const auto load_tile = [&](const Work& work, auto corner) {
+    int shift = 0;
+    if (P::kGroupsDepth && !work.is_empty) shift = product.k - group_rows<P>(p, corner.batch).y;
     const auto of_x = x_boxes<T>(p, corner);
     const auto of_weight = weight_boxes<T>(p, corner);
     const int bytes = of_x.bytes() + of_weight.bytes();
@@ -120,22 +137,29 @@ CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
       const TermPair<P> pair(step);
       shared.operands.await_empty(at);
       full.arrive_expecting(bytes);
-      of_x.load(shared_address(shared.stages[at.stage].x), pair.x_step() * T::kDepth, full);
+      of_x.load(shared_address(shared.stages[at.stage].x), pair.x_step() * T::kDepth + shift, full);
       const auto load = [&](auto... policy) {
-        of_weight.load(weight, pair.weight_step() * T::kDepth, full, policy...);
+        of_weight.load(weight, pair.weight_step() * T::kDepth + shift, full, policy...);
       };
       T::kDown == 1 && kProducts<P> == 1 && product.once ? load(ReadOnce{}) : load();
     }
     if (T::kBoxed && work.finishes) load_tails<T>(p, shared, at, corner.top, corner.first);
+  };
+  T::for_each(p, 0, 1, [&](const Work& work, auto find_corner) {
+    const auto corner = find_corner();
+    if (loads) load_tile(work, corner);
+    if (P::kGroupsRows) __syncwarp();  // or the others would run on to the next tile
   });
   // The block must outlive the other one's arrivals at its barriers.
   CK_LOOP
-  for (int i = 0; i < (T::kCluster > 1 ? T::kStages : 0); ++i, at.advance())
+  for (int i = 0; i < (T::kCluster > 1 && loads ? T::kStages : 0); ++i, at.advance())
     shared.operands.await_empty(at);
 }
 
-template <class T>
-CK_INLINE void upcast_weights(typename T::Storage& shared, int stage, int helper) {
+// `scale_of(column)` gives a `GroupScale`, if the weights have those.
+template <class T, class ScaleOf>
+CK_INLINE void upcast_weights(typename T::Storage& shared, int stage, int helper,
+                              ScaleOf scale_of) {
   using P = typename T::P;
   const u32 wide = shared_address(shared.stages[stage].weight);
   _Pragma("unroll 2") for (int i = helper; i < T::kColumns * 4; i += 32 * T::kHelperWarps) {
@@ -143,11 +167,46 @@ CK_INLINE void upcast_weights(typename T::Storage& shared, int stage, int helper
     load_chunk<16>(words, shared.narrow_weights(stage) + 16 * i);
     CK_UNROLL
     for (int half = 0; half < 2; ++half) {
-      widen_eight<typename P::XElement, typename P::WeightElement>(halves, words + 2 * half);
+      if constexpr (P::kDequantizes) {
+        const Dequantizer<P> own(scale_of(i / 4));
+        const uint2 low = own.four(words[2 * half]), high = own.four(words[2 * half + 1]);
+        halves[0] = low.x, halves[1] = low.y, halves[2] = high.x, halves[3] = high.y;
+      } else {
+        widen_eight<typename P::XElement, typename P::WeightElement>(halves, words + 2 * half);
+      }
       store_shared(wide + swizzled<128>(i / 4, i % 4 * 2 + half), halves);
     }
   }
   publish_shared();
+}
+
+// The plan sees to it that each half of a tile lies within one block of the weight's scales.
+template <class T>
+CK_INLINE void multiply_scales(const Linear& p, typename T::Storage& shared, Cursor<T::kStages>& at,
+                               const Work& work, typename T::Corner corner, int helper) {
+  using Scales = BlockScales<typename T::P>;
+  constexpr int kHelpers = 32 * T::kHelperWarps, kCount = (T::kRows - 1) / kHelpers + 1;
+  const char* rows[kCount];
+  CK_UNROLL
+  for (int i = 0; i < kCount; ++i) rows[i] = Scales::row(p, corner.top + helper + i * kHelpers);
+  CK_LOOP
+  for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
+    const auto of_half = [&](int column) {
+      return Scales::of_weight(p, corner.batch, T::weight_row(p.product, corner.first, column),
+                               step);
+    };
+    const float first = of_half(0), second = of_half(T::kColumns / 2);
+    float own[kCount];
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) own[i] = Scales::of_x(p, rows[i], step);
+    shared.operands.await_empty(at);
+    CK_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int row = helper + i * kHelpers;
+      if (row < T::kRows) shared.factors(at.stage)[row] = {own[i] * first, own[i] * second};
+    }
+    arrive_as_warp(shared.prepared.full(at.stage));
+  }
 }
 
 // A helper's rows of the tile, whose squares it sums as they pass through the ring.
@@ -219,9 +278,10 @@ CK_INLINE void prefetch_tail(const Product& product, const Array& array, typenam
 template <class T>
 CK_INLINE void prefetch_weights(const Linear& p, int helper) {
   const int lines = p.product.ahead / 128;
-  if (!lines) return;
+  if (T::P::kGroupsRows || !lines) return;
   const Work work = T::work(p.product, blockIdx.x / T::kCluster);
-  const int first = T::corner(p.product, work.tile).first;
+  const Place place = place_of<typename T::P>(p.product, work.tile, p.product.row_tiles);
+  const int first = T::corner({0, 0, place.column}).first;
   const char* start = p.weight.data + i64{work.first} * (T::P::kUpcasts ? 64 : 128);
   CK_LOOP
   for (int i = helper; i < T::kColumns * lines; i += 32 * T::kHelperWarps) {
@@ -238,15 +298,23 @@ CK_INLINE void help(const typename T::Params& p, typename T::Storage& shared, in
   Cursor<T::kTurns> turn;
   prefetch_weights<T>(p, helper);
   await_earlier_kernels();
-  T::for_each(p.product, 0, 1, [&](const Work& work) {
+  clear_outside<P>(p, helper, 32 * T::kHelperWarps);
+  T::for_each(p, 0, 1, [&](const Work& work, auto find_corner) {
+    typename T::Corner corner;
+    if (P::kDequantizes || P::kScalesBlocks) corner = find_corner();
+    if constexpr (P::kScalesBlocks) multiply_scales<T>(p, shared, at, work, corner, helper);
     const int steps = P::kUpcasts || P::kNormalizes ? work.steps : 0;
     Squares<T> squares;
     CK_LOOP
     for (int step = 0; step < steps; ++step, at.advance()) {
       shared.operands.await_full(at);
       if constexpr (P::kUpcasts) {
-        upcast_weights<T>(shared, at.stage, helper);
-        arrive_as_warp(shared.upcast.full(at.stage));
+        upcast_weights<T>(shared, at.stage, helper, [&](auto column) {
+          const i64 weight_row = T::weight_row(p.product, corner.first, column);
+          return GroupScale<P>::load(p, corner.batch, weight_row,
+                                     (work.first + step) * T::kDepth / kBlockDepth);
+        });
+        arrive_as_warp(shared.prepared.full(at.stage));
       }
       if constexpr (P::kNormalizes) {
         squares.add(shared.stages[at.stage].x, helper);
@@ -256,7 +324,7 @@ CK_INLINE void help(const typename T::Params& p, typename T::Storage& shared, in
       }
     }
     if (T::kHelped && work.finishes) {
-      const auto corner = T::corner(p.product, work.tile);
+      if (!P::kDequantizes && !P::kScalesBlocks) corner = find_corner();
       shared.terms_ring.await_empty(turn);
       if constexpr (T::kHasTerms)
         load_terms<T>(p, shared.terms[turn.stage], corner, squares, helper);

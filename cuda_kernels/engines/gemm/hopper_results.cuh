@@ -96,6 +96,8 @@ class ResultWriter {
   }
   static CK_INLINE int column(int pair) { return pair / 2 * 8 + threadIdx.x % 4 * 2; }
 
+  CK_INLINE int bottom() const { return P::kGroupsRows ? corner_.bottom : epilogue_.p.product.m; }
+
   CK_INLINE Tail load_tail(int slab, int pair) const {
     const int count = epilogue_.columns_from(corner_.first);
     return epilogue_.tail(starts_[slab][pair % 2], corner_.first, column(pair), count);
@@ -151,7 +153,7 @@ class ResultWriter {
           epilogue_.finish([&](int half, int j) { return acc[2 * (pair + half * kPairs) + j]; },
                            [&](int half, int j) { return column_words(pair + half * kPairs, j); },
                            row_words, tails[i], starts, corner_.first + column(pair));
-      const int existing = corner_.top + row(slab, i) < epilogue_.p.product.m ? count : 0;
+      const int existing = corner_.top + row(slab, i) < bottom() ? count : 0;
       if constexpr (T::kBuffers) {
         (index < kFirstHeld ? words[0] : held_[index - kFirstHeld])[i] =
             word_of<typename P::Y, 0>(two);
@@ -195,7 +197,10 @@ class ResultWriter {
     next_ = next_ + 1 < T::kBuffers ? next_ + 1 : 0;
     if (elected()) await_stores<most(T::kBuffers - 1, 0)>();
     __syncwarp();
-    const bool whole = width(batch) == 64 || T::kLooseResults;  // a narrower box has no swizzle
+    // A box would write over the next group's rows.
+    const bool cut = P::kGroupsRows && corner_.top + down_ + index % T::kSlabs * 64 + 16 > bottom();
+    const bool whole =
+        width(batch) == 64 || T::kLooseResults || cut;  // a narrower box has no swizzle
     CK_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int chunk = 2 * i + lane / 16;
@@ -204,6 +209,10 @@ class ResultWriter {
       if (16 * i < width(batch)) store_matrices(buffer + place, words + 4 * i);
     }
     if constexpr (T::kLooseResults) return copy_out(buffer, batch, index % T::kSlabs);
+    if (cut) {
+      if (elected()) commit_stores();  // so that each buffer has a group to wait for
+      return copy_out(buffer, batch, index % T::kSlabs);
+    }
     publish_shared();
     __syncwarp();
     if (elected()) {
@@ -225,7 +234,8 @@ class ResultWriter {
     constexpr int kLength = P::Y::kAccess == Access::kPacked ? 2 : 1;
     using Piece = Either<kLength == 2, u32, u16>;
     const Linear& p = epilogue_.p;
-    const int top = corner_.top + down_ + 64 * slab, rows = p.product.m - top;
+    const int top = corner_.top + down_ + 64 * slab, rows = bottom() - top;
+    if (P::kGroupsRows && rows <= 0) return;
     const int own = threadIdx.x % 32 * kLength, first = corner_.first + 64 * batch;
     const int count = min(int(p.product.n) - first, width(batch));
     const char* const from = static_cast<const char*>(__cvta_shared_to_generic(buffer));

@@ -50,7 +50,12 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr int kBatches = (HopperTile::kResults + 63) / 64;
   static constexpr int kBoxed = BoxedGate + BoxedResidual, kBoxes = kBatches * kBoxed;
   static constexpr int kBoxesInStage = (Rows + Columns) / Rows;
-  static_assert(!kBoxed || !(kAlternate || P::kUpcasts));
+  // Helpers prepare each pipeline stage: they upcast its weights, or multiply its block scales.
+  static constexpr bool kPrepared = P::kUpcasts || P::kScalesBlocks;
+  static constexpr int kExtraBytes =
+      P::kUpcasts ? narrow_bytes(Columns) : kPrepared * factor_bytes(Rows);
+  static_assert(!kBoxed || !(kAlternate || kPrepared));
+  static_assert(!P::kGroupsDepth || (MMajor && NMajor && !kAlternate));
   static constexpr bool kHelped =
       kHasTerms || kPresent<typename P::Gate> || kPresent<typename P::Residual>;
 
@@ -64,10 +69,10 @@ struct HopperTile : TileColumns<Problem, Columns> {
     struct {
       char x[Rows * 128], weight[Columns * 128];
     } stages[Stages];
-    // 8-bit weights before they are upcast, and then the buffers.
-    char rest[hopper_rest_bytes(Rows, Columns, Stages, Buffers, P::kUpcasts)];
+    // What helpers need for each pipeline stage, and then the buffers.
+    char rest[hopper_rest_bytes(Rows, Stages, Buffers, kExtraBytes)];
     Terms terms[kTurns];
-    Ring<Stages> operands, upcast;
+    Ring<Stages> operands, prepared;
     Ring<kTurns> terms_ring, turns;
 
     // Each warp that reads operands gives a pipeline stage back to every block that fills it.
@@ -83,9 +88,13 @@ struct HopperTile : TileColumns<Problem, Columns> {
     CK_INLINE u32 box(int stage, int index) const {
       return shared_address(stages[stage].x) + index % kBoxesInStage * Rows * 128;
     }
-    CK_INLINE char* narrow_weights(int stage) { return rest + stage * narrow_bytes(Columns); }
+    CK_INLINE char* narrow_weights(int stage) { return rest + stage * kExtraBytes; }
+    // For each row, those of the tile's two halves.
+    CK_INLINE float2* factors(int stage) {
+      return reinterpret_cast<float2*>(narrow_weights(stage));
+    }
     CK_INLINE char* buffers(int warp) {
-      return narrow_weights(P::kUpcasts * Stages) + warp * Buffers * kBufferBytes;
+      return narrow_weights(Stages) + warp * Buffers * kBufferBytes;
     }
   };
 
@@ -98,27 +107,25 @@ struct HopperTile : TileColumns<Problem, Columns> {
     return work_of<Splits>(product, item, steps(product));
   }
 
-  // Call `visit(work)` for this block's items: every `stride`-th, from its `start`-th on. Only its
-  // last can be a part of a tile. The plan counts tiles by clusters, so a block's own may lie
-  // outside the result.
-  template <class Visit>
-  static CK_INLINE void for_each(const Product& product, int start, int stride, Visit visit) {
-    const u32 clusters = gridDim.x / kCluster, count = Splits ? items(product) : product.whole;
-    CK_LOOP
-    for (u32 item = blockIdx.x / kCluster + start * clusters; item < count;
-         item += stride * clusters)
-      visit(work(product, item));
-  }
-
   struct Corner {
     int top, first;  // the first row and column of the result
-    int batch;
+    int batch, bottom;
   };
 
-  static CK_INLINE Corner corner(const Product& product, u32 tile) {
-    const Place place = place_of<P>(product, tile);
-    return {int(place.row * Down + rank() % Down) * Rows,
-            int(place.column * Across + rank() % Across) * HopperTile::kResults, int(place.batch)};
+  static CK_INLINE Corner corner(Spot spot) {
+    return {spot.top + rank() % Down * Rows,
+            int(spot.column * Across + rank() % Across) * HopperTile::kResults, int(spot.batch),
+            spot.bottom};
+  }
+
+  // Call `visit(work, corner)` for this block's items: every `stride`-th, from its `start`-th on.
+  // The plan counts tiles by clusters, so a block's own may lie outside the result.
+  template <class Visit>
+  static CK_INLINE void for_each(const Linear& p, int start, int stride, Visit visit) {
+    const u32 clusters = gridDim.x / kCluster;
+    for_each_item<P, Rows * Down, kDepth, Splits>(
+        p, steps(p.product), blockIdx.x / kCluster + start * clusters, stride * clusters,
+        [&](const Work& work, auto spot) { visit(work, [&] { return corner(spot()); }); });
   }
 
   // A batch's coordinates in an array's tensor map, where a broadcast axis has size 1.

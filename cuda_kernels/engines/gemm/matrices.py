@@ -5,15 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 from ...core.contract import Call
 from ...core.dtypes import FLOAT8
 from ...core.layout import Layout, Shape
-from ..rows.arrays import MAX_AXES, RowArray, merge_axes, operand_type
-from ..simple import LeadingAxes, has_aligned_rows, leading, spell
+from ...core.symbols import least, most
+from ..rows.arrays import MAX_AXES, RowArray, divisor, merge_axes, operand_type
+from ..simple import LeadingAxes, has_aligned_rows, leading, plain_type, spell
+from . import scales
 
-GATED = ("swiglu", "geglu")
+GATED = ("swiglu", "geglu", "geglu_tanh")
+# Those of `Problem` in problem.cuh.
+OPERANDS = ("x", "weight", "bias", "x_scale", "weight_scale", "gate", "residual", "y")
 BY_ROW = ("x", "x_scale", "gate", "residual", "y")
 PACKED_REACH = 16 << 31  # bytes; the mma regime keeps offsets in units of 16
 LARGEST_TILED = 1 << 30  # sizes and counts of tiles, which all regimes but one keep in 32 bits
@@ -36,10 +40,32 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """The offsets that cut a grouped GEMM into its batches; see groups.cuh."""
+
+    cut: Literal["rows", "depth"]
+    offsets: RowArray
+    total: int  # of what they cut
+
+
+def arrays_of(call: Call) -> dict[str, RowArray]:
+    """A call's operands, with a row or a scale for each row of the weight where they have one."""
+    found = {name: layout for name, layout in call.arrays.items() if layout}
+    for name in found.keys() & {"bias", "weight_order", "offsets"}:
+        *outer, columns = found[name].shape
+        *strides, step = found[name].strides
+        found[name] = replace(found[name], shape=(*outer, 1, columns), strides=(*strides, 0, step))
+    for name in found.keys() & {"weight_scale", "weight_zero"}:
+        if found["weight"].dtype == scales.NIBBLES:
+            found[name] = scales.transposed(found[name])  # each group's are stored together
+    return {name: RowArray(name, layout) for name, layout in found.items()}
+
+
+@dataclass(frozen=True)
 class Matrices:
     call: Call
     arrays: Mapping[str, RowArray]  # those that are present
-    m: int
+    m: int  # where groups cut the rows, a guess at each one's
     n: int  # the result's columns
     k: int
     activation: str | None
@@ -48,17 +74,15 @@ class Matrices:
     may_repack: bool = True
     copies: Mapping[str, int] = field(default_factory=dict)  # the terms of each that is repacked
     function: Function | None = None
+    groups: Groups | None = None
 
     @classmethod
     def of(cls, call: Call) -> "Matrices":
-        present = {name: RowArray(name, layout) for name, layout in call.arrays.items() if layout}
+        present = arrays_of(call)
         axes = LeadingAxes.of(
             call.contract.name, [present[name] for name in BY_ROW if name in present]
         )
         arrays = present | {array.name: array for array in axes.arrays}
-        if "bias" in arrays:
-            bias = call["bias"]
-            arrays["bias"] = RowArray("bias", bias.broadcast_to((1, *bias.shape)))
         return cls.bare(call, arrays, axes.count)
 
     @classmethod
@@ -86,6 +110,25 @@ class Matrices:
         return cls.bare(call, merged, merged["y"].layout.shape[-2], batches)
 
     @classmethod
+    def grouped(cls, call: Call, cut: Literal["rows", "depth"]) -> "Matrices":
+        """The groups are a batch, through which the arrays that they cut do not step."""
+        arrays = arrays_of(call)
+        offsets = arrays.pop("offsets")
+        count = offsets.layout.shape[-1] - 1
+        whole = cls.batched(
+            call,
+            [
+                replace(each, layout=each.layout.broadcast_to((count, *each.layout.shape[-2:])))
+                for each in arrays.values()
+            ],
+        )
+        if cut == "depth":
+            return replace(whole, groups=Groups(cut, offsets, whole.k), may_repack=False)
+        mean = -(-whole.m // least(count, whole.m))
+        uneven = least(mean + mean // 8, whole.m)
+        return replace(whole, m=uneven, groups=Groups(cut, offsets, whole.m))
+
+    @classmethod
     def bare(
         cls, call: Call, arrays: Mapping[str, RowArray], m: int, batches: Shape = ()
     ) -> "Matrices":
@@ -109,9 +152,58 @@ class Matrices:
     def upcasts(self) -> bool:
         return self["weight"].itemsize < self["x"].itemsize
 
+    @property
+    def has_nibbles(self) -> bool:
+        return self["weight"].dtype == scales.NIBBLES
+
+    @cached_property
+    def along_k(self) -> tuple[bool, bool]:
+        """Whether the scales of x, and those of the weight, change along k."""
+        x, weight = (self.arrays.get(name) for name in ("x_scale", "weight_scale"))
+        own = weight and scales.is_along_k(
+            self["weight"].dtype, self.weight_rows, weight.layout.shape
+        )
+        return bool(x and x.layout.shape[-1] > 1), bool(own)
+
+    @property
+    def dequantizes(self) -> bool:
+        return self.upcasts and self.along_k[1]
+
+    @property
+    def scales_blocks(self) -> bool:
+        return not self.upcasts and any(self.along_k)
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale of the weight."""
+        count = self["weight_scale"].shape[-1] if "weight_scale" in self.arrays else 1
+        if self.has_nibbles:
+            return self.k // count
+        return scales.BLOCK if count > 1 or self.scales_blocks else most(self.k, 2)
+
+    @property
+    def has_block_rows(self) -> bool:
+        """Whether 128 rows of the weight share each scale."""
+        return self.along_k[1] and self["weight_scale"].shape[-2] != self.weight_rows
+
+    @property
+    def cut(self) -> str | None:
+        return self.groups.cut if self.groups else None
+
+    @property
+    def rows(self) -> int:
+        """Of x, in all groups."""
+        return self.groups.total if self.groups and self.cut == "rows" else self.m
+
     @cached_property
     def count(self) -> int:
-        return math.prod(self.batches)
+        """Of matrices. A group without rows makes none."""
+        count = math.prod(self.batches)
+        return least(count, self.rows) if self.cut == "rows" else count
+
+    def row_tiles(self, height: int) -> int:
+        """Of a matrix, or the most that all groups can have."""
+        return (self.rows + (self.count if self.cut == "rows" else 1) * (height - 1)) // height
 
     @property
     def terms(self) -> tuple[int, int]:
@@ -120,7 +212,11 @@ class Matrices:
     @property
     def promotes(self) -> bool:
         """Whether wgmma's accumulators must be added into others as it goes."""
-        return (self["x"].dtype in FLOAT8 and not self.fast) or self.terms != (1, 1)
+        return (
+            self.scales_blocks
+            or (self["x"].dtype in FLOAT8 and not self.fast)
+            or self.terms != (1, 1)
+        )
 
     @property
     def suits_tensor_cores(self) -> bool:
@@ -130,7 +226,8 @@ class Matrices:
     def steps(self) -> int:
         """Of a main loop that takes 128 bytes of each row of x at a time; see terms.cuh."""
         products = 6 if self.terms[0] > 1 else self.terms[1]
-        return -(-self.k * self["x"].itemsize // 128) * products
+        k = most(self.k // self.count, 1) if self.cut == "depth" else self.k
+        return -(-k * self["x"].itemsize // 128) * products
 
     @property
     def normalizes(self) -> bool:
@@ -179,6 +276,8 @@ class Matrices:
         along = stride == 2 and not array.is_dense and not (name == "x" and self.normalizes)
         if not (along or array.is_dense) or self.access(name) == "kPacked":
             return 0
+        if self.cut == ("rows" if along and name == "x" else "depth" if not along else ""):
+            return 0  # a group may start anywhere along its lines
         starts = [layout.misalignment, *layout.strides[: len(self.batches)]]
         starts += (
             [array.step, 2 * self.n * (self.gated and name == "weight")] if along else [stride]
@@ -217,6 +316,7 @@ class Matrices:
             return "kNumber"
         if name in ("x", "weight"):
             packed = has_aligned_rows(array) and max(map(abs, layout.extent)) < PACKED_REACH
+            packed &= self.cut != "depth"
         else:
             paired = name in ("gate", "residual", *self.results) and self.n % 2 == 0
             packed = paired and has_aligned_rows(array, 2 * layout.itemsize)
@@ -229,21 +329,31 @@ class Matrices:
     def problem(self) -> str:
         """Spell the `Problem` of problem.cuh."""
         types = [
-            operand_type(self[each.name].dtype, self.access(each.name))
-            if each.name in self.arrays
+            operand_type(self[name].dtype, self.access(name))
+            if name in self.arrays
             else operand_type("float32", "kAbsent")
-            for each in self.call.contract.operands
+            for name in OPERANDS
         ]
         activation = f"ck::linear::Activation::{self.activation or 'none'}"
         options = spell(activation, self.fast, self.normalizes, bool(self.batches), *self.terms)
         fused = ["ck::linear::Fused", "ck::linear::Params"] * bool(self.function)
+        if self.groups or any(self.along_k):
+            kind = spell(*self.along_k, "weight_zero" in self.arrays)
+            if self.groups:
+                kind += f", ck::linear::Grouping::{self.cut}, {plain_type(self.groups.offsets)}"
+            fused = ["void", "ck::Linear", f"ck::linear::Kind<{kind}>"]
         return f"ck::linear::Problem<{spell(*types, options, *fused)}>"
 
     def params(self, **product: int) -> dict[str, Any]:
         rows, sizes = (
             self["x"].shape[len(self.batches) : -1],
-            {"m": self.m, "n": self.n, "k": self.k},
+            {"m": self.rows, "n": self.n, "k": self.k},
         )
         axes = {"leading": leading(rows), "batches": leading(self.batches)}
         arrays = {name: each.params() for name, each in self.arrays.items()}
+        if self.groups:
+            arrays["offsets"] = self.groups.offsets.params()
+        if any(self.along_k):
+            axes |= {"group": divisor(self.group)}
+            sizes["block_bits"] = 7 * self.has_block_rows
         return {"product": axes | sizes | product} | arrays

@@ -20,20 +20,24 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
 
   const Product& product = p.product;
   const Work work = work_of<Splits>(product, blockIdx.x, (int(product.k) - 1) / kDepth + 1);
-  const Place place = place_of<P>(product, work.tile);
+  if constexpr (P::kGroupsRows || P::kGroupsDepth) await_earlier_kernels();
+  clear_outside<P>(p, threadIdx.x, kThreads);
+  const u32 rows = row_tiles<P, Rows>(p);
+  if (P::kGroupsRows && work.tile >= rows * product.column_tiles) return;
+  const Spot place = spot_of<P, Rows>(p, place_of<P>(product, work.tile, rows));
   const i64 x_offset = batch_offset<P>(product, p.x, place.batch);
   const i64 weight_offset = batch_offset<P>(product, p.weight, place.batch);
-  const int top = place.row * Rows, first = place.column * Tile::kResults;
+  const int top = place.top, first = place.column * Tile::kResults;
   const auto x = [&] {
     if constexpr (XCopies) {
-      const int count = product.m - top;
+      const int count = place.bottom - top;
       const char* const start = p.x.data + x_offset + top * p.x.strides[0];
       return Copier<Rows, kThreads, XCopies>(p.x, start, Rows / 2, {count, count - Rows / 2});
     } else {
       // With few rows, all blocks would crowd one line of the L2 cache for copies of the last.
       return Filler<typename P::X, A, Rows, kThreads>(
           p.x, [&](int row) { return x_offset + row_offset(product.leading, p.x, top + row); },
-          Rows == 64 && sizeof(A) == 2 ? min(int(product.m) - top, Rows) : Rows);
+          Rows == 64 && sizeof(A) == 2 ? min(place.bottom - top, Rows) : Rows);
     }
   }();
   const auto weight = [&] {
@@ -50,8 +54,12 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
     }
   }();
   const u32 ring = shared_address(&dynamic_shared<char>());
-  const int begin = work.first * kDepth;
-  const int k = work.finishes ? int(product.k) : begin + work.steps * kDepth;
+  int begin = work.first * kDepth;
+  int k = work.finishes ? int(product.k) : begin + work.steps * kDepth;
+  if constexpr (P::kGroupsDepth) {
+    const int2 own = group_rows<P>(p, place.batch);
+    begin = own.x, k = own.x + own.y;
+  }
   const auto fill = [&](int stage, int start) {
     x.fill(ring + stage * kStageBytes, start, k);
     weight.fill(ring + stage * kStageBytes + Rows * 128, start, k);
@@ -84,6 +92,9 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
     }
   };
 
+  const auto row_of = [&](int r) { return down + r * 8 + lane / 4; };
+  const auto column_of = [&](int c) { return across + spread(c / 2) + c % 2 * 8 + lane % 4 * 2; };
+
   await_earlier_kernels();
   CK_LOOP
   for (int stage = 0; stage < Stages - 1; ++stage) fill(stage, begin + stage * kDepth);
@@ -96,6 +107,7 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
   int stage = 0, spare = Stages - 1;
   CK_LOOP
   for (int start = begin; start < k; start += kDepth) {
+    typename P::Sum block[kDown][2 * kAcross][4] = {};  // under scales along k, this step's sums
     CK_UNROLL
     for (int step = 0; step < 4; ++step) {
       if (step == 3) {  // every warp has read this pipeline stage, and the next one has come
@@ -109,7 +121,25 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
       for (int i = 0; i < kDown * 2 * kAcross; ++i) {
         const int r = i % kDown, c = i / kDown;
         const u32 *left = a[step % 2][r], *right = b[step % 2][c / 2] + c % 2 * 2;
-        mma<A, B, P::kFast>(acc[r][c], left[0], left[1], left[2], left[3], right[0], right[1]);
+        mma<A, B, P::kFast>((P::kScalesBlocks ? block : acc)[r][c], left[0], left[1], left[2],
+                            left[3], right[0], right[1]);
+      }
+    }
+    if constexpr (P::kScalesBlocks) {
+      using Scales = BlockScales<P>;
+      float of_rows[2 * kDown];
+      CK_UNROLL
+      for (int r = 0; r < 2 * kDown; ++r)
+        of_rows[r] = Scales::of_x(p, Scales::row(p, top + row_of(r)), start / kBlockDepth);
+      CK_UNROLL
+      for (int c = 0; c < 4 * kAcross; ++c) {
+        const i64 weight_row = Tile::weight_row(product, first, column_of(c / 2) + c % 2);
+        const float scale = Scales::of_weight(p, place.batch, weight_row, start / kBlockDepth);
+        CK_UNROLL
+        for (int r = 0; r < 2 * kDown; ++r) {
+          const int i = r % 2 * 2 + c % 2;
+          acc[r / 2][c / 2][i] += block[r / 2][c / 2][i] * (of_rows[r] * scale);
+        }
       }
     }
   }
@@ -119,8 +149,7 @@ __global__ __launch_bounds__(32 * WarpsDown * WarpsAcross) void linear_mma(const
   if (!work.finishes) return;
 
   finish_tile<P, Columns, 2 * kDown, 2 * kAcross>(
-      p, top, first, norms, [&](int r) { return down + r * 8 + lane / 4; },
-      [&](int c) { return across + spread(c / 2) + c % 2 * 8 + lane % 4 * 2; },
+      p, top, place.bottom, first, norms, row_of, column_of,
       [&](int r, int c, int i) { return acc[r / 2][c][r % 2 * 2 + i]; }, place.batch);
 }
 

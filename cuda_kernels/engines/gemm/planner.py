@@ -1,20 +1,18 @@
 """Choose a regime for a GEMM, and describe its launch."""
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import astuple, replace
-from typing import Any
 
 from ...core.contract import Call
 from ...core.gpus import Card
-from ...core.plan import Launch, Plan, Target, TensorMap
-from ...core.symbols import least
+from ...core.plan import Launch, Plan, Target
+from ...core.symbols import below, least
 from ...runtime import sizes
-from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
+from ..regimes import Need, Regime, Steps, plan_regime
 from ..simple import spell
-from . import repacking, tiles
+from . import dequantizing, launches, packed, repacking, tiles
 from .matrices import LARGEST_TILED, Matrices
-from .schedules import MOST_SPLITS, Schedule
+from .schedules import MOST_SPLITS
 
 TUNING: dict[str, Collection[int]] = {
     "rows": range(8, 257),
@@ -26,41 +24,18 @@ TUNING: dict[str, Collection[int]] = {
 }
 # On Hopper, TMA reads larger weights than this faster, but takes longer to start.
 SMALL_WEIGHTS = 24 << 20
+# One group may have them all, and would then read its weights again for every few.
+MOST_GROUPED_ROWS = 512
+_VALUES = "x of 16 bits, and room for a copy of the weight's values"
 _OPERANDS = ("x", "weight")
 _WHOLE_LINES = 2  # kRowsAlong, and not kInWords
-
-
-def _arguments(
-    call: Matrices, tile: tiles.Tile, schedule: Schedule, band: int = 1, **more: int
-) -> dict[str, Any]:
-    """The fields of a `Launch` that fill the kernel's parameter."""
-    rows, columns = tile.counts(call)
-    shape = {"row_tiles": rows, "column_tiles": columns, "band": least(band, rows)}
-    return {
-        "params": call.params(**shape, **vars(schedule), **more),
-        "sources": {name: f"{name}_copy" for name in call.copies},
-    }
-
-
-def _tensor_map(call: Matrices, role: str, box: tuple[int, int]) -> TensorMap:
-    name = role.removesuffix("_rest")
-    layout, count = call[name], len(call.batches)
-    rows, pitch = math.prod(layout.shape[count:-1]), call.pitch(name)
-    axes = [(rows, pitch or 0)]
-    if pitch is None:
-        axes, box = [(call.k, layout.strides[-1])], (64, 64)
-        layout = replace(layout, shape=(rows,))
-    if count:  # always two such axes, of which a broadcast one has size 1
-        batches = [(1, 0), *zip(call.batches, call[name].strides, strict=False)][::-1]
-        axes += [(size, stride) if stride else (1, 16) for size, stride in batches[:2]]
-    return tensor_map(f"{role}_map", name, layout, axes, box + (1, 1) * bool(count))
 
 
 def _hopper_copies(call: Matrices) -> dict[str, int]:
     """The operands that must be repacked. wgmma transposes only 16 bits, and only as they come."""
     terms = {} if call.suits_tensor_cores else repacking.float_terms(call)
     transposes = {
-        "x": call["x"].itemsize == 2 and not call.normalizes,
+        "x": call["x"].itemsize == 2 and not call.normalizes and call.cut != "rows",
         "weight": call["weight"].itemsize == 2 and not (call.gated and call.n % 8),
     }
     unread = (
@@ -70,17 +45,14 @@ def _hopper_copies(call: Matrices) -> dict[str, int]:
 
 
 def _hopper(call: Matrices, target: Target) -> Steps:
+    call, values = dequantizing.dequantize(call) if call.has_nibbles else (call, [])
     call, copying = repacking.repack(call, _hopper_copies(call))
     tile, schedule = tiles.hopper(call, target)
     depth, across = 128 // call["x"].itemsize, [not call.pitch(name) for name in _OPERANDS]
     boxes: dict[str, tuple[int, int]] = {}
-    for name, count, box in (
-        ("x", call.m, tile.rows // tile.across),
-        ("weight", call.n, tile.columns // 2),
-    ):
-        heights = {name: box * (count >= box), f"{name}_rest": count % box}
-        heights = heights if call.pitch(name) else {name: 64}
-        boxes |= {role: (depth, height) for role, height in heights.items() if height}
+    for name, box in (("x", tile.rows // tile.across), ("weight", tile.columns // 2)):
+        heights = launches.heights(call, name, box) if call.pitch(name) else {name: 64}
+        boxes |= {role: (depth, height) for role, height in heights.items()}
     boxes |= {name: (64, tile.rows) for name in ("gate", "residual") if tile.boxed(call, name)}
     results = (tile.columns >> call.gated) * call.stores_boxes
     for name in ("y", *(call.function.boxed if call.function else ())):
@@ -99,10 +71,11 @@ def _hopper(call: Matrices, target: Target) -> Steps:
         32 * (8 if call.upcasts else 4) + 32 * sizes.hopper_warps(tile.rows),
         tile.cluster,
         shared,
-        maps=tuple(_tensor_map(call, name, box) for name, box in boxes.items()),
-        **_arguments(call, tile, schedule, band, ahead=ahead, once=call.m <= tile.rows),
+        maps=tuple(launches.box_map(call, name, box) for name, box in boxes.items()),
+        **launches.arguments(call, tile, schedule, band, ahead=ahead, once=call.m <= tile.rows),
     )
-    return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns * tile.cluster)]
+    workspaces = schedule.workspaces(tile.rows * tile.columns * tile.cluster)
+    return [*values, *copying, launch, *workspaces]
 
 
 def _read_in_place(call: Matrices, name: str) -> bool:
@@ -116,6 +89,7 @@ def _read_in_place(call: Matrices, name: str) -> bool:
 
 
 def _mma(call: Matrices, target: Target) -> Steps:
+    call, values = dequantizing.dequantize(call) if call.dequantizes else (call, [])
     gathered = (name for name in _OPERANDS if not _read_in_place(call, name))
     copies = {name: 1 for name in gathered if repacking.fits(call, {name: 1})}
     call, copying = repacking.repack(call, copies)
@@ -129,9 +103,9 @@ def _mma(call: Matrices, target: Target) -> Steps:
         (schedule.items, 1, 1),
         32 * tile.down * tile.across,
         shared_memory=tile.shared_memory,
-        **_arguments(call, tile, schedule, tiles.BAND_ROWS // tile.rows),
+        **launches.arguments(call, tile, schedule, tiles.BAND_ROWS // tile.rows),
     )
-    return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns)]
+    return [*values, *copying, launch, *schedule.workspaces(tile.rows * tile.columns)]
 
 
 def _few_rows(call: Matrices, target: Target) -> Steps:
@@ -143,7 +117,7 @@ def _few_rows(call: Matrices, target: Target) -> Steps:
         (schedule.items, 1, 1),
         32 * tile.warps,
         shared_memory=tile.shared_memory,
-        **_arguments(call, tile, schedule, ahead=tiles.prefetched(call, tile, target)),
+        **launches.arguments(call, tile, schedule, ahead=tiles.prefetched(call, tile, target)),
     )
     return [launch]
 
@@ -157,37 +131,51 @@ def _general(call: Matrices, target: Target) -> Steps:
         f"ck::kernels::linear_general<{call.problem}, {shape}>",
         (min(schedule.items, LARGEST_TILED), 1, 1),
         256,
-        **_arguments(call, tile, schedule),
+        **launches.arguments(call, tile, schedule),
     )
     return [launch, *schedule.workspaces(tile.rows * tile.columns)]
 
 
-def _tiled(call: Matrices) -> Need:
-    count = call.count * (call.m + 8) * (call.weight_rows + 16) // 128
-    largest = max(call.m, call.weight_rows, call.k, count)
-    return call.k > 0 and largest <= LARGEST_TILED, "k above 0, and sizes within 2^30"
-
-
 def _few_rows_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
-    yield _tiled(call)
+    yield launches.tiled(call)
     yield all(call.arrays[name].is_dense for name in _OPERANDS), "contiguous rows of x and weight"
+    yield call.cut != "depth", "groups of rows, if any"
+    if any(call.along_k):
+        able = gpu.capability >= 80 and call["x"].itemsize < 4 and not call.is_ragged
+        yield able, "for scales along k: sm_80 or later, and aligned rows of 8 or 16 bits"
 
 
 def _mma_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     yield gpu.capability >= 80, "sm_80 or later"
-    yield _tiled(call)
+    yield launches.tiled(call)
     yield call.suits_tensor_cores, "weights of 8 or 16 bits, or fast=True"
+    yield not call.dequantizes or dequantizing.fits(call), _VALUES
 
 
 def _hopper_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     yield gpu.capability == 90, "sm_90"
-    yield _tiled(call)
+    yield launches.tiled(call)
     yield len(call.batches) <= 2, "at most two batch axes, once those that can be are merged"
     yield call.suits_tensor_cores or not call.normalizes, "no normalize with float32 weights"
+    yield not call.has_nibbles or dequantizing.fits(call), _VALUES
+    if call.scales_blocks and call.along_k[1]:
+        whole = call.has_block_rows and not (call.gated and call.n % 64)
+        yield whole, "weight scales for blocks of 128 rows, and gated halves in multiples of 64"
+    if call.cut == "depth":
+        yield not any(map(call.pitch, _OPERANDS)), "contiguous rows"
+    call = dequantizing.on_values(call) if call.has_nibbles else call
     yield repacking.fits(call, _hopper_copies(call)), "operands that TMA can read, or a repack"
 
 
 def _has_few_rows(call: Matrices, gpu: Card) -> bool:
+    read = call["weight"].nbytes
+    if call.groups:
+        read = read // call.batches[0] * call.count
+    small = SMALL_WEIGHTS // (3 - 2 * below(call.m, 9))
+    if call.groups and call.rows > MOST_GROUPED_ROWS:
+        return False
+    if call.has_nibbles and not REGIMES["packed"].lacks(call, gpu):
+        return not call.groups and call.m <= 16 and read <= small
     if not call.suits_tensor_cores:
         return call.m <= (16 if call["x"].dtype != "bfloat16" else 8)
     if REGIMES["hopper"].lacks(call, gpu):
@@ -196,11 +184,13 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
         return call.m <= (24 if all(map(call.copied, copies)) else 32)
     if call.upcasts:
         return call.m <= 32
-    return call.m <= 16 and call["weight"].nbytes <= SMALL_WEIGHTS // (1 if call.m <= 8 else 3)
+    return call.m <= 16 and read <= small
 
 
 def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
     """Repacking, or splitting float32 into terms, takes a pass over an operand and a launch."""
+    if call.has_nibbles:
+        return True
     if call.suits_tensor_cores and (copies := _hopper_copies(call)):
         nbytes = {name: call[name].nbytes for name in copies}
         if sum(nbytes.values()) >= 4 << 20:
@@ -214,9 +204,14 @@ def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
     return call.suits_tensor_cores or (size > smallest and call.m > rows)
 
 
+def _repays_no_copy(call: Matrices, gpu: Card) -> bool:
+    return call.m < packed.MANY_ROWS or not dequantizing.fits(call)
+
+
 # In order of preference.
 REGIMES: dict[str, Regime[Matrices]] = {
     "few_rows": Regime("gemm/few_rows.cu", _few_rows, _few_rows_needs, _has_few_rows),
+    "packed": Regime("gemm/packed.cu", packed.steps, packed.needs, _repays_no_copy),
     "hopper": Regime("gemm/hopper.cu", _hopper, _hopper_needs, _repays_its_copies),
     "mma": Regime("gemm/mma.cu", _mma, _mma_needs),
     "general": Regime("gemm/general.cu", _general),
@@ -225,8 +220,10 @@ REGIMES: dict[str, Regime[Matrices]] = {
 
 def plan_matrices(matrices: Matrices, target: Target) -> Plan:
     target.check_tuning(matrices.call.contract.name, **TUNING)
-    matrices = replace(matrices, may_repack=bool(target.tuning.get("repack", 1)))
-    return plan_regime(matrices.call, target, matrices, REGIMES)
+    may_repack = matrices.may_repack and bool(target.tuning.get("repack", 1))
+    matrices, first = dequantizing.reorder(replace(matrices, may_repack=may_repack))
+    regimes = {n: each for n, each in REGIMES.items() if n != "packed" or matrices.has_nibbles}
+    return plan_regime(matrices.call, target, matrices, regimes, first)
 
 
 def plan_gemm(call: Call, target: Target) -> Plan:

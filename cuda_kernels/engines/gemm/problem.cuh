@@ -8,7 +8,22 @@
 namespace ck::linear {
 
 // Under `halves`, a fused function takes two sums for each result, as the gated ones do.
-enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, halves };
+enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, geglu_tanh, halves };
+
+// What the offsets of a grouped GEMM cut into its batches: the rows of x and y, or k.
+enum class Grouping { none, rows, depth };
+
+// A scale that changes `AlongK` cannot wait for the epilogue. Weights of uint8 are pairs of 4-bit
+// codes; see weights.cuh.
+template <bool XScalesAlongK = false, bool WeightScalesAlongK = false, bool Zeros = false,
+          Grouping Grouped = Grouping::none, class Offsets_ = Operand<int, Access::kAbsent>>
+struct Kind {
+  static constexpr bool kXScalesAlongK = XScalesAlongK, kWeightScalesAlongK = WeightScalesAlongK;
+  static constexpr bool kZeros = Zeros;
+  static constexpr bool kGroupsRows = Grouped == Grouping::rows;
+  static constexpr bool kGroupsDepth = Grouped == Grouping::depth;
+  using Offsets = Offsets_;
+};
 
 // Each array is an `Operand`. For `x` and `weight`, kPacked means rows that start at multiples of
 // 16 bytes; for the arrays of the result's shape, aligned pairs. An operand with several `Terms` is
@@ -16,8 +31,8 @@ enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, halves
 template <class X_, class Weight_, class Bias_, class XScale_, class WeightScale_, class Gate_,
           class Residual_, class Y_, Activation Applied, bool Fast, bool Normalizes,
           bool Batched = false, int XTerms = 1, int WeightTerms = 1, class Fused_ = void,
-          class Params_ = Linear>
-struct Problem {
+          class Params_ = Linear, class Kind_ = Kind<>>
+struct Problem : Kind_ {
   using Fused = Fused_;
   using Params = Params_;
   using X = X_;
@@ -36,9 +51,14 @@ struct Problem {
   static constexpr Activation kActivation = Applied;
   static constexpr bool kFast = Fast, kNormalizes = Normalizes, kBatched = Batched;
   static constexpr int kXTerms = XTerms, kWeightTerms = WeightTerms;
-  static constexpr bool kScalesRows = kPresent<XScale> || Normalizes;
+  static constexpr bool kScalesRows = (kPresent<XScale> && !Kind_::kXScalesAlongK) || Normalizes;
   static constexpr bool kGated = Applied >= Activation::swiglu;
   static constexpr bool kUpcasts = sizeof(WeightElement) < sizeof(XElement);
+  static constexpr bool kNibbles = kSame<WeightElement, u8>;
+  // Scales along k go into weights as they are upcast, or else into each 128 of k's sums.
+  static constexpr bool kDequantizes = kUpcasts && Kind_::kWeightScalesAlongK;
+  static constexpr bool kScalesBlocks =
+      !kUpcasts && (Kind_::kXScalesAlongK || Kind_::kWeightScalesAlongK);
 };
 
 // The type that weights have by the time they are multiplied.

@@ -38,7 +38,9 @@ def _copy(call: Matrices, name: str, terms: int) -> Layout:
 
 def fits(call: Matrices, copies: Mapping[str, int]) -> bool:
     sizes = (_copy(call, name, terms).nbytes for name, terms in copies.items())
-    return all(call.may_repack and size <= LARGEST_COPY for size in sizes)
+    return not copies.keys() & call.copies.keys() and all(
+        call.may_repack and size <= LARGEST_COPY for size in sizes
+    )
 
 
 def _launch(call: Matrices, name: str, terms: int, copy: Layout) -> Launch:
@@ -70,4 +72,4 @@ def repack(call: Matrices, copies: Mapping[str, int]) -> tuple[Matrices, Steps]:
         shape = (*call[name].shape[:-1], copy.shape[-1] if terms > 1 else call.k)
         broadcast = copy.broadcast_to((*shape[:-1], copy.shape[-1]))
         arrays[name] = RowArray(name, replace(broadcast, shape=shape))
-    return replace(call, arrays=arrays, copies=copies), steps
+    return replace(call, arrays=arrays, copies={**call.copies, **copies}), steps

@@ -4,7 +4,7 @@
 // the GPU idle in the last wave follow, as the first part of each, then the second, and so on.
 #pragma once
 
-#include "gemm/problem.cuh"
+#include "gemm/groups.cuh"
 
 namespace ck::linear {
 
@@ -13,6 +13,7 @@ struct Work {
   int first, steps;  // of the main loop
   bool is_part;
   bool finishes;  // it has the tile's last part, and so its epilogue
+  bool is_empty;  // a group with none of k, which takes one step and drops its sums
 };
 
 CK_INLINE u32 items(const Product& product) {
@@ -35,14 +36,58 @@ struct Place {
 // Tiles that run together should share rows and columns in the L2 cache. So they go in bands of a
 // few rows, each band across and the next one back.
 template <class P>
-CK_INLINE Place place_of(const Product& product, u32 tile) {
+CK_INLINE Place place_of(const Product& product, u32 tile, u32 rows) {
   const u32 columns = product.column_tiles, in_band = product.band * columns;
-  const u32 in_matrix = product.row_tiles * columns, batch = P::kBatched ? tile / in_matrix : 0;
+  const u32 in_matrix = rows * columns,
+            batch = P::kBatched && !P::kGroupsRows ? tile / in_matrix : 0;
   tile -= batch * in_matrix;
   const u32 band = tile / in_band, within = tile - band * in_band, top = band * product.band;
-  const u32 height = min(static_cast<u32>(product.row_tiles) - top, product.band);
+  const u32 height = min(rows - top, product.band);
   const u32 column = within / height;
   return {top + within - column * height, band % 2 ? columns - 1 - column : column, batch};
+}
+
+// How many tiles of `Height` rows go down the result. In a grouped GEMM, this and `spot_of` are for
+// whole warps, once the earlier kernels have ended.
+template <class P, int Height>
+CK_INLINE u32 row_tiles(const Linear& p) {
+  if constexpr (P::kGroupsRows) return find_rows<P, Height>(p, ~0u).count;
+  return p.product.row_tiles;
+}
+
+struct Spot {
+  int top, bottom;  // the tile's first row, and the end of those that it may have
+  u32 column, batch;
+};
+
+template <class P, int Height>
+CK_INLINE Spot spot_of(const Linear& p, Place place) {
+  if constexpr (P::kGroupsRows) {
+    const RowTile rows = find_rows<P, Height>(p, place.row);
+    return {rows.top, rows.bottom, place.column, u32(rows.group)};
+  } else {
+    return {int(place.row) * Height, int(p.product.m), place.column, place.batch};
+  }
+}
+
+// For persistent blocks: call `visit(work, spot)` for every `stride`-th item from `first` on.
+// `spot()` finds the tile. Only a block's last item can be a part of one.
+template <class P, int Height, int Depth, bool Splits, class Visit>
+CK_INLINE void for_each_item(const Linear& p, int steps, u32 first, u32 stride, Visit visit) {
+  const Product& product = p.product;
+  const u32 rows = row_tiles<P, Height>(p);
+  const u32 count = P::kGroupsRows ? rows * product.column_tiles
+                    : Splits       ? items(product)
+                                   : product.whole;
+  CK_LOOP
+  for (u32 item = first; item < count; item += stride) {
+    Work work = work_of<Splits>(product, item, steps);
+    if constexpr (P::kGroupsDepth) {
+      const int length = group_rows<P>(p, item / (rows * u32(product.column_tiles))).y;
+      work.steps = max((length + Depth - 1) / Depth, 1), work.is_empty = length == 0;
+    }
+    visit(work, [&] { return spot_of<P, Height>(p, place_of<P>(product, work.tile, rows)); });
+  }
 }
 
 // Pass a warp's accumulators on to the block that finishes the tile, or in that block add the other

@@ -35,10 +35,10 @@ class Tile:
     columns: int  # rows of the weight
 
     def counts(self, call: Matrices) -> tuple[int, int]:
-        return ceil_div(call.m, self.rows), ceil_div(call.weight_rows, self.columns)
+        return call.row_tiles(self.rows), ceil_div(call.weight_rows, self.columns)
 
     def count(self, call: Matrices) -> int:
-        return call.count * math.prod(self.counts(call))
+        return (1 if call.cut == "rows" else call.count) * math.prod(self.counts(call))
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,16 @@ class HopperTile(Tile):
         return self.down * self.across
 
     def counts(self, call: Matrices) -> tuple[int, int]:
-        rows, columns = super().counts(call)
-        return ceil_div(rows, self.down), ceil_div(columns, self.across)
+        columns = ceil_div(call.weight_rows, self.columns * self.across)
+        return call.row_tiles(self.rows * self.down), columns
 
     def shared_memory(self, call: Matrices) -> int:
         shape = self.rows, self.columns, self.stages, self.buffers
         function = call.function or Function()
         words = max(function.row_words, 1), max(function.column_words, 2)
-        return sizes.hopper_gemm_bytes(*shape, call.upcasts, *words)
+        extra = call.upcasts * sizes.narrow_bytes(self.columns)
+        extra += call.scales_blocks * sizes.factor_bytes(self.rows)
+        return sizes.hopper_gemm_bytes(*shape, extra, *words)
 
     def fitted(self, call: Matrices, shared_memory: int) -> "HopperTile":
         """With as many pipeline stages as there is room for."""
@@ -76,13 +78,16 @@ class HopperTile(Tile):
 
     def boxed(self, call: Matrices, name: str) -> bool:
         """Whether the gate or the residual comes by TMA."""
-        able = self.rows > 64 and not (call.upcasts or call.batches) and name in call.arrays
+        prepared = call.upcasts or call.scales_blocks
+        able = self.rows > 64 and not (prepared or call.batches) and name in call.arrays
         return able and call[name].itemsize == 2 and call.pitch(name) is not None
 
     def is_worth_a_kernel(self, call: Matrices) -> bool:
         """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
         if self.rows == 192 and ({"gate", "residual"} & call.arrays.keys() or _is_heavy(call)):
             return False  # three warpgroups have no registers for those
+        if call.cut == "depth":
+            return self.rows * self.down < 2 * max(call.m, 128)
         if self.rows == 64 and self.columns in (112, 192):
             return (call.m <= 64) == (self.columns == 112)
         return self.rows * self.down < 2 * max(call.m, 64) and (self.rows != 192 or call.m > 128)
@@ -144,11 +149,16 @@ FEW_ROWS_TILES = {
     32: (FewRowsTile(32, 16, 8, 2), FewRowsTile(32, 32, 4, 2)),
     64: (FewRowsTile(32, 16, 8, 2), FewRowsTile(64, 32, 4, 2)),
 }
+# Under scales along k. A step of 4-bit weights has four times as much of x.
+FEW_SCALED_TILES = {
+    8: (FewRowsTile(8, 16, 8, 2), FewRowsTile(8, 32, 4, 2)),
+    16: (FewRowsTile(16, 16, 8, 2), FewRowsTile(16, 32, 4, 2)),
+}
 
 T = TypeVar("T", bound=Tile)
 
 
-def _forced(tiles: Sequence[T], target: Target) -> T | None:
+def forced_tile(tiles: Sequence[T], target: Target) -> T | None:
     """Return the first tile that `force` asks for, if it asks for any."""
     wanted = {k: v for k, v in target.tuning.items() if k in FORCED}
     suits = (t for t in tiles if all(getattr(t, k, None) == v for k, v in wanted.items()))
@@ -159,7 +169,7 @@ def _forced(tiles: Sequence[T], target: Target) -> T | None:
     return tile if wanted else None
 
 
-def _unsplittable(target: Target) -> ValueError:
+def unsplittable(target: Target) -> ValueError:
     return ValueError(
         f"linear cannot be forced to splits={target.tuning['splits']}; the tile must allow it, "
         "each part needs a step of k, and all parts must fit in one wave"
@@ -174,6 +184,10 @@ def hopper_tiles(call: Matrices) -> list[HopperTile]:
     def suits(tile: HopperTile) -> bool:
         needy = _is_heavy(call) or not all(tile.boxed(call, name) for name in tails)
         crowded = tile.rows * tile.columns > 32768 and needy
+        if call.scales_blocks and call.along_k[1] and 128 % tile.columns:
+            return False  # its halves would straddle the scales' blocks
+        if call.cut == "depth" and tile.rows == 64:
+            return False  # warpgroups that take turns must know each other's steps
         return (tile.columns >> call.gated) % unit == 0 and not crowded
 
     return list(filter(suits, HOPPER_TIGHT if call.promotes or call.upcasts else HOPPER))
@@ -181,7 +195,7 @@ def hopper_tiles(call: Matrices) -> list[HopperTile]:
 
 def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
     tiles, gpu = hopper_tiles(call), target.card
-    forced = _forced(tiles, target)
+    forced = forced_tile(tiles, target)
     fitting = [t for t in tiles if t.cluster <= target.largest_cluster]
     fitting = [forced] if forced else [t for t in fitting if t.is_worth_a_kernel(call)]
 
@@ -200,7 +214,7 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
                 (costs.microseconds(shape, count, n), n * len(fitting) + index) for n in counts
             ]
         if not choices:
-            raise _unsplittable(target)
+            raise unsplittable(target)
         return cheapest(choices)
 
     splits, index = divmod(remembered(costs.sixteens, best), len(fitting))
@@ -221,7 +235,7 @@ def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target)
     able = can_split(call, tile) and count < 4 * slots
     most, wanted = Schedule.most_splits(count, slots, steps * able), target.tuning.get("splits")
     if wanted and wanted > most:
-        raise _unsplittable(target)
+        raise unsplittable(target)
     # A part costs the block that sums them about as much as a step.
     return Schedule.of(
         count, slots, wanted or (least(math.isqrt(steps), most) if steps >= 16 else 1)
@@ -230,7 +244,7 @@ def schedule(call: Matrices, tile: Tile, steps: int, slots: int, target: Target)
 
 def can_split(call: Matrices, tile: Tile) -> bool:
     roomy = tile.splits if isinstance(tile, HopperTile) else tile.rows * tile.columns <= 128 * 128
-    return roomy and not call.normalizes
+    return roomy and not call.normalizes and not call.groups
 
 
 def _largest_that_fills(tiles: Sequence[T], call: Matrices, blocks: float) -> T:
@@ -242,7 +256,7 @@ def mma(call: Matrices, target: Target) -> MmaTile:
     # The largest leaves no registers for elements on their way, or for upcasting fp8.
     tiles = MMA[not copied or "float8" in call["x"].dtype or _is_heavy(call) :]
     tiles = tuple(each for each in tiles if each.shared_memory <= target.card.shared_memory)
-    return _forced(tiles, target) or _largest_that_fills(
+    return forced_tile(tiles, target) or _largest_that_fills(
         tiles, call, 0.8 * target.card.multiprocessors
     )
 
@@ -250,17 +264,18 @@ def mma(call: Matrices, target: Target) -> MmaTile:
 def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
     highest = (32 if call.is_ragged else 64) if on_cores else 16  # that the registers allow
-    choices = {rows: pair for rows, pair in FEW_ROWS_TILES.items() if rows <= highest}
+    table = FEW_SCALED_TILES if any(call.along_k) else FEW_ROWS_TILES
+    choices = {rows: pair for rows, pair in table.items() if rows <= highest}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
     fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
     short = call.k * call["weight"].itemsize <= 512 and large.columns == small.columns
     every = [each for pair in choices.values() for each in pair]
-    tile = _forced(every, target) or (large if short or fills else small)
+    tile = forced_tile(every, target) or (large if short or fills else small)
     return replace(tile, steps=tile.steps // 2) if call.is_ragged else tile
 
 
 def general(call: Matrices, target: Target) -> Tile:
-    return _forced(GENERAL, target) or _largest_that_fills(
+    return forced_tile(GENERAL, target) or _largest_that_fills(
         GENERAL, call, 2 * target.card.multiprocessors
     )
 

@@ -28,6 +28,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // Once this thread's cp.async so far have landed, and after all else that it has done.
+  CK_INLINE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+    arrive();
+  }
+
   CK_INLINE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");

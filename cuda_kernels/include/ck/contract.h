@@ -19,8 +19,10 @@
 //   nullable   (In) may be None, but has no default
 //   keyword    (In) is keyword-only
 //   number     (In) may be a Python number, which `min` and `max` may limit and `default` give
+//   packed     (In, built-in ops) may be a `QuantizedWeight`, whose other arrays go to the inputs
+//              <name>_scale, <name>_zero and <name>_order
 //   generator  (InOut) is the state of a `Generator`, which the caller passes instead
-//   when       (Out) a bool without which this last result is left out
+//   when       (Out) a bool without which this result is left out. The last ones may share one
 //   given      (Out) an optional input that, when passed, is returned in its place
 //   may_be     (Out) the inputs that it may overwrite in place
 // An InOut is an argument that the op changes, and takes the keys of an In.
@@ -32,7 +34,8 @@
 //   long long  any 64-bit integer
 //   bool, Choice (choices="a b"), DType (choices=), Size (positive; None arrives as 0)
 //              options: the plan sees them, so a new value may compile a kernel. A Choice or a
-//              DType with default=None also takes None
+//              DType with default=None also takes None. In a built-in op, a Choice with
+//              function=True also takes a Python function, as a Function does
 //
 // Function, FunctionArguments: CK(), last in a built-in op
 //   the caller's Python functions, and a tuple of arrays and numbers for them. A call with any goes

@@ -119,7 +119,8 @@ CK_INLINE void raise_registers() {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{add}))
 
 #define CK_ANY_HELD_WIDTH(...)                                           \
-  if constexpr (Count == 16) CK_WGMMA_HELD(__VA_ARGS__, 32, 16, 16, 17, 18, 19, 20, 21); \
+  if constexpr (Count == 8) CK_WGMMA_HELD(__VA_ARGS__, 16, 8, 8, 9, 10, 11, 12, 13); \
+  else if constexpr (Count == 16) CK_WGMMA_HELD(__VA_ARGS__, 32, 16, 16, 17, 18, 19, 20, 21); \
   else if constexpr (Count == 32) CK_WGMMA_HELD(__VA_ARGS__, 64, 32, 32, 33, 34, 35, 36, 37); \
   else if constexpr (Count == 40) CK_WGMMA_HELD(__VA_ARGS__, 80, 40, 40, 41, 42, 43, 44, 45); \
   else if constexpr (Count == 48) CK_WGMMA_HELD(__VA_ARGS__, 96, 48, 48, 49, 50, 51, 52, 53); \
@@ -182,10 +183,15 @@ CK_INLINE void wgmma(SumOf<A> (&acc)[Count], SharedMatrix a, SharedMatrix b, boo
 }
 
 // The same with A in four registers, laid out as in mma.cuh, which must not change until the
-// MMA has been waited for. A 16-bit B lies transposed; the hardware cannot do that for 8 bits.
-template <class T, int Count>
+// MMA has been waited for. A 16-bit B lies transposed unless it is `KMajor`; the hardware cannot do
+// that for 8 bits.
+template <class T, bool KMajor = false, int Count>
 CK_INLINE void wgmma_held(float (&acc)[Count], const u32* a, SharedMatrix b, bool add) {
-  if constexpr (kSame<T, bf16>) {
+  if constexpr (KMajor && kSame<T, bf16>) {
+    CK_ANY_HELD_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 0");
+  } else if constexpr (KMajor && kSame<T, f16>) {
+    CK_ANY_HELD_WIDTH("k16.f32.f16.f16", ", 1, 1, 0");
+  } else if constexpr (kSame<T, bf16>) {
     CK_ANY_HELD_WIDTH("k16.f32.bf16.bf16", ", 1, 1, 1");
   } else if constexpr (kSame<T, f16>) {
     CK_ANY_HELD_WIDTH("k16.f32.f16.f16", ", 1, 1, 1");

@@ -1,8 +1,9 @@
 """What the ops of attention accept, beyond what their contracts say."""
 
 from ...core.contract import Binding
+from ...fusion.errors import NoGradient
 
-LARGEST_DIM = 256
+LARGEST_DIM, LARGEST_TRAINED_DIM = 576, 256
 LONGEST = (
     1 << 30
 ) - 1024  # queries times grouped heads, keys, and sequences: kernels count in 32 bits
@@ -27,10 +28,19 @@ def _take_inputs(binding: Binding) -> None:
 
 
 def check_attention(binding: Binding) -> None:
+    q, v, op = *map(binding.given.get, "qv"), binding.contract.name.removesuffix("_backward")
+    widths = [each.shape[-1] for each in (q, v) if "dy" in binding.given and each and each.shape]
+    if widths and (widths[0] != widths[-1] or widths[0] > LARGEST_TRAINED_DIM):
+        raise NoGradient(
+            f"{op} has no gradient for heads above 256, or values narrower than the keys"
+        )
     _take_inputs(binding)
     sizes, keys = binding.sizes, binding.contract.inputs[1].name
     if not 1 <= sizes["dim"] <= LARGEST_DIM:
         raise binding.wrong_shape("q", f"a head must have from 1 to {LARGEST_DIM} channels")
+    if not 1 <= sizes.get("v_dim", 1) <= sizes["dim"]:
+        accepted = f"a head must have from 1 to the keys' {sizes['dim']} channels"
+        raise binding.wrong_shape(binding.contract.inputs[2].name, accepted)
     if sizes["heads"] % sizes["kv_heads"] if sizes["kv_heads"] else sizes["heads"]:
         raise binding.wrong_shape(keys, f"its heads must divide the {sizes['heads']} of q. {_AXES}")
     group = sizes["heads"] // max(sizes["kv_heads"], 1)

@@ -21,7 +21,7 @@ struct Survey {
 struct Heads {
   int batch;
   int queries, keys;  // of each sequence; of all where they are packed; that a block table can name
-  int heads, kv_heads, group, dim;
+  int heads, kv_heads, group, dim, v_dim;
   int causal, window;     // the window is 2^30 if there is none
   int tiles;              // of queries, for each head: in each sequence, or in all where packed
   int paired;             // Hopper: a block takes a late tile and an early one together
@@ -37,6 +37,7 @@ struct Heads {
   int rows, sequence_tokens;  // split-KV: each part's rows, and the tokens between sequences there
   int snakes;  // Hopper: blocks take the longest tiles first, every other wave from the last block
   int few;  // where two launches share a batch, decoding takes the sequences of this many queries
+  int slices;  // of the values' columns, where a block cannot hold them all
   Survey survey;
 };
 
@@ -50,7 +51,7 @@ struct Passes {
 /// Attend to keys and values: `softmax(q · kᵀ · scale + mask) · v`, for each head.
 ///
 /// With fewer `kv_heads`, each serves `heads / kv_heads` neighbouring heads. `dim` may be up to
-/// 256. [Attention](attention.md) gives the error bounds and the quickest layouts.
+/// 576. [Attention](attention.md) gives the error bounds and the quickest layouts.
 struct CK_OP(name="attention") Attention {
   TensorMap q_map, k_map, v_map;
   Heads sizes;
@@ -60,8 +61,8 @@ struct CK_OP(name="attention") Attention {
   In q CK(shape="batch queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.
   In k CK(shape="batch keys kv_heads dim", dtype="q");
-  /// The values.
-  In v CK(shape="batch keys kv_heads dim", dtype="q");
+  /// The values. They may be narrower than the keys, and a view of them.
+  In v CK(shape="batch keys kv_heads v_dim", dtype="q");
   /// A query sees no later key. The last query is aligned with the last key.
   bool causal CK(default=False);
   /// Multiplies the scores. By default `1 / sqrt(dim)`.
@@ -87,8 +88,10 @@ struct CK_OP(name="attention") Attention {
   Size radius CK(default=None);
   /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
   bool fast CK(default=False);
+  /// A logit for each head that joins the softmax's sum, and has no value.
+  In sinks CK(shape="heads", dtype="floats", optional=True, keyword=True);
   /// The weighted values. A query that sees no key gets zeros.
-  Out y CK(shape="batch queries heads dim", dtype="out_dtype");
+  Out y CK(shape="batch queries heads v_dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="batch queries heads", dtype="float32", when="return_lse");
   /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is
@@ -114,8 +117,8 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   In q CK(shape="queries heads dim", dtype="floats float8_e4m3fn");
   /// The keys.
   In k CK(shape="keys kv_heads dim", dtype="q");
-  /// The values.
-  In v CK(shape="keys kv_heads dim", dtype="q");
+  /// The values. They may be narrower than the keys, and a view of them.
+  In v CK(shape="keys kv_heads v_dim", dtype="q");
   /// Where each sequence's queries start, and then where the last one's end.
   In query_start CK(shape="offsets", dtype="indices");
   /// The same for the keys.
@@ -143,8 +146,10 @@ struct CK_OP(name="varlen_attention") VarlenAttention {
   Size radius CK(default=None);
   /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
   bool fast CK(default=False);
+  /// A logit for each head that joins the softmax's sum, and has no value.
+  In sinks CK(shape="heads", dtype="floats", optional=True, keyword=True);
   /// The weighted values. A query that sees no key gets zeros.
-  Out y CK(shape="queries heads dim", dtype="out_dtype");
+  Out y CK(shape="queries heads v_dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
   /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is
@@ -277,8 +282,8 @@ struct CK_OP(name="paged_attention") PagedAttention {
   In q CK(shape="queries heads dim", dtype="floats");
   /// The keys, with any outer strides.
   In k_cache CK(shape="pages page_size kv_heads dim", dtype="q float8_e4m3fn float8_e5m2");
-  /// The values.
-  In v_cache CK(shape="pages page_size kv_heads dim", dtype="k_cache");
+  /// The values. They may be narrower than the keys, and a view of them.
+  In v_cache CK(shape="pages page_size kv_heads v_dim", dtype="k_cache");
   /// Each sequence's pages, in order. Entries for keys that no query sees are ignored.
   In block_table CK(shape="batch width", dtype="indices");
   /// Each sequence's number of keys, the new tokens' included.
@@ -303,8 +308,10 @@ struct CK_OP(name="paged_attention") PagedAttention {
   DType out_dtype CK(choices="floats", default=None);
   /// For float32: round the operands of both GEMMs to TF32, which the tensor cores take.
   bool fast CK(default=False);
+  /// A logit for each head that joins the softmax's sum, and has no value.
+  In sinks CK(shape="heads", dtype="floats", optional=True, keyword=True);
   /// The weighted values. A query that sees no key gets zeros.
-  Out y CK(shape="queries heads dim", dtype="out_dtype");
+  Out y CK(shape="queries heads v_dim", dtype="out_dtype");
   /// The natural logarithm of each query's sum of `exp(score)`.
   Out lse CK(shape="queries heads", dtype="float32", when="return_lse");
   /// `score_mod(score, batch, head, q_index, k_index, *mod_args)` gives the score to use. It is

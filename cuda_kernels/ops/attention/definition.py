@@ -14,6 +14,15 @@ from . import checks, errors, gradients, reference
 PAGE_SIZE = 16
 _HEADS = {"heads": (4, 2, 34), "kv_heads": (2, 1), "dim": (64, 8, 33, 128, 256)}
 _DENSE = {"batch": (2, 1), "queries": (130, 1, 193), "keys": (200, 1, 128, 129), "causal": (1, 0)}
+# `form` 1 has sinks, and 2 values that lack the keys' last 64 channels.
+_FORMS = {"sinks": {"form": 1}, "narrow": {"form": 2, "dim": 192}, "wide": {"form": 2, "dim": 576}}
+
+
+def _in_form(data: Data, arguments: Arguments, form: int) -> Arguments:
+    v, heads = "v" if "v" in arguments else "v_cache", arguments["q"].shape[-2]
+    if form == 1:
+        return arguments | {"sinks": data.normal(heads, dtype="float32") + 4}
+    return arguments | ({v: arguments[v][..., :-64].copy()} if form else {})
 
 
 def _errors(op: str) -> dict[str, Any]:
@@ -37,7 +46,7 @@ _dense = partial(
 
 @_dense(
     **_errors("attention"),
-    variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}},
+    variants={"padded": {"mask": 1}, "biased": {"mask": 2}, "fast": {"fast": 1}} | _FORMS,
 )
 def _attention(
     data: Data,
@@ -50,6 +59,7 @@ def _attention(
     causal: int = 0,
     mask: int = 0,
     fast: int = 0,
+    form: int = 0,
 ) -> Arguments:
     """`mask` 1 hides some keys, and 2 adds a bias. Either asks for `lse` too."""
     k, v = (data.normal(batch, keys, kv_heads, dim) for _ in range(2))
@@ -64,7 +74,7 @@ def _attention(
         arguments["mask"] = data.integers(4, batch, 1, 1, keys)
     elif mask:
         arguments["mask"] = data.normal(heads, queries, keys, dtype="bfloat16")
-    return arguments | {"return_lse": bool(mask), "fast": bool(fast)}
+    return _in_form(data, arguments, form) | {"return_lse": bool(mask), "fast": bool(fast)}
 
 
 @_dense(**_errors("varlen_attention"))
@@ -90,6 +100,7 @@ def _varlen(
 @cases(
     edges={"batch": (3, 1, 70), "keys": (700, 1, 16, 17, 2100)} | _HEADS,
     **_errors("paged_attention"),
+    variants=_FORMS,
 )
 def _paged(
     data: Data,
@@ -98,16 +109,18 @@ def _paged(
     heads: int = 32,
     kv_heads: int = 8,
     dim: int = 128,
+    form: int = 0,
 ) -> Arguments:
     """A step of decoding, over shuffled pages."""
     width = -(-keys // PAGE_SIZE)
     caches = {f"{n}_cache": data.normal(batch * width, PAGE_SIZE, kv_heads, dim) for n in "kv"}
-    return caches | {
+    arguments = caches | {
         "q": data.normal(batch, heads, dim),
         "block_table": data.rng.permutation(batch * width).reshape(batch, width).astype(np.int32),
         "seq_lens": np.maximum(keys - np.arange(batch, dtype=np.int32) % 4 * 5, 0),
         "return_lse": True,
     }
+    return _in_form(data, arguments, form)
 
 
 def _with_results(op: str, data: Data, arguments: Arguments) -> Arguments:

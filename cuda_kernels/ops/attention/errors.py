@@ -93,7 +93,7 @@ def noise(op: str, arguments: Arguments, results: Mapping[str, np.ndarray]) -> A
     # Doubling the scores squares the weights, up to their sum.
     doubled = {
         name: 2 * exact(np.asarray(given))
-        for name in ("softcap", "mask")
+        for name in ("softcap", "mask", "sinks")
         if (given := arguments.get(name)) is not None and "float" in np.asarray(given).dtype.name
     }
     squares = {size.v: size(size.v) ** 2, "v_scale": size("v_scale") ** 2}

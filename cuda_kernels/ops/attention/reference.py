@@ -77,7 +77,7 @@ def attend(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, **options: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """One sequence."""
-    y, lse = np.zeros(q.shape), np.zeros(q.shape[:2])
+    y, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.zeros(q.shape[:2])
     for own, head, kv_head, scores, _ in all_scores(q, k, mask, **options):
         row_max = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
@@ -85,6 +85,15 @@ def attend(
         y[own, head] = np.where(sums == 0, 0, weights @ v[:, kv_head] / sums)
         lse[own, head] = (row_max + np.log(sums))[:, 0]
     return y, lse
+
+
+def _finished(
+    y: np.ndarray, lse: np.ndarray, return_lse: bool, sinks: np.ndarray | None = None, **_: Any
+) -> Results:
+    if sinks is not None:
+        whole = np.logaddexp(lse, exact(sinks))
+        y, lse = y * np.exp(lse - np.where(whole == -np.inf, 0, whole))[..., None], whole
+    return (y, lse) if return_lse else y
 
 
 def attention(
@@ -99,12 +108,12 @@ def attention(
 ) -> Results:
     q, k, v = _scaled(q, q_scale), _scaled(k, k_scale), _scaled(v, v_scale)
     batch, queries, heads, _ = q.shape
-    y, lse = np.zeros(q.shape), np.zeros(q.shape[:3])
+    y, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.zeros(q.shape[:3])
     masks = None if mask is None else np.broadcast_to(mask, (batch, heads, queries, k.shape[1]))
     for i in range(batch):
         own = None if masks is None else masks[i]
         y[i], lse[i] = attend(q[i], k[i], v[i], own, batch=i, **options)
-    return (y, lse) if options["return_lse"] else y
+    return _finished(y, lse, **options)
 
 
 def sequences(query_start: np.ndarray, queries: int) -> Iterator[tuple[int, slice]]:
@@ -124,14 +133,14 @@ def varlen_attention(
     **options: Any,
 ) -> Results:
     q, k, v = _scaled(q, q_scale), _scaled(k, k_scale), _scaled(v, v_scale)
-    y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+    y, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:2], -np.inf)
     for i, own in sequences(query_start, len(q)):
         first, end = key_start[i : i + 2]
         if 0 <= first <= end <= len(k):
             y[own], lse[own] = attend(q[own], k[first:end], v[first:end], None, batch=i, **options)
         else:
             y[own] = lse[own] = np.nan
-    return (y, lse) if options["return_lse"] else y
+    return _finished(y, lse, **options)
 
 
 def paged_attention(
@@ -146,7 +155,7 @@ def paged_attention(
     **options: Any,
 ) -> Results:
     pages, page_size = k_cache.shape[:2]
-    y, lse = np.zeros(q.shape), np.full(q.shape[:2], -np.inf)
+    y, lse = np.zeros((*q.shape[:-1], v_cache.shape[-1])), np.full(q.shape[:2], -np.inf)
     for i, own in sequences(np.arange(len(q) + 1) if query_start is None else query_start, len(q)):
         length = int(seq_lens[i])
         if not 0 <= length <= block_table.shape[1] * page_size:
@@ -156,8 +165,11 @@ def paged_attention(
         entries, offsets = np.divmod(np.arange(first, length), page_size)
         named = block_table[i, entries]
         valid = (named >= 0) & (named < pages)
-        k, v = (np.full((len(named), *k_cache.shape[2:]), fill) for fill in (np.nan, 0.0))
+        k, v = (
+            np.full((len(named), *k_cache.shape[2:]), np.nan),
+            np.zeros((len(named), *v_cache.shape[2:])),
+        )
         k[valid] = _scaled(k_cache[named[valid], offsets[valid]], k_scale)
         v[valid] = _scaled(v_cache[named[valid], offsets[valid]], v_scale)
         y[own], lse[own] = attend(exact(q[own]), k, v, None, batch=i, first_key=first, **options)
-    return (y, lse) if options["return_lse"] else y
+    return _finished(y, lse, **options)

@@ -4,16 +4,29 @@ from dataclasses import replace
 
 from ...core.contract import Binding
 from ...core.dtypes import FLOAT8
+from ...engines.gemm.scales import BLOCK, blocks
 from .reference import GATED
+from .weights import PARTNERS, input_named, take_weight
 
-# For each dtype of `x`, those of `weight`.
-PARTNERS = {
-    "float32": ("float32",),
-    **{half: (half, "int8", *FLOAT8, "float32") for half in ("float16", "bfloat16")},
-    **dict.fromkeys(FLOAT8, FLOAT8),
-    "int8": ("int8",),
-}
 LONGEST_INT8 = (1 << 17) - 1  # terms of up to 2^14, whose sum must fit in int32
+
+
+def _take_x_scale(binding: Binding) -> None:
+    operand, scale = input_named(binding, "x_scale"), binding.given["x_scale"]
+    if scale and scale.shape[-1:] not in ((), (1,)):
+        rows, count = binding.sizes.get(operand.shape[0], "..."), blocks(binding.sizes["k"])
+        accepted = f"it must be one scale, or ({rows}, 1) with one for each row"
+        if binding.dtype_of("x") not in FLOAT8:
+            raise binding.wrong_shape("x_scale", f"{accepted} and no groups, which are for fp8")
+        if scale.shape[-1] != count:
+            raise binding.wrong_shape(
+                "x_scale", f"{accepted}, or ({rows}, {count}) for groups of {BLOCK}"
+            )
+        operand, binding.sizes["blocks"] = (
+            replace(operand, shape=(operand.shape[0], "blocks")),
+            count,
+        )
+    binding.take(operand)
 
 
 def check_linear(binding: Binding) -> None:
@@ -21,14 +34,16 @@ def check_linear(binding: Binding) -> None:
     x, weight, *others = binding.contract.inputs
     binding.take(x)
     dtype, given, options = binding.dtype_of("x"), binding.given, binding.options
-    layout, k = given["weight"], binding.sizes["k"]
-    if layout and len(layout.shape) == 2 and layout.shape[0] == k != layout.shape[1]:
-        raise binding.wrong_shape("weight", f"it must be (n, {k}), so pass its transpose")
-    binding.take(replace(weight, dtypes=PARTNERS[dtype]))
+    op, layout, k = binding.contract.name, given["weight"], binding.sizes["k"]
+    shape = layout.shape if layout and layout.dtype != "uint8" else ()
+    if len(shape) == len(weight.shape) and shape[-2] == k != shape[-1]:
+        wanted = ", ".join(weight.shape[:-1])
+        raise binding.wrong_shape("weight", f"it must be ({wanted}, {k}), so pass its transpose")
+    take_weight(binding, replace(weight, dtypes=PARTNERS[dtype]))
     n = binding.sizes["n"]
     if dtype == "int8" and k > LONGEST_INT8:
         raise binding.wrong_shape("x", f"int8 sums are exact up to k = {LONGEST_INT8}, so split it")
-    if options["normalize"] and "8" in dtype:
+    if options.get("normalize") and "8" in dtype:
         raise TypeError(f"linear: x has dtype {dtype}; normalize needs 16 or 32 bits")
     gated = options["activation"] in GATED
     if gated and n % 2:
@@ -36,22 +51,18 @@ def check_linear(binding: Binding) -> None:
         raise binding.wrong_shape("weight", accepted)
     binding.sizes["p"] = n // 2 if gated else n
 
-    if (scale := given["weight_scale"]) and len(scale.shape) == 1 and scale.shape[0] == n:
-        given["weight_scale"] = replace(scale, shape=(n, 1), strides=(*scale.strides, 0))
-    for name in ("x_scale", "weight_scale"):
-        if (scale := given[name]) and scale.shape[-1:] not in ((), (1,)):
-            rows = "..." if name == "x_scale" else n
-            accepted = f"it must be one scale, or ({rows}, 1) with one for each row and no groups"
-            raise binding.wrong_shape(name, accepted)
     for operand in others:
-        binding.take(operand)
+        if operand.name == "x_scale":
+            _take_x_scale(binding)
+        elif not operand.name.startswith("weight_"):
+            binding.take(operand)
 
-    extras = [each.name for each in others if given[each.name]]
+    extras = [each.name for each in others if each.optional and given[each.name]]
     extras += ["activation"] if options["activation"] else []
     if options["out_dtype"] == "int32" and (dtype != "int8" or extras):
         found = f"with {extras[0]}" if dtype == "int8" else f"of {dtype}"
         raise TypeError(
-            f"linear: out_dtype is 'int32' for a GEMM {found}; "
+            f"{op}: out_dtype is 'int32' for a GEMM {found}; "
             "that is only for int8 with nothing applied, so choose a float dtype"
         )
     options["out_dtype"] = options["out_dtype"] or ("bfloat16" if "8" in dtype else dtype)

@@ -16,6 +16,9 @@ struct Product {
   int band;   // tiles go down this many rows of tiles before they go across
   int ahead;  // bytes of each weight row to prefetch while the kernel ahead is ending
   int once;   // no two blocks read the same weights
+  // A weight scale serves 2^`block_bits` rows, and `group` columns of k.
+  int block_bits;
+  Divisor group;
 };
 
 /// Multiply by a weight matrix: a GEMM with a fused epilogue.
@@ -30,18 +33,25 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   TensorMap x_rest_map, weight_rest_map;  // for boxes of 64 columns, and for what remains of a tile
   Product product;
   char *partials, *counters;  // the workspaces of split-K
+  Array offsets;              // of a grouped GEMM; see groups.cuh
   /// The rows to multiply.
   In x CK(shape="... k", dtype="floats quantized");
-  /// A row for each column of the product.
-  In weight CK(shape="n k", dtype="floats quantized");
+  /// A row for each column of the product. uint8 is for the codes of a `QuantizedWeight`.
+  In weight CK(shape="n k", dtype="floats quantized uint8", packed=True);
   /// Added after the scales.
   In bias CK(shape="n", dtype="floats", broadcast=True, optional=True);
-  /// `swiglu` and `geglu` are gated. `gelu` and `geglu` use the exact form.
-  Choice activation CK(choices="relu silu gelu gelu_tanh swiglu geglu", default=None);
-  /// One scale, or one for each row of `x`, as `quantize` returns them.
+  /// The last three are gated. `gelu` and `geglu` use the exact form.
+  Choice activation CK(choices="relu silu gelu gelu_tanh swiglu geglu geglu_tanh", default=None);
+  /// One scale, or one for each row of `x`, as `quantize` returns them. For fp8 also `(..., k /
+  /// 128)`, with one for each 128 of a row.
   In x_scale CK(shape="... 1", dtype="floats", broadcast=True, optional=True, keyword=True, number=True);
-  /// One scale, or one for each row of `weight`; shape `(n,)` is taken too.
-  In weight_scale CK(shape="n 1", dtype="floats", broadcast=True, optional=True, keyword=True, number=True);
+  /// One scale, or one for each row of `weight`; shape `(n,)` is taken too. For 8 bits also
+  /// `(n / 128, k / 128)` or `(n, k / 128)`, rounded up, with one for each block or group.
+  In weight_scale CK(shape="n 1", dtype="floats uint8", broadcast=True, optional=True, keyword=True, number=True);
+  /// The zero points that a `QuantizedWeight` passes, with its scales of the same shape.
+  In weight_zero CK(shape="groups n", dtype="uint8", optional=True, keyword=True);
+  /// What a `QuantizedWeight` with shuffled columns passes: the column of `x` for each of its own.
+  In weight_order CK(shape="k", dtype="int32", optional=True, keyword=True);
   /// Multiplies the activation's result.
   In gate CK(shape="... p", dtype="floats", broadcast=True, optional=True, keyword=True);
   /// Added last.

@@ -3,15 +3,18 @@ from functools import partial
 from ...core.cases import Arguments, Data, cases
 from ...core.definition import Definition
 from ...core.dtypes import FLOAT8
-from ...engines.gemm import tiles
+from ...engines.gemm import packed, tiles
 from ...engines.gemm.planner import plan_gemm
 from . import errors, fused, reference
 from .batches import plan_matmul
 from .checks import check_linear, check_matmul
+from .samples import FORMS, operands
 
 _TILES = [
     *(*tiles.HOPPER, *tiles.HOPPER_TIGHT, *tiles.MMA, *tiles.GENERAL),
+    *packed.TILES,
     *(tile for pair in tiles.FEW_ROWS_TILES.values() for tile in pair),
+    *(tile for pair in tiles.FEW_SCALED_TILES.values() for tile in pair),
 ]
 _SHAPES = {tuple(getattr(tile, name, None) for name in tiles.FORCED) for tile in _TILES}
 
@@ -28,19 +31,23 @@ _SHAPES = {tuple(getattr(tile, name, None) for name in tiles.FORCED) for tile in
     where=lambda **tile: tuple(tile.values()) in _SHAPES,
     bound=errors.bound,
     noise=errors.noise,
-    variants={"gated": {"epilogue": 2}, "fast": {"fast": 1}},
+    variants={"gated": {"epilogue": 2}, "fast": {"fast": 1}}
+    | {name: {"form": form, "n": 144, "k": 384} for form, name in enumerate(FORMS) if form},
     spills=64,  # Hopper's largest tiles may, in their epilogue, once for each tile
     operations=lambda m, n, k, **switches: 2 * m * n * k,
 )
 def _cases(
-    data: Data, m: int = 4096, n: int = 4096, k: int = 4096, epilogue: int = 0, fast: int = 0
+    data: Data,
+    m: int = 4096,
+    n: int = 4096,
+    k: int = 4096,
+    epilogue: int = 0,
+    fast: int = 0,
+    form: int = 0,
 ) -> Arguments:
-    """`epilogue` 1 has every part, and 2 a gated activation."""
-    arguments: Arguments = {"x": data.normal(m, k), "weight": data.normal(n, k), "fast": bool(fast)}
+    """`epilogue` 1 has every part, and 2 a gated activation. `form` is one of `FORMS`."""
+    arguments = operands(data, m, (n, k), FORMS[form]) | {"fast": bool(fast)}
     half = "bfloat16" if "8" in data.dtype else data.dtype
-    if half != data.dtype:
-        arguments["x_scale"] = data.normal(m, 1, dtype="float32", scale=0.1)
-        arguments["weight_scale"] = data.normal(n, 1, dtype="float32", scale=0.1)
     if epilogue:
         arguments |= {
             name: data.normal(m, n // epilogue, dtype=half) for name in ("gate", "residual")

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.cases import Arguments, Bound
 from ...core.dtypes import FLOAT8, exact
 from ...dispatch.registry import named
-from . import reference
+from . import reference, weights
 
 _FACTORS = ("x", "weight", "x_scale", "weight_scale")
 _BARE: Arguments = dict.fromkeys(("bias", "activation", "gate", "residual"))
@@ -48,8 +48,20 @@ def _terms(arguments: Arguments) -> np.ndarray:
     return reference.linear(**arguments | _BARE | {n: _size(arguments, n) for n in _FACTORS})
 
 
+def _plain(arguments: Arguments) -> Arguments:
+    """With any scales along k gone into the operands."""
+    parts = {name: arguments.get(name) for name in ("weight_zero", "weight_order")}
+    operands = weights.applied(*(arguments[name] for name in _FACTORS), *parts.values())
+    promoted = arguments["x"].dtype.name in FLOAT8 and any(
+        operands[name] is not arguments[name] for name in ("x", "weight")
+    )
+    return (
+        arguments | operands | dict.fromkeys(parts) | {"fast": arguments["fast"] and not promoted}
+    )
+
+
 def bound(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
-    x = arguments["x"]
+    x, arguments = arguments["x"], _plain(arguments)
     error = _terms(arguments) + _size(arguments, "bias", 0)
     error *= error_of_sum(x.dtype.name, x.shape[-1], arguments["fast"])
     return {"y": _through_epilogue(arguments, error * (1.5 if arguments["normalize"] else 1))}
@@ -57,7 +69,8 @@ def bound(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
 
 def noise(arguments: Arguments, results: Mapping[str, np.ndarray]) -> Arguments:
     """Rounding errors add up like a random walk. Those of truncation, in tensor cores, add up."""
-    x, k, fast = arguments["x"], arguments["x"].shape[-1], arguments["fast"]
+    x, arguments = arguments["x"], _plain(arguments)
+    k, fast = x.shape[-1], arguments["fast"]
     total = np.abs(reference.linear(**arguments | _BARE))
     squares: Arguments = {"normalize": False}
     squares |= {n: _size(arguments, n) ** 2 for n in _FACTORS if arguments[n] is not None}

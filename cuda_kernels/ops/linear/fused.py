@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ...engines.gemm.scales import is_along_k
 from ...fusion.arrays import Traced
+from ...fusion.errors import NoGraph, refuse
 from ...fusion.products import product
 from ...fusion.values import FLOATS, SAME, Stage
 from ..activation.fused import gelu, silu
@@ -17,7 +19,7 @@ _RELU = Stage(
     code="math::maximum({0}, 0.0f)",
     derivative=lambda g, result, x: {"x": np.where(x > 0, g, 0)},
 )
-_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda z: z,
     "relu": lambda z: z._through(_RELU),
     "silu": silu,
@@ -25,6 +27,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "gelu_tanh": lambda z: gelu(z, True),
     "swiglu": lambda z: silu(z[..., : z.shape[-1] // 2]) * z[..., z.shape[-1] // 2 :],
     "geglu": lambda z: gelu(z[..., : z.shape[-1] // 2], False) * z[..., z.shape[-1] // 2 :],
+    "geglu_tanh": lambda z: gelu(z[..., : z.shape[-1] // 2], True) * z[..., z.shape[-1] // 2 :],
 }
 
 
@@ -41,7 +44,11 @@ def linear(
     fast: bool,
     normalize: bool,
     eps: Any,
+    **parts: Any,
 ) -> Any:
+    of_x, of_weight = (getattr(each, "shape", ()) for each in (x_scale, weight_scale))
+    if of_x[-1:] > (1,) or is_along_k(weight.dtype.name, weight.shape[0], of_weight):
+        refuse("linear with 4-bit weights or block scales", kind=NoGraph)
     z: Any = product(
         "linear", x, weight, (..., None, slice(None)), ..., fast, eps if normalize else None
     )
@@ -54,7 +61,7 @@ def linear(
     z = z if bias is None else z + bias
     if activation or gate is not None:
         z = z._through(SAME, options={"saved": out_dtype if out_dtype in FLOATS else "bfloat16"})
-    y = _ACTIVATIONS[activation](z)
+    y = ACTIVATIONS[activation](z)
     y = y if gate is None else y * gate
     return y if residual is None else y + residual
 

@@ -6,6 +6,7 @@ from ...core.contract import FLOAT32_LARGEST
 from ...core.dtypes import exact
 from ...engines.gemm.matrices import GATED as GATED
 from ..activation.reference import gelu, silu
+from .weights import applied
 
 _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     None: lambda z: z,
@@ -15,6 +16,7 @@ _ACTIVATIONS: dict[str | None, Callable[[np.ndarray], np.ndarray]] = {
     "gelu_tanh": lambda z: gelu(z, True),
     "swiglu": silu,
     "geglu": lambda z: gelu(z, False),
+    "geglu_tanh": lambda z: gelu(z, True),
 }
 
 
@@ -38,7 +40,11 @@ def linear(
     fast: bool,
     normalize: bool,
     eps: float,
+    weight_zero: np.ndarray | None = None,
+    weight_order: np.ndarray | None = None,
 ) -> np.ndarray:
+    operands = applied(x, weight, x_scale, weight_scale, weight_zero, weight_order)
+    x, weight, x_scale, weight_scale = operands.values()
     z = exact(x) @ exact(weight).swapaxes(-1, -2)
     if normalize:
         squares = np.square(exact(x)).sum(-1, keepdims=True)

@@ -1,31 +1,21 @@
 """Both passes of `linear_cross_entropy`, as GEMMs and row kernels over parts of the vocabulary."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...core.contract import Call
-from ...dispatch.composite import Buffer, Composite, operands_of
+from ...dispatch.composite import Composite, operands_of
 from ...fusion.arrays import Traced
 from ...fusion.indexing import column_numbers
-from ...fusion.operation import FusedOperation
+from ...fusion.operation import add_fused
 from ...fusion.special import sigmoid
 from ...runtime import ops
 from ..softmax.fused import max_and_log_sum
 
 LARGEST_PART, SMALLEST_PART = 256 << 20, 16 << 20  # bytes of logits
 TILE = 256  # columns
-
-
-def _add(composite: Composite, function: Callable[..., Any], *out: Buffer, **inputs: Any) -> None:
-    """Call it fused, with the inputs that are buffers traced."""
-    arrays = {name: each for name, each in inputs.items() if isinstance(each, Buffer)}
-    operation = FusedOperation(
-        function.__name__.strip("_"), [*arrays], lambda own: function(**inputs | own)
-    )
-    composite.add(operation, arrays, (), out if len(out) > 1 else out[0])
 
 
 def _parts(rows: int, tokens: int, itemsize: int) -> list[slice]:
@@ -80,14 +70,16 @@ def forward(call: Call) -> Composite:
     for index, part in enumerate(parts):
         z = logits[:, : part.stop - part.start]
         if own["softcap"]:
-            _add(composite, _logits, z, x=x, weight=weight[part], softcap=own["softcap"])
+            add_fused(composite, _logits, z, x=x, weight=weight[part], softcap=own["softcap"])
         else:
             composite.call(ops.linear, x, weight[part], out_dtype="float32", out=z)
         columns = (each[:, index : index + 1] for each in found)
-        _add(composite, _part_loss, *columns, logits=z, targets=own["targets"], first=part.start)
+        add_fused(
+            composite, _part_loss, *columns, logits=z, targets=own["targets"], first=part.start
+        )
     tops, log_sums, chosen = (composite.reshape(e, (*call.leading, len(parts))) for e in found)
     outs = [own[each.name] for each in call.contract.outputs]
-    _add(
+    add_fused(
         composite,
         _loss,
         *outs,
@@ -150,13 +142,13 @@ def backward(call: Call) -> Composite:
     own, tokens = _flattened(call, composite), call.sizes["n"]
     x, weight, rows = own["x"], own["weight"], math.prod(call.leading)
     if not rows:
-        _add(composite, _zeros, own["dweight"], like=weight)
+        add_fused(composite, _zeros, own["dweight"], like=weight)
         return composite
     of_all, of_target, column = (
         composite.temporary(e, (rows, 1)) for e in ("float32", "float32", "int32")
     )
     given = {name: own[name] for name in ("targets", "dloss", "dlse")}
-    _add(
+    add_fused(
         composite,
         _factors,
         of_all,
@@ -166,10 +158,10 @@ def backward(call: Call) -> Composite:
         ignored=own["ignore_index"],
         tokens=tokens,
     )
-    _add(composite, _numbers, numbers := composite.temporary("int32", (tokens,)), count=tokens)
+    add_fused(composite, _numbers, numbers := composite.temporary("int32", (tokens,)), count=tokens)
     unit = composite.temporary("float32", ()) if x.dtype == "float16" else None
     if unit:
-        _add(composite, _unit, unit, of_all=of_all, of_target=of_target)
+        add_fused(composite, _unit, unit, of_all=of_all, of_target=of_target)
 
     parts = _parts(rows, tokens, x.layout.itemsize)
     slopes = composite.temporary(x.dtype, (rows, parts[0].stop + -parts[0].stop % 8))
@@ -178,7 +170,7 @@ def backward(call: Call) -> Composite:
     each_row = {"lse": own["lse"], "of_all": of_all, "of_target": of_target, "column": column}
     for index, part in enumerate(parts):
         g = slopes[:, : part.stop - part.start]
-        _add(
+        add_fused(
             composite,
             _slopes,
             g,

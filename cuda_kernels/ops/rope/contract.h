@@ -39,6 +39,8 @@ struct CK_OP(name="rms_norm_rope", error=3e-6, of="row") RmsNormRope {
   In sin CK(shape="... t", dtype="x float32");
   /// Added to the mean square.
   float eps CK(default=1e-6, min=0.0);
+  /// Added to the weight; Gemma's checkpoints want 1.
+  float weight_offset CK(default=0.0, needs="weight");
   /// Pair neighbouring channels, instead of the two halves of the rotated ones.
   bool interleaved CK(default=False);
   /// The row of the tables for each row of `x`. One out of range gives a row of NaN.

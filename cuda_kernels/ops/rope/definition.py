@@ -144,8 +144,8 @@ def _fused(x: Traced, cos: Traced, sin: Traced, interleaved: bool, positions: An
     return x._through(stage, options=options, cos=cos, sin=sin, positions=column)
 
 
-def _normed(x: Traced, weight: Any, eps: Any, **others: Any) -> Traced:
-    return _fused(rms_norm(x, weight, eps), **others)
+def _normed(x: Traced, weight: Any, eps: Any, weight_offset: Any, **others: Any) -> Traced:
+    return _fused(rms_norm(x, weight, eps, weight_offset), **others)
 
 
 @row_cases(variants={"part": {"interleaved": 1, "quarters": 1, "picked": 1}})
@@ -181,7 +181,8 @@ def _rms_norm_rope(
     quarters: int = 2,
     picked: int = 0,
 ) -> Arguments:
-    return _rope.make(data, rows, n, interleaved, quarters, picked) | {"weight": data.normal(n)}
+    weights = {"weight": data.normal(n), "weight_offset": float(picked)}
+    return _rope.make(data, rows, n, interleaved, quarters, picked) | weights
 
 
 rope = Definition(_plan, reference.rope, _rope, check=check_rope, fused=_fused)

@@ -23,7 +23,7 @@ CK_ROW_KERNEL(rms_norm_rope, RmsNormRope) {
     const auto weight = row.load_weight(Weight{p.weight});
     const auto rotate =
         load_rotation<Interleaved, PerChannel>(row, Cos{p.cos}, Sin{p.sin}, Positions{p.positions});
-    row.store(Y{p.y}, rotate(ck::rms_norm(row, x, weight, p.eps, 0.0f)));
+    row.store(Y{p.y}, rotate(ck::rms_norm(row, x, weight, p.eps, p.weight_offset)));
   });
 }
 

@@ -40,7 +40,8 @@ def rms_norm_rope(
     cos: np.ndarray,
     sin: np.ndarray,
     eps: float,
+    weight_offset: float,
     interleaved: bool,
     positions: np.ndarray | None,
 ) -> np.ndarray:
-    return rope(rms_norm(x, weight, eps, 0.0), cos, sin, interleaved, positions)
+    return rope(rms_norm(x, weight, eps, weight_offset), cos, sin, interleaved, positions)

@@ -147,6 +147,41 @@ CK_INLINE Settings settings_of(const Sample& p, i64 index) {
           top_k > 0 && top_k < int(p.logits.columns) ? int(top_k) : 0};
 }
 
+// The seeds, their steps and the log-probabilities.
+template <class Seed_, class Step_, class Logprobs_>
+struct Extras {
+  using Seed = Seed_;
+  using Step = Step_;
+  using Logprobs = Logprobs_;
+};
+using NoExtras = Extras<Operand<int, Access::kAbsent>, Operand<int, Access::kAbsent>,
+                        Operand<float, Access::kAbsent>>;
+
+template <class E>
+CK_INLINE double draw_for(const Sample& p, const GeneratorState& state, i64 index) {
+  if constexpr (kPresent<typename E::Seed>) {
+    const i64 seed = E::Seed::read(p.seed.data + row_offset(p.leading, p.seed, index));
+    const i64 step = E::Step::read(p.step.data + row_offset(p.leading, p.step, index));
+    if (seed >= 0) return uniform(seed, step, 0);
+  }
+  return uniform(state.seed, state.calls, index);
+}
+
+// All of the team must call this, and the one that `writes` stores it.
+template <class E, class Logits, class Team>
+CK_INLINE void write_logprob(const Sample& p, const Team& team, i64 index, int id, float row_max,
+                             bool writes) {
+  if constexpr (kPresent<typename E::Logprobs>) {
+    const auto below = [&](float logit) { return logit == row_max ? 0.0f : logit - row_max; };
+    const float sum = team.sum([&](float logit) { return expf(below(logit)); });
+    const char* const row = p.logits.data + row_offset(p.leading, p.logits, index);
+    if (!writes) return;
+    E::Logprobs::write(
+        p.logprobs.data + row_offset(p.leading, p.logprobs, index),
+        id < 0 ? not_a_number() : below(widen(Logits::read(row + id * p.logits.step))) - logf(sum));
+  }
+}
+
 template <class Team>
 CK_INLINE int choose(const Team& team, const Settings& settings) {
   const float rate = fmaxf(fminf(kLog2E / settings.temperature, 3e38f), 1e-37f);
@@ -175,7 +210,7 @@ CK_INLINE int choose(const Team& team, const Settings& settings) {
 namespace ck::kernels {
 
 template <int Threads, class Logits, class Temperature, class TopK, class TopP, class MinP,
-          class Ids>
+          class Ids, class E = NoExtras>
 __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sample p) {
   __shared__ Selector<Threads> selector;
   __shared__ ShortList<Threads> list;
@@ -210,7 +245,7 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
                      [&](int, float logit) { has_finite |= fabsf(logit) < infinity(); });
       has_finite = __syncthreads_or(has_finite);
     }
-    settings.random = uniform(state.seed, state.calls, index);
+    settings.random = draw_for<E>(p, state, index);
 
     int id = -1;
     if (has_nan || !has_finite || !(settings.temperature >= 0.0f)) {
@@ -236,11 +271,13 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
                : choose(InBlock<Threads, const LogitRow<Logits>>{row, selector, reducer}, settings);
     }
     if (threadIdx.x == 0) Ids::write(p.ids.data + offset(p.ids), id);
+    write_logprob<E, Logits>(p, InBlock<Threads, const LogitRow<Logits>>{row, selector, reducer},
+                             index, id, settings.row_max, threadIdx.x == 0);
   }
 }
 
 template <int Threads, class Logits, class Temperature, class TopK, class TopP, class MinP,
-          class Ids, int Lanes>
+          class Ids, int Lanes, class E = NoExtras>
 __global__ __launch_bounds__(Threads) void sample_narrow(const __grid_constant__ Sample p) {
   __shared__ GeneratorState state;
   await_earlier_kernels();
@@ -259,10 +296,11 @@ __global__ __launch_bounds__(Threads) void sample_narrow(const __grid_constant__
     } else if (settings.temperature == 0.0f) {
       id = row.first(settings.row_max);
     } else {
-      settings.random = uniform(state.seed, state.calls, index);
+      settings.random = draw_for<E>(p, state, index);
       id = choose(row, settings);
     }
     if (threadIdx.x % Lanes == 0) Ids::write(start(p.ids), id);
+    write_logprob<E, Logits>(p, row, index, id, settings.row_max, threadIdx.x % Lanes == 0);
   }
 }
 

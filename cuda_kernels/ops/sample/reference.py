@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from ...core.dtypes import exact
@@ -39,6 +41,21 @@ def probabilities(
     return exact(weights / weights.sum())
 
 
+def penalized(
+    logits: np.ndarray, history: Any, prompt: Any, repetition: Any, presence: Any, frequency: Any
+) -> np.ndarray:
+    """One row, in float32."""
+    counts, in_prompt = (
+        np.bincount(each[(each >= 0) & (each < len(logits))], minlength=len(logits))
+        for each in (history, prompt)
+    )
+    repetition, presence, frequency = map(np.float32, (repetition, presence, frequency))
+    x = logits.astype(np.float32)
+    x = np.where(counts + in_prompt > 0, np.where(x < 0, x * repetition, x / repetition), x)
+    x = np.where(counts > 0, x - frequency * counts.astype(np.float32) - presence, x)
+    return exact(x if repetition > 0 else x * np.nan)
+
+
 def sample(
     logits: np.ndarray,
     temperature: np.ndarray,
@@ -46,20 +63,43 @@ def sample(
     top_p: np.ndarray | None,
     min_p: np.ndarray | None,
     rng: np.ndarray,
-) -> np.ndarray:
-    given = ((temperature, 1), (top_k, 0), (top_p, 1), (min_p, 0))
-    settings = [exact(np.asarray(off if each is None else each)) for each, off in given]
-    leading = np.broadcast_shapes(logits.shape[:-1], *(each.shape for each in settings))
-    logits = np.broadcast_to(logits, (*leading, logits.shape[-1]))
-    ids = np.full(leading, -1, np.int32)
+    return_logprobs: bool = False,
+    **others: Any,
+) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+    usual = {
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "seed": -1,
+        "step": 0,
+    }
+    given = [(temperature, 1), (top_k, 0), (top_p, 1), (min_p, 0)]
+    given += [(others.get(name), off) for name, off in usual.items()]
+    settings = [np.asarray(off if each is None else each) for each, off in given]
+    lists = [
+        np.zeros(0, int) if (own := others.get(name)) is None else own
+        for name in ("history", "prompt")
+    ]
+    leading = np.broadcast_shapes(
+        *(each.shape[:-1] for each in (logits, *lists)), *(each.shape for each in settings)
+    )
+    logits, *lists = (
+        np.broadcast_to(each, (*leading, each.shape[-1])) for each in (logits, *lists)
+    )
+    ids, logprobs = np.full(leading, -1, np.int32), np.full(leading, np.nan)
     for number, at in enumerate(np.ndindex(leading)):
-        row, own = (
-            exact(logits[at]),
-            [float(np.broadcast_to(each, leading)[at]) for each in settings],
-        )
+        *numbers, seed, step = (np.broadcast_to(each, leading)[at] for each in settings)
+        own = [*map(float, numbers)]
+        row = penalized(logits[at], *(each[at] for each in lists), *own[4:])
         if own[0] >= 0 and np.isfinite(row).any() and not np.isnan(row).any():
-            sums = np.cumsum(probabilities(row, *own))
-            drawn = uniform(int(rng[0]), int(rng[1]), number) * sums[-1]
-            ids[at] = np.searchsorted(sums, drawn, "right")
+            sums = np.cumsum(probabilities(row, *own[:4]))
+            drawn = (
+                uniform(int(seed), int(step) % 2**64, 0)
+                if seed >= 0
+                else uniform(int(rng[0]), int(rng[1]), number)
+            )
+            ids[at] = np.searchsorted(sums, drawn * sums[-1], "right")
+            below = np.where(row == row.max(), 0, row - row.max())
+            logprobs[at] = below[ids[at]] - np.log(np.exp(below).sum())
     rng[1] += np.uint64(ids.size > 0)
-    return ids
+    return (ids, logprobs) if return_logprobs else ids
