@@ -2,11 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from importlib import import_module
 from typing import Any
 
 from .cases import Cases
 from .contract import Binding, Call
 from .plan import Plan, Target
+
+
+class Unimported:
+    """Stands for a family's `fused.py`, so that a plain call need not import the tracer."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **named: getattr(import_module(self._module), name)(*args, **named)
 
 
 @dataclass(frozen=True)

@@ -117,11 +117,13 @@ cdef int add_home(Work *work, cu.CUstream home) except -1:
 cdef int begin(Work *work) except -1:
     """Enter the device, and make the stream wait for earlier work on the arrays."""
     work.pushed, work.locked = (<Device>work.device).enter(), False
-    try:
+    cdef bint waited = False
+    try:  # `except` would save the thread's exception in each call
         wait_for_arrays(work)
-    except BaseException:
-        leave(work)
-        raise
+        waited = True
+    finally:
+        if not waited:
+            leave(work)
     return 0
 
 

@@ -4,6 +4,8 @@ from numbers import Integral, Real
 
 import numpy
 
+from cpython.ref cimport PyObject
+from cpython.tuple cimport PyTuple_GetItem, PyTuple_Size
 from libc.math cimport NAN
 
 from . import handwritten
@@ -59,7 +61,18 @@ cdef long long size(str op, str name, object value, bint optional) except -1:
     return number
 
 
+cdef inline Py_ssize_t place_of(object value, tuple choices) except -2:
+    """By identity, which finds None and any literal, or else -1."""
+    cdef Py_ssize_t index = PyTuple_Size(choices) - 1
+    while index >= 0 and PyTuple_GetItem(choices, index) != <PyObject *>value:
+        index -= 1
+    return index
+
+
 cdef long long choice(str op, str name, object value, tuple choices) except -1:
+    cdef Py_ssize_t place = place_of(value, choices)
+    if place >= 0:
+        return place
     if not isinstance(value, str) and not (value is None and None in choices):
         raise wrong_type(op, name, value, f"one of {choices}")
     if value not in choices:
@@ -68,6 +81,9 @@ cdef long long choice(str op, str name, object value, tuple choices) except -1:
 
 
 cdef long long dtype(str op, str name, object value, tuple choices) except -1:
-    if (value is not None and type(value) is not str) or value not in choices:
+    cdef Py_ssize_t place = place_of(value, choices)
+    if place >= 0:
+        return place
+    if type(value) is not str or value not in choices:
         value = dtypes.named(value, f"{op}: {name}", [each for each in choices if each])
     return choices.index(value)

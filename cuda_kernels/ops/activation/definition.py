@@ -1,11 +1,13 @@
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Call
-from ...core.definition import Definition
+from ...core.definition import Definition, Unimported
 from ...core.plan import Plan, Target
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from . import fused, reference
+from . import reference
+
+fused = Unimported(f"{__package__}.fused")
 
 
 def _plan(call: Call, target: Target) -> Plan:

@@ -1,15 +1,16 @@
 from functools import partial
 
 from ...core.cases import Arguments, Data, cases
-from ...core.definition import Definition
+from ...core.definition import Definition, Unimported
 from ...core.dtypes import FLOAT8
 from ...engines.gemm import packed, tiles
 from ...engines.gemm.planner import plan_gemm
-from . import errors, fused, reference
+from . import errors, reference
 from .batches import plan_matmul
 from .checks import check_linear, check_matmul
 from .samples import FORMS, operands
 
+fused = Unimported(f"{__package__}.fused")
 _TILES = [
     *(*tiles.HOPPER, *tiles.HOPPER_TIGHT, *tiles.MMA, *tiles.GENERAL),
     *packed.TILES,

@@ -5,15 +5,16 @@ import numpy as np
 
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Call
-from ...core.definition import Definition
+from ...core.definition import Definition, Unimported
 from ...core.dtypes import exact
 from ...core.plan import Plan, Target
 from ...dispatch.registry import named
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from . import fused, reference
+from . import reference
 
+fused = Unimported(f"{__package__}.fused")
 FACTORS = ("weight", "bias", "scale", "shift")  # what follows the norm, and so may be loaded late
 
 

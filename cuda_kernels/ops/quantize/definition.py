@@ -4,13 +4,15 @@ import numpy as np
 
 from ...core.cases import Arguments, Axes, Data
 from ...core.contract import Binding, Call
-from ...core.definition import Definition
+from ...core.definition import Definition, Unimported
 from ...core.plan import Plan, Target
 from ...engines.rows.arrays import RowArray
 from ...engines.rows.cases import ROWS, WIDTH, row_cases
 from ...engines.rows.job import Job
 from ...engines.rows.planner import plan_rows
-from . import fused, reference
+from . import reference
+
+fused = Unimported(f"{__package__}.fused")
 
 
 def check_quantize(binding: Binding) -> None:
