@@ -48,6 +48,15 @@ def test_random_chains(number):
     attempt()
 
 
+@pytest.mark.parametrize("eps", [0.0, 2.0**-120, 2.0**-100, 1e-6])
+def test_a_norm_of_tiny_and_huge_rows(eps):
+    def chain(ck, x, scale):
+        return ck.rms_norm(x, eps=eps), ck.adaln(x, scale, scale, eps=eps)
+
+    sizes = np.float32([[1e-40], [1e-20], [1e-15], [1], [1e30]])
+    check(chain, (normal((5, 520)) * sizes, normal((520,), seed=1)))
+
+
 def test_intermediates_stay_in_float32_unless_cast():
     x = normal((4, 520), "bfloat16")
     kept, cut = ck.fuse(lambda x: ((x + 512) - 512, (x + 512).astype("bfloat16") - 512))(
