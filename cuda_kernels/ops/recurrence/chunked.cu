@@ -9,6 +9,7 @@
 // The second goes through a sequence's chunks in order.
 #include "attention/products.cuh"
 #include "ck/reduce.cuh"
+#include "recurrence/inverse.cuh"
 #include "recurrence/problem.cuh"
 
 namespace ck::recurrence {
@@ -59,11 +60,16 @@ CK_INLINE void add_triangle(float (&acc)[kChunk / 2], const u32 (&a)[kChunk / 4]
 }
 
 template <class P, int Dim>
-struct PrepareStorage {
-  char q[kChunk * attention::kPitch<typename P::T, Dim>], k[sizeof(q)];
+struct alignas(16) PrepareStorage {
+  struct Tiles {
+    char q[kChunk * attention::kPitch<typename P::T, Dim>], k[sizeof(q)];
+  };
+  union {
+    Tiles tiles;
+    Square square;
+  };
   float2 sums[kChunk];  // G, as a float and what remains of it
   float betas[kChunk];
-  alignas(16) float square[P::kDelta ? kChunk : 1][kChunk + 4];
 };
 
 template <class P, int Dim, int Warps>
@@ -71,6 +77,17 @@ struct alignas(16) ScanStage {
   char q[kChunk * attention::kPitch<typename P::T, Dim>], k[sizeof(q)];
   char v[kChunk * attention::kPitch<typename P::T, 16 * Warps>];
   Prepared<P::kDelta> prepared;
+};
+
+// From a warp to its partner, as the lanes hold them.
+template <int Dim>
+struct Handed {
+  uint4 states[2][Dim / 16][32], u[4][32];
+};
+
+template <bool Value>
+struct Flag {
+  static constexpr bool kValue = Value;
 };
 
 }  // namespace ck::recurrence
@@ -87,7 +104,7 @@ __global__ __launch_bounds__(128) void linear_attention_prepare(
   auto& shared = dynamic_shared<PrepareStorage<P, Dim>>();
   const Scan& sizes = p.sizes;
   const int run = blockIdx.x / sizes.heads, head = blockIdx.x % sizes.heads;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   await_earlier_kernels();
   const auto piece = P::Own::template of_run<kChunk>(sizes, p.query_start, run);
   const int begin = (run - piece.first_run) * kChunk, count = piece.count - begin;
@@ -96,9 +113,9 @@ __global__ __launch_bounds__(128) void linear_attention_prepare(
     return at(array, piece.first + begin + token, own_head, piece.sequence);
   };
   const int shared_head = u32(head) / sizes.group;
-  Loader<typename P::Q, T, Dim, 128>::template start_even<true>(shared.q, p.q, sizes.k_dim,
+  Loader<typename P::Q, T, Dim, 128>::template start_even<true>(shared.tiles.q, p.q, sizes.k_dim,
                                                                 row(p.q, 0, shared_head), count);
-  Loader<typename P::K, T, Dim, 128>::template start_even<true>(shared.k, p.k, sizes.k_dim,
+  Loader<typename P::K, T, Dim, 128>::template start_even<true>(shared.tiles.k, p.k, sizes.k_dim,
                                                                 row(p.k, 0, shared_head), count);
   commit_copies();
 
@@ -125,9 +142,29 @@ __global__ __launch_bounds__(128) void linear_attention_prepare(
   await_copies<0>();
   __syncthreads();
 
-  using Products = attention::Products<T, Dim, 1, kChunk, false>;
-  const int top = 16 * warp + lane / 4, left = lane % 4 * 2,
-            down = 16 * warp * attention::kPitch<T, Dim>;
+  // The warp's rows of Q·Kᵀ and K·Kᵀ, as far as the diagonal.
+  constexpr int kRow = attention::kPitch<T, Dim>;
+  float products[1 + P::kDelta][kChunk / 2] = {};
+  _Pragma("unroll 2") for (int at = 0; at < 2 * Dim; at += 32) {
+    const u32 q = shared_address(shared.tiles.q) + at, k = shared_address(shared.tiles.k) + at;
+    u32 a[1 + P::kDelta][4], b[4];
+    CK_UNROLL
+    for (int i = 0; i <= P::kDelta; ++i)
+      load_matrices(a[i], (i ? k : q) + (16 * warp + lane % 16) * kRow + lane / 16 * 16);
+    CK_UNROLL
+    for (int key = 0; key < kChunk; key += 16) {
+      if (key > 16 * warp) continue;
+      load_matrices(b, k + (key + lane / 16 * 8 + lane % 8) * kRow + lane / 8 % 2 * 16);
+      CK_UNROLL
+      for (int i = 0; i < 2 + 2 * P::kDelta; ++i) {
+        const u32 *own = a[i / 2], *other = b + i % 2 * 2;
+        mma<T, T>(products[i / 2] + key / 2 + i % 2 * 4, own[0], own[1], own[2], own[3], other[0],
+                  other[1]);
+      }
+    }
+  }
+
+  const int top = 16 * warp + lane / 4, left = lane % 4 * 2;
   // Of the products with the keys, times D: two neighbours, or zeros from `diagonal` on.
   const auto decayed = [&](const float* products, int r, int column, int diagonal) {
     const float2 own = shared.sums[top + 8 * r];
@@ -139,72 +176,49 @@ __global__ __launch_bounds__(128) void linear_attention_prepare(
     };
     return float2{one(0), one(1)};
   };
-  float scores[1][kChunk / 2] = {};
-  Products(shared.q + down).score(scores, shared.k);
   store_triangle<T>(prepared.triangles[0], warp,
-                    [&](int r, int column) { return decayed(scores[0], r, column, 1); });
+                    [&](int r, int column) { return decayed(products[0], r, column, 1); });
 
   if constexpr (P::kDelta) {
-    float overlaps[1][kChunk / 2] = {};
-    Products(shared.k + down).score(overlaps, shared.k);
-    const auto in_square = [&](int r, int column) -> float2& {
-      return reinterpret_cast<float2&>(shared.square[top + 8 * r][column + left]);
-    };
+    __syncthreads();  // the square takes the tiles' place
     CK_UNROLL
     for (int i = 0; i < kChunk / 4; ++i) {
       if (i / 4 > warp) continue;
-      const float2 two = decayed(overlaps[0], i % 2, i / 2 * 8, 0);
-      const float beta = shared.betas[top + 8 * (i % 2)];
-      in_square(i % 2, i / 2 * 8) = {beta * two.x, beta * two.y};
+      const float2 two = decayed(products[1], i % 2, i / 2 * 8, 0);
+      const int own = top + 8 * (i % 2);
+      reinterpret_cast<float2&>(shared.square[own][i / 2 * 8 + left]) = {shared.betas[own] * two.x,
+                                                                         shared.betas[own] * two.y};
     }
-    __syncthreads();
-    // Forward substitution, with a thread for each column of the inverse.
-    float inverse[kChunk];
-    if (warp < 2) {
-      CK_UNROLL
-      for (int i = 0; i < kChunk; ++i) {
-        float sums[2] = {i == threadIdx.x ? 1.0f : 0.0f, 0.0f};
-        CK_UNROLL
-        for (int j = 0; j < i; j += 4) {
-          Pack<float, 4> four;
-          four.load(reinterpret_cast<const char*>(shared.square[i] + j));
-          CK_UNROLL
-          for (int m = j; m < j + 4; ++m) {
-            if (m < i) sums[m % 2] = fmaf(-four[m - j], inverse[m], sums[m % 2]);
-          }
-        }
-        inverse[i] = sums[0] + sums[1];
-      }
-    }
-    __syncthreads();
-    if (warp < 2) {
-      CK_UNROLL
-      for (int i = 0; i < kChunk; ++i)
-        shared.square[i][threadIdx.x] = inverse[i] * shared.betas[threadIdx.x];
-    }
-    __syncthreads();
-    store_triangle<T>(prepared.triangles[1], warp, in_square);
+    float inverse[kChunk / 2];
+    invert(inverse, shared.square, warp);
+    store_triangle<T>(prepared.triangles[1], warp, [&](int r, int column) {
+      const float *own = inverse + column / 2 + 2 * r, *betas = shared.betas + column + left;
+      return float2{own[0] * betas[0], own[1] * betas[1]};
+    });
   }
 }
 
 // A warp holds 16 columns of a state, transposed, so that it is always the left side of an MMA and
-// stays in registers. Warps share only the loading.
-template <class P, int Dim, int Warps, int Stages, int SharedBytes>
-__global__ __launch_bounds__(32 * Warps) void linear_attention_scan(
+// stays in registers. Warps share only the loading. Where they are too few to fill the GPU, each is
+// `Paired` with another, which loads and makes Y, so that the next state comes sooner.
+template <class P, int Dim, int Warps, int Stages, bool Paired, int SharedBytes>
+__global__ __launch_bounds__(32 * Warps << Paired) void linear_attention_scan(
     const __grid_constant__ LinearAttention p) {
   using namespace recurrence;
   using T = typename P::T;
   using Stage = ScanStage<P, Dim, Warps>;
   constexpr int kThreads = 32 * Warps, kRow = attention::kPitch<T, Dim>,
                 kValueRow = attention::kPitch<T, 16 * Warps>;
-  static_assert(Stages * sizeof(Stage) <= SharedBytes);
+  static_assert(Stages * sizeof(Stage) + Paired * Warps * sizeof(Handed<Dim>) <= SharedBytes);
+  static_assert(!Paired || Stages > 1);
   Stage* const stages = &dynamic_shared<Stage>();
   const Scan& sizes = p.sizes;
   const Slice slice(sizes, blockIdx.x, 16 * Warps);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int warp = threadIdx.x / 32 % Warps, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   await_earlier_kernels();
   const auto piece = P::Own::template numbered<kChunk>(sizes, p.query_start, slice.piece);
-  if (!piece.real) return clear_piece<P>(p, piece, slice, 16 * Warps, threadIdx.x, kThreads);
+  if (!piece.real)
+    return clear_piece<P>(p, piece, slice, 16 * Warps, threadIdx.x, kThreads << Paired);
   const int chunks = (piece.count + kChunk - 1) / kChunk,
             shared_head = u32(slice.head) / sizes.group;
   const auto row = [&](const Array& array, int token, int head) {
@@ -243,90 +257,132 @@ __global__ __launch_bounds__(32 * Warps) void linear_attention_scan(
     }
   };
 
-  if (Stages > 1) load(0);
-  float state[1][Dim / 2] = {};
-  if constexpr (kPresent<typename P::State>)
-    for_each_element(p.state, [&](int i, char* from) { state[0][i] = P::State::read(from); });
-  const float scale = scale_of(p);
-  CK_LOOP
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    if (Stages == 1) __syncthreads(), load(chunk);
-    await_copies<0>();
-    __syncthreads();
-    if (Stages > 1) load(chunk + 1);
-    Stage& stage = stages[chunk % Stages];
-    const auto& prepared = stage.prepared;
-    const auto of_token = [&](const float* factors, int i) {
-      return factors[i / 4 * 8 + 2 * t + i % 2];
-    };
-
-    float u[1][kChunk / 2] = {}, y[kChunk / 2] = {};
-    const u32 line = (lane / 16 * 8 + lane % 8) * kRow + lane / 8 % 2 * 16;
-    CK_UNROLL
-    for (int depth = 0; depth < Dim; depth += 16) {
-      u32 a[4];
+  // A warp `carries` the state on, `answers` with the results, or does both.
+  const auto run = [&](auto carries, auto answers) {
+    constexpr bool kCarries = carries.kValue, kAnswers = answers.kValue;
+    auto& handed = reinterpret_cast<Handed<Dim>*>(stages + Stages)[warp];
+    const auto synchronize = [] { await_numbered(0, kThreads << Paired); };
+    if (kAnswers && Stages > 1) load(0);
+    float state[1][Dim / 2] = {};
+    if constexpr (kCarries && kPresent<typename P::State>)
+      for_each_element(p.state, [&](int i, char* from) { state[0][i] = P::State::read(from); });
+    const auto round_state = [&](u32* a, int depth) {
       CK_UNROLL
       for (int i = 0; i < 4; ++i)
         a[i] = narrow_pair<T>(state[0][depth / 2 + 2 * i], state[0][depth / 2 + 2 * i + 1]);
-      const auto add = [&](float* acc, const char* tile) {
+    };
+    const float scale = scale_of(p);
+    CK_LOOP
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      CK_UNROLL
+      for (int depth = 0; depth < !kAnswers * Dim; depth += 16) {
+        u32 a[4];
+        round_state(a, depth);
+        store_shared(shared_address(handed.states[chunk % 2][depth / 16] + lane), a);
+      }
+      if (Stages == 1) synchronize(), load(chunk);
+      if (kAnswers) await_copies<0>();
+      synchronize();
+      if (kAnswers && Stages > 1) load(chunk + 1);
+      Stage& stage = stages[chunk % Stages];
+      const auto& prepared = stage.prepared;
+      const auto of_token = [&](const float* factors, int i) {
+        return factors[i / 4 * 8 + 2 * t + i % 2];
+      };
+
+      float u[1][kChunk / 2] = {}, y[kChunk / 2] = {};
+      const u32 line = (lane / 16 * 8 + lane % 8) * kRow + lane / 8 % 2 * 16;
+      CK_UNROLL
+      for (int depth = 0; depth < Dim; depth += 16) {
+        u32 a[4];
+        if constexpr (kCarries) {
+          round_state(a, depth);
+        } else {
+          load_chunk<16>(a, reinterpret_cast<char*>(handed.states[chunk % 2][depth / 16] + lane));
+        }
+        const auto add = [&](float* acc, const char* tile) {
+          CK_UNROLL
+          for (int token = 0; token < kChunk; token += 16) {
+            u32 b[4];
+            load_matrices(b, shared_address(tile) + line + token * kRow + 2 * depth);
+            mma<T, T>(acc + token / 2, a[0], a[1], a[2], a[3], b[0], b[1]);
+            mma<T, T>(acc + token / 2 + 4, a[0], a[1], a[2], a[3], b[2], b[3]);
+          }
+        };
+        if (kCarries && P::kDelta) add(u[0], stage.k);
+        if (kAnswers) add(y, stage.q);
+      }
+
+      char* const values = stage.v + 32 * warp;
+      Pack<T, kChunk / 2> rounded;
+      if constexpr (kCarries) {
         CK_UNROLL
         for (int token = 0; token < kChunk; token += 16) {
-          u32 b[4];
-          load_matrices(b, shared_address(tile) + line + token * kRow + 2 * depth);
-          mma<T, T>(acc + token / 2, a[0], a[1], a[2], a[3], b[0], b[1]);
-          mma<T, T>(acc + token / 2 + 4, a[0], a[1], a[2], a[3], b[2], b[3]);
+          load_transposed(rounded.words + token / 4,
+                          shared_address(values) + (token + lane / 16 * 8 + lane % 8) * kValueRow +
+                              lane / 8 % 2 * 16);
         }
-      };
-      if (P::kDelta) add(u[0], stage.k);
-      add(y, stage.q);
-    }
+        if constexpr (P::kDelta) {
+          rounded = rounded.of([&](int i) {
+            return widen(rounded.element(i)) - of_token(prepared.kept, i) * u[0][i];
+          });
+          CK_UNROLL
+          for (float& each : u[0]) each = 0.0f;
+          add_triangle<T>(u[0], rounded.words, prepared.triangles[1]);
+          rounded = rounded.of([&](int i) { return u[0][i]; });
+        }
+        if constexpr (!kAnswers) {
+          CK_UNROLL
+          for (int i = 0; i < 4; ++i)
+            store_shared(shared_address(handed.u[i] + lane), rounded.words + 4 * i);
+          arrive_at_numbered(1 + warp, 64);
+        }
+        CK_UNROLL
+        for (int i = 0; i < kChunk / 2; ++i)
+          u[0][i] = (P::kDelta ? u[0][i] : widen(rounded.element(i))) * of_token(prepared.left, i);
+        CK_UNROLL
+        for (float& each : state[0]) each *= prepared.kept[kChunk - 1];
+        attention::Products<T, Dim, 1, kChunk, false>::add_values(state, u, stage.k);
+      }
+      if constexpr (kAnswers) {
+        CK_UNROLL
+        for (int i = 0; i < kChunk / 2; ++i) y[i] *= of_token(prepared.kept, i);
+        if constexpr (!kCarries) {
+          await_numbered(1 + warp, 64);
+          CK_UNROLL
+          for (int i = 0; i < 4; ++i)
+            load_chunk<16>(rounded.words + 4 * i, reinterpret_cast<char*>(handed.u[i] + lane));
+        }
+        add_triangle<T>(y, rounded.words, prepared.triangles[0]);
 
-    char* const values = stage.v + 32 * warp;
-    Pack<T, kChunk / 2> rounded;
-    CK_UNROLL
-    for (int token = 0; token < kChunk; token += 16) {
-      load_transposed(rounded.words + token / 4,
-                      shared_address(values) + (token + lane / 16 * 8 + lane % 8) * kValueRow +
-                          lane / 8 % 2 * 16);
+        // The results are turned back, and leave through the place of the warp's values.
+        __syncwarp();
+        CK_UNROLL
+        for (int i = 0; i < kChunk / 4; ++i) {
+          u32 word = narrow_pair<T>(scale * y[2 * i], scale * y[2 * i + 1]);
+          asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+          *reinterpret_cast<u32*>(values + (i / 2 * 8 + g) * kValueRow + i % 2 * 16 + 4 * t) = word;
+        }
+        __syncwarp();
+        CK_UNROLL
+        for (int token = lane / 2; token < kChunk; token += 16) {
+          const int column = slice.first + 16 * warp + lane % 2 * 8, own = chunk * kChunk + token;
+          Pack<T, 8> run;
+          run.load(values + token * kValueRow + lane % 2 * 16);
+          store_run<8>(typename P::Y{p.y}, row(p.y, own, slice.head), column,
+                       own < piece.count ? sizes.v_dim - column : 0,
+                       [&](int i) { return widen(run.element(i)); });
+        }
+      }
     }
-    if constexpr (P::kDelta) {
-      rounded = rounded.of(
-          [&](int i) { return widen(rounded.element(i)) - of_token(prepared.kept, i) * u[0][i]; });
-      CK_UNROLL
-      for (float& each : u[0]) each = 0.0f;
-      add_triangle<T>(u[0], rounded.words, prepared.triangles[1]);
-      rounded = rounded.of([&](int i) { return u[0][i]; });
-    }
-    CK_UNROLL
-    for (int i = 0; i < kChunk / 2; ++i) {
-      y[i] *= of_token(prepared.kept, i);
-      u[0][i] = (P::kDelta ? u[0][i] : widen(rounded.element(i))) * of_token(prepared.left, i);
-    }
-    CK_UNROLL
-    for (float& each : state[0]) each *= prepared.kept[kChunk - 1];
-    attention::Products<T, Dim, 1, kChunk, false>::add_values(state, u, stage.k);
-    add_triangle<T>(y, rounded.words, prepared.triangles[0]);
-
-    // The results are turned back, and leave through the place of the warp's values.
-    __syncwarp();
-    CK_UNROLL
-    for (int i = 0; i < kChunk / 4; ++i) {
-      u32 word = narrow_pair<T>(scale * y[2 * i], scale * y[2 * i + 1]);
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-      *reinterpret_cast<u32*>(values + (i / 2 * 8 + g) * kValueRow + i % 2 * 16 + 4 * t) = word;
-    }
-    __syncwarp();
-    CK_UNROLL
-    for (int token = lane / 2; token < kChunk; token += 16) {
-      const int column = slice.first + 16 * warp + lane % 2 * 8, own = chunk * kChunk + token;
-      Pack<T, 8> run;
-      run.load(values + token * kValueRow + lane % 2 * 16);
-      store_run<8>(typename P::Y{p.y}, row(p.y, own, slice.head), column,
-                   own < piece.count ? sizes.v_dim - column : 0,
-                   [&](int i) { return widen(run.element(i)); });
-    }
+    if constexpr (kCarries)
+      for_each_element(p.new_state, [&](int i, char* to) { P::NewState::write(to, state[0][i]); });
+  };
+  if constexpr (Paired) {
+    threadIdx.x < kThreads ? run(Flag<false>{}, Flag<true>{}) : run(Flag<true>{}, Flag<false>{});
+  } else {
+    run(Flag<true>{}, Flag<true>{});
   }
-  for_each_element(p.new_state, [&](int i, char* to) { P::NewState::write(to, state[0][i]); });
 }
 
 }  // namespace ck::kernels

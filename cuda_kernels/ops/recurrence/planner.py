@@ -107,10 +107,13 @@ def _chunked(scan: Scan, target: Target) -> Steps:
     warps = target.tuning.get("warps") or next((n for n in fills if n * scan.dim <= 1024), 2)
     stage = tiles + CHUNK * sizes.row_pitch(16 * warps, 2) + prepared
     stages = min(gpu.shared_memory // stage, 2)
-    first = tiles + 12 * CHUNK + 4 * (CHUNK + 4) * (CHUNK if delta else 1)
+    first = tiles + 12 * CHUNK
     problem, params = f"ck::recurrence::Problem<{scan.types()}>", scan.params(CHUNK)
     chunks = scan.all_runs(CHUNK) * scan.call.sizes["heads"]
-    shape = spell(problem, scan.dim, warps, stages, stages * stage)
+    handed = warps * (64 * scan.dim + 2048)
+    paired = warps <= 4 and 2 * stage + handed <= gpu.shared_memory
+    shared = stages * stage + paired * handed
+    shape = spell(problem, scan.dim, warps, stages, paired, shared)
     return [
         Workspace("chunks", chunks * prepared),
         Launch(
@@ -123,8 +126,8 @@ def _chunked(scan: Scan, target: Target) -> Steps:
         Launch(
             f"ck::kernels::linear_attention_scan<{shape}>",
             (scan.slices(16 * warps), 1, 1),
-            32 * warps,
-            shared_memory=stages * stage,
+            32 * warps << paired,
+            shared_memory=shared,
             params=params,
         ),
     ]
