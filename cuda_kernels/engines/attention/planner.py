@@ -126,12 +126,12 @@ def _wide(call: Heads, target: Target) -> Steps:
     count, heads = call.tiles(WIDE_TILE, call.group), call.sizes["kv_heads"]
     each = ceil_div(call.queries * call.group, WIDE_TILE)
     busy = max(heads * call.batch * each, 1)
-    step = 1.6 if each > 1 else 3.0  # memory limits a tile that shares its keys with none
+    step = 2.0 if each > 1 else 3.0  # memory limits a tile that shares its keys with none
     splits = splitting.choose(call, busy, target.card.multiprocessors, WIDE_TILE, step, target)
     survey = Survey.of(call, WIDE_TILE, call.group, call.group, WIDE_TILE)
     problem, params = survey.call.problem(True, splits), call.params(splits, tiles=count)
     launch = Launch(
-        f"ck::kernels::attention_wide<{problem}, {call.dim}>",
+        f"ck::kernels::attention_wide<{problem}, {call.dim}, {1 if each > 1 else 2}>",
         (count * heads * (1 if call.packed else call.batch) * splits, 1, 1),
         384,
         shared_memory=sizes.wide_attention_bytes(call.dim),

@@ -11,6 +11,7 @@
 namespace ck::attention {
 
 constexpr int kWideRows = 64, kWideKeys = 64, kWidePanel = 64 * 128, kWideSlice = 256;
+constexpr int kEarlyPanels = 5;
 
 template <int Dim>
 struct WideStorage {
@@ -20,6 +21,10 @@ struct WideStorage {
   float2 factors[32];
   Ring<2> ring;
   Ring<1> handed;
+  u64 earlies[2];
+
+  // Passed once a tile's first `kEarlyPanels` have landed.
+  CK_INLINE Barrier early(int stage) const { return {shared_address(earlies + stage)}; }
 };
 
 // A block's part of the work.
@@ -50,7 +55,31 @@ struct WideWork {
   }
 };
 
-template <class P, int Dim>
+// As `WideLoader::start_scattered`, for rows of whole panels and no broken page. It calls
+// `after(panel)` for each.
+template <int Dim, class After>
+CK_INLINE void start_panels(char* tile, RowSource own, After after) {
+  const int lane = threadIdx.x % 32;
+  const u32 present = __ballot_sync(kAllLanes, own.present) >> lane / 8;
+  const u32 to = shared_address(tile) + swizzled<128>(threadIdx.x % 128 / 8, lane % 8);
+  const char* starts[4];
+  CK_UNROLL
+  for (int i = 0; i < 4; ++i)
+    starts[i] =
+        reinterpret_cast<const char*>(__shfl_sync(kAllLanes, u64(own.start), 4 * i + lane / 8)) +
+        lane % 8 * 16;
+  CK_UNROLL
+  for (int panel = 0; panel < Dim / 64; ++panel) {
+    CK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      copy_whole_chunk<false>(to + panel * kWidePanel + i * 16 * 128, starts[i] + 128 * panel,
+                              present & 1u << 4 * i);
+    }
+    after(panel);
+  }
+}
+
+template <class P, int Dim, int Parts>
 CK_INLINE void load_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
                          Steps<P, kWideKeys> steps, int end) {
   using T = typename P::Q::Element;
@@ -82,8 +111,18 @@ CK_INLINE void load_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
   Keys::start_scattered(shared.q, a.q, a.sizes.dim, {row_start(a.q, sequence, row), row.exists});
   Cursor<2> at;
   const auto fill = [&](auto loader, const Array& array, int dim, RowSource own) {
+    constexpr int kDim = kSame<decltype(loader), Keys> ? Dim : 2 * kWideSlice;
+    const bool whole = dim == kDim && !__any_sync(kAllLanes, own.broken);
+    const auto after = [&](int panel) {
+      if (Parts > 1 && panel + 1 == kEarlyPanels) shared.early(at.stage).arrive_after_copies();
+    };
     shared.ring.await_empty(at);
-    loader.start_scattered(shared.tiles[at.stage], array, dim, own);
+    if (whole) {
+      start_panels<kDim>(shared.tiles[at.stage], own, after);
+    } else {
+      loader.start_scattered(shared.tiles[at.stage], array, dim, own);
+      after(kEarlyPanels - 1);
+    }
     shared.ring.full(at.stage).arrive_after_copies();
     at.advance();
   };
@@ -98,7 +137,7 @@ CK_INLINE void load_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
   await_copies<0>();
 }
 
-template <class P, int Dim, bool Scores>
+template <class P, int Dim, int Parts, bool Scores>
 CK_INLINE void attend_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
                            Steps<P, kWideKeys> steps) {
   using T = typename P::Q::Element;
@@ -135,17 +174,23 @@ CK_INLINE void attend_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
   for (int step = 0; step < steps.count; ++step) {
     u32 weights[kWideKeys / 4];
     float2 factors;
-    await_tile();
+    if (!Scores) await_tile();
     if constexpr (Scores) {
       float scores[kWideKeys / 2];
       const SharedMatrix q(shared_address(shared.q)), k(shared_address(shared.tiles[at.stage]));
-      begin_products();
       CK_UNROLL
-      for (int i = 0; i < Dim / 16; ++i) {
-        const int place = i / 4 * kWidePanel + i % 4 * 32;
-        wgmma<T, T>(scores, q + place, k + place, i > 0);
+      for (int part = 0; part < Parts; ++part) {
+        const bool last = part + 1 == Parts;
+        (last ? shared.ring.full(at.stage) : shared.early(at.stage)).wait(at.lap);
+        publish_shared();
+        begin_products();
+        CK_UNROLL
+        for (int i = 4 * kEarlyPanels * part; i < (last ? Dim / 16 : 4 * kEarlyPanels); ++i) {
+          const int place = i / 4 * kWidePanel + i % 4 * 32;
+          wgmma<T, T>(scores, q + place, k + place, i > 0);
+        }
+        commit_products();
       }
-      commit_products();
       const int key = steps.key(a.sizes, step);
       softmax.look_ahead(key, steps.hides(a.sizes, step));
       await_products<0>();
@@ -202,7 +247,8 @@ CK_INLINE void attend_wide(const WideWork<P>& work, WideStorage<Dim>& shared,
 
 namespace ck::kernels {
 
-template <class P, int Dim>
+// Where memory is the limit, a tile lands in two `Parts`, so that its scores can start early.
+template <class P, int Dim, int Parts>
 __global__ __launch_bounds__(384,
                              1) void attention_wide(const __grid_constant__ typename P::Params p) {
   using namespace attention;
@@ -211,6 +257,7 @@ __global__ __launch_bounds__(384,
   const int group = __shfl_sync(kAllLanes, threadIdx.x / 128, 0);  // so that it is known as uniform
   if (threadIdx.x == 0) {
     shared.ring.init(128, 8);
+    shared.early(0).init(128), shared.early(1).init(128);
     shared.handed.init(128, 128);
   }
   __syncthreads();
@@ -225,11 +272,11 @@ __global__ __launch_bounds__(384,
   const auto steps = Steps<P, kWideKeys>::of(a.sizes, work.tile, work.kv_head, range, work.part);
   if (group == 0) {
     lower_registers<56>();
-    load_wide(work, shared, steps, range.end);
+    load_wide<P, Dim, Parts>(work, shared, steps, range.end);
   } else {
     raise_registers<224>();
-    group == 1 ? attend_wide<P, Dim, true>(work, shared, steps)
-               : attend_wide<P, Dim, false>(work, shared, steps);
+    group == 1 ? attend_wide<P, Dim, Parts, true>(work, shared, steps)
+               : attend_wide<P, Dim, Parts, false>(work, shared, steps);
   }
 }
 
