@@ -13,7 +13,7 @@
 # seal input cuda_kernels/ops/experts/contract.h cff64a58160f6968ca1b383e7e1117390d0a26925c396e9b68f22199be67110a
 # seal input cuda_kernels/ops/hadamard/contract.h a363fd04f2cc35ae0a7379af9c2f87b53daa31961deda3791f34e4efd45d0615
 # seal input cuda_kernels/ops/linear/contract.h df8a55c6cf9874b27c6c0a8bd38c1695ef6802632f8a19585471829e6ad3f2d6
-# seal input cuda_kernels/ops/loss/contract.h 56cc6a3023177cde731c4f34eb221d85b50d71a19e11beccee8841a8c022c1e5
+# seal input cuda_kernels/ops/loss/contract.h 2e716096f503282db8255cc3ba8405b8c78e1df8febabe0a9082af12c76bebc7
 # seal input cuda_kernels/ops/merge/contract.h f123246349836ff95ea227198c0db6a370ca838ae6ee0010382cc8229683bd5c
 # seal input cuda_kernels/ops/norm/contract.h f7b2ad704fcb92290e4a5ce4989d25f4716a1599e5c58b6970abf61bf94e6532
 # seal input cuda_kernels/ops/quantize/contract.h d43bce2a49004763e9f75538648dea7b25fb6ec39b6cd34c5d40e9577df14a55
@@ -24,9 +24,9 @@
 # seal input cuda_kernels/ops/softmax/contract.h 3f48e4a13a1f6f0e24ce1223143be9d0ce2ab2ea1fb375b0cf899f2576490aa2
 # seal input cuda_kernels/ops/weights/contract.h 8a7fa668b2b0204a96a64afddc2d1a46dd01f52d652aff08071ee93329694a2a
 # seal input cuda_kernels/engines/attention/sizes.h 8365686b3ca2500352bdc882f088899b5a75a3e880da3d8d388f0ffcd284b36b
-# seal input cuda_kernels/engines/gemm/sizes.h 7ffaeb9af61fb7df5d3c0218621ca284dc082d26e89f98e462565cf60b7e9cb6
+# seal input cuda_kernels/engines/gemm/sizes.h e36fe1854769af1f8879a6a3cfc3bbe53ed6bd0d64ca0bf56c5bb46bd237994d
 # seal input cuda_kernels/engines/rows/sizes.h df00410d2a21e9bfa5f230d594e3c3c6e8315b281f5c6231627e5c839b0dd944
-# seal content b5955754a9e40140ac1cb4a7309902e49aae446eb83a010fb12449cfb5d20f3e
+# seal content a974fc1025c0f43c20143eeaae3735708084e4697daa8fe5aafb7b19ce41c183
 
 """The ops' contracts and parameter layouts, as data."""
 

@@ -114,6 +114,7 @@ def test_kernels_compile(arch):
     wide = (cases.ARCHS.index(arch) + ck.runtime.MAJOR) % 2
     assert_compiles(ck.top_k, blank(2, 100000 if wide else 1000), 20, like=arch)
     assert_compiles(ck.route, blank(2, 1024 if wide else 64), 8, groups=8, top_groups=4, like=arch)
-    assert_compiles(
-        ck.moe, **experts.arguments((300 if wide else 1,), 64, 64, 4, 2), like=arch, spills=64
+    given = experts.arguments((300 if wide else 1,), 64, 64, 4, 2)
+    assert len(assert_compiles(ck.moe, **given, like=arch, spills=64).launches) == (
+        5 if wide else 2
     )

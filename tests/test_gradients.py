@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import epilogues
 from support.numerics import FLOATS, assert_within_bound, blank, normal
+from support.weights import assert_compiles
 
 import cuda_kernels as ck
 from cuda_kernels.build import helper
@@ -86,6 +87,12 @@ def test_backward_kernels_compile(name, like):
     call = gradients.OTHERS[name]()
     for unit in plan(call.bound(call.op), *call.args, like=like).units:
         assert max(helper.compiled(unit, like).local_bytes.values()) <= 160
+
+
+def test_the_loss_stores_no_logits_on_hopper():
+    given = named("linear_cross_entropy").definition.cases.make(Data("bfloat16"), 512, 9000, 64)
+    found = assert_compiles(ck.linear_cross_entropy, **given)
+    assert len(found.launches) == 2 and found.scratch.size < 512 * 9000 // 16
 
 
 def test_the_loss_in_parts_is_its_reference(monkeypatch):

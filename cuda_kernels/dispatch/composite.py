@@ -1,6 +1,6 @@
 """A plan made of other ops' calls, whose intermediate arrays lie in a workspace."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,12 +76,33 @@ class Step:
     buffers: Mapping[str, Buffer]  # by the names of its contract's operands
     returned: Sequence[Buffer]
 
+    def plan(self, target: Target) -> Plan:
+        return self.operation.plan_for(self.call, target)
+
+    def launches(self, plan: Plan) -> Iterator[Launch]:
+        """With their scalars filled in, and their other sources all named."""
+        contract = self.call.contract
+        scalars = dict(zip((each.name for each in contract.scalars), self.values, strict=True))
+        for launch in plan.launches:
+            sources = sources_of(launch, self.call, plan.workspaces)
+            given = {field: scalars[name] for field, name in sources.items() if name in scalars}
+            params, struct = {**launch.params, **given}, launch.struct or contract.struct
+            yield replace(launch, struct=struct, params=params, sources=sources)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A step that is no op's call, and so cannot run on the host. Its launches name all sources."""
+
+    plan: Callable[[Target], Plan]
+    buffers: Mapping[str, Buffer]
+
 
 class Composite:
     """Collects the calls, and then plans them as one or runs them on the host."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Step | Kernels] = []
         self.size = 0
         self.lead = 0  # the step that names the regime
 
@@ -145,10 +166,10 @@ class Composite:
         plain, plans, errors = replace(target, regime=None, tuning=overlap), [], []
         for step in self.steps:
             try:
-                plans.append(step.operation.plan_for(step.call, target))
+                plans.append(step.plan(target))
             except ValueError as error:
                 errors.append(error)
-                plans.append(step.operation.plan_for(step.call, plain))
+                plans.append(step.plan(plain))
         if errors and len(errors) == len(plans):
             raise errors[self.lead]
         return plans
@@ -165,16 +186,10 @@ class Composite:
                 places[each.name] = f"{each.kind} of steps", used[each.kind]
                 used[each.kind] += _aligned(each.size)
             sizes = {kind: max(size, used[kind]) for kind, size in sizes.items()}
-            contract = step.call.contract
-            scalars = dict(zip((each.name for each in contract.scalars), step.values, strict=True))
-            for launch in plan.launches:
-                sources = sources_of(launch, step.call, plan.workspaces)
-                found = {field: places[name] for field, name in sources.items() if name in places}
-                given = {field: scalars[name] for field, name in sources.items() if name in scalars}
+            for launch in step.launches(plan) if isinstance(step, Step) else plan.launches:
+                found = {f: places[name] for f, name in launch.sources.items() if name in places}
                 moved = replace(
                     launch,
-                    struct=launch.struct or contract.struct,
-                    params={**launch.params, **given},
                     sources={field: name for field, (name, _) in found.items()},
                     shifts={f: at + launch.shifts.get(f, 0) for f, (_, at) in found.items()},
                 )
@@ -212,6 +227,7 @@ class Composite:
             starts[each.name] = memory[-1].ctypes.data - begin
             results.append(array(Buffer(each.name, layout)))
         for step in self.steps:
+            assert isinstance(step, Step)
             contract = step.call.contract
             if not any(each.layout.nbytes for each in step.returned):
                 continue

@@ -11,7 +11,7 @@ struct Params : Linear {
 };
 
 struct Fused {
-  struct Batches {
+  struct Batches : Kind<> {
     static constexpr bool kBatched = $batched;
   };
   static constexpr int kRowWords = $row_words, kColumnWords = $column_words;

@@ -65,7 +65,8 @@ def test_any_routing(regime, form, counts):
     [*(("hopper", e) for e in tiles.HOPPER), *(("packed", e) for e in packed.TILES)],
 )
 def test_every_tile_over_several_waves(regime, tile):
-    given = grouped(3 * COUNTS["skewed"], 1040, 128, "int4" if regime == "packed" else "plain")
+    """A short group leaves a warpgroup idle, for more steps than the ring has stages."""
+    given = grouped(3 * COUNTS["skewed"], 1040, 640, "int4" if regime == "packed" else "plain")
     with products.forcing(regime, tile):
         check(given, regime)
 
@@ -94,19 +95,34 @@ def test_moe(tokens, form, like):
         assert guarded.run(ck.moe, **given).tobytes() == first.tobytes()
 
 
+@pytest.mark.parametrize(("leading", "k"), [((2, 2), 3), ((3,), 10), ((5,), 1)])
+@pytest.mark.parametrize("function", [False, True])
+@pytest.mark.parametrize(("dtype", "like"), [("bfloat16", None), ("float32", "sm_75")])
+def test_few_tokens_are_not_sorted(leading, k, function, dtype, like):
+    given = experts.arguments(leading, 520, 72, 80, k, dtype, biased=True)
+    given["ids"].flat[:2], given["weights"].flat[1] = (80, -1), np.nan
+    given["ids"].flat[-1] = given["ids"].flat[-2] = 7
+    if function:
+        given["activation"] = lambda h: h[:, ::2] * np.tanh(h[:, 1::2])
+    with ck.force(like=like):
+        assert len(ck.explain(ck.moe, **products.on_device(given)).launches) == 2 + function
+        guarded.check(ck.moe, **given)
+
+
 def test_one_token_count_after_another():
     for tokens in (2, 3, 4, 7, 19, 20, 33, 90, 91, 300, 333, 600, 5):
         given = experts.arguments((tokens,), 64, 32, 8, 2)
         assert_within_bound(ck.moe, ck.moe(**products.on_device(given)).numpy(), **given)
 
 
-def test_a_captured_step_follows_the_routing():
-    given = experts.arguments((30,), 64, 32, 8, 2)
+@pytest.mark.parametrize("tokens", [2, 30])
+def test_a_captured_step_follows_the_routing(tokens):
+    given = experts.arguments((tokens,), 64, 32, 8, 2)
     own = products.on_device(given)
     ck.moe(**own)
     with ck.Graph() as graph:
         y = ck.moe(**own)
-    for ids in (given["ids"][::-1], np.full((30, 2), 7), np.full((30, 2), -1)):
+    for ids in (given["ids"][::-1], np.full((tokens, 2), 7), np.full((tokens, 2), -1)):
         given["ids"] = np.int32(ids)
         ck.cast(ck.to_device(given["ids"].copy()), "int32", out=own["ids"])
         graph.launch()

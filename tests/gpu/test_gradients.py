@@ -69,6 +69,18 @@ def test_the_loss_over_several_parts(dtype, like):
             check(getattr(ck, name), **named(name).definition.cases.make(Data(dtype), **sizes))
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [pytest.param(140, 777, 72, marks=pytest.mark.sanitized), (700, 20, 8), (300, 9216, 520)],
+)
+def test_the_loss_from_the_epilogue(m, n, k):
+    given = named("linear_cross_entropy").definition.cases.make(Data("bfloat16"), m, n, k)
+    given["targets"][3:6] = n, -1, 0
+    given["x"][7] *= 64
+    given["x"][8, 1] = np.nan
+    check(ck.linear_cross_entropy, **given | {"return_lse": True})
+
+
 @pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("count", "rows", "width"), [(3000, 300, 24), (70000, 70000, 3), (0, 5, 8)]

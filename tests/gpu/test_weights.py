@@ -29,6 +29,23 @@ def test_each_weight_is_its_dequantised_value(regime, form, dtype):
     assert np.array_equal(got.T, weight.dequantize(dtype))
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("m", "n"), [(1, 77), (2, 6400)])
+def test_one_or_two_rows(form, m, n):
+    with ck.force("few_rows"):
+        check(m, n, 4480, form, regime="few_rows")
+
+
+@pytest.mark.parametrize("group", [32, 96, 256, 1536])
+@pytest.mark.parametrize("scales", ["float32", "float16"])
+def test_any_group_and_scale(group, scales):
+    made = ck.quantize_weight(normal((288, 1536)), "int4", group=group, scale_dtype=scales)
+    weight = ck.QuantizedWeight(*made)
+    assert weight.arrays[1].dtype == scales
+    for m, activation in [(20, None), (200, "swiglu")]:
+        products.check(x=normal((m, 1536), "bfloat16"), **parts(weight), activation=activation)
+
+
 @pytest.mark.parametrize("tile", packed.TILES)
 @pytest.mark.parametrize(("form", "k"), [("int4", 2176), ("mxfp4", 2208)])
 def test_every_tile_whole_and_split(tile, form, k):
@@ -87,7 +104,7 @@ def test_gptq_with_shuffled_groups(m):
     products.assert_product(ck.linear(ck.to_device(x), weight).numpy(), x, values)
 
 
-@pytest.mark.parametrize("tile", [each for each in tiles.HOPPER_TIGHT if 128 % each.columns == 0])
+@pytest.mark.parametrize("tile", tiles.HOPPER_TIGHT)
 @pytest.mark.parametrize("dtype", [E4, "bfloat16"])
 def test_block_scales_on_every_tile(tile, dtype):
     with forcing("hopper", tile):

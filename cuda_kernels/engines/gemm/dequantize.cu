@@ -16,9 +16,20 @@ __global__ __launch_bounds__(256) void linear_dequantize(const __grid_constant__
   await_earlier_kernels();
   if (row >= product.m) return;
   const i64 batch = P::kBatched ? row / product.n : 0, within = row - batch * product.n;
+  char* const to = p.y.data + batch_offset<P>(product, p.y, batch) + within * p.y.strides[0];
+  constexpr bool kAligned = P::Weight::kAccess == Access::kPacked && Y::kAccess == Access::kPacked;
+  if constexpr (P::kNibbles && kAligned && !Ordered && CK_ARCH >= 800 &&
+                sizeof(typename Y::Element) == 2) {
+    u32 words[4];
+    load_chunk<16>(words, p.weight.data + batch_offset<P>(product, p.weight, batch) +
+                              within * p.weight.strides[0] + first / 32 * 16);
+    const Dequantizer<P> own(GroupScale<P>::load(p, batch, within, quotient(first, product.group)));
+    CK_UNROLL
+    for (u32& word : words) word = own.pair(word >> first % 32 / 2, 0);
+    return store_chunk<16>(to + 2 * first, words);
+  }
   float values[8];
   dequantize_run<P, typename Y::Element>(values, p, batch, within, first);
-  char* const to = p.y.data + batch_offset<P>(product, p.y, batch) + within * p.y.strides[0];
   const int count = min(product.k - first, i64{8});
   if constexpr (Ordered) {
     CK_UNROLL

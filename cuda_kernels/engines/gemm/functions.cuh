@@ -3,6 +3,7 @@
 //
 // What depends only on a column or a row is computed once for it, as `Words`: floats, or the bits
 // of other types. Under `normalize`, a row's first word is then multiplied by its inverse RMS.
+// On Hopper, a function without results may `fold` a tile's rows instead; see loss/log_sums.cu.
 #pragma once
 
 #include "activation/functions.cuh"

@@ -11,6 +11,7 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
   // moved to float32 registers. They also truncate, which would show in the terms of float32.
   constexpr bool kPromotes =
       (kFloat8<typename P::XElement> && !P::kFast) || kProducts<P> > 1 || P::kScalesBlocks;
+  constexpr bool kMayIdle = P::kGroupsRows && !T::kAlternate;
   const int group = warp / 4, steps = T::steps(p.product);
   const int down = T::kAlternate ? 0 : group * T::kSlabs * 64;
   const int own_row = down + warp % 4 * 16;
@@ -47,10 +48,23 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
     typename T::Corner corner;
     // Or the compiler derives it from k again at each step, while no wgmma is in flight.
     const int count = kPromotes ? __shfl_sync(kAllLanes, work.steps, 0) : work.steps;
+    float of_rows[T::kSlabs][2], of_runs[T::kRuns];
+    const auto read_factors = [&](bool next) {
+      const auto& factors = shared.factors(at.stage, next);
+      CK_UNROLL
+      for (int i = 0; i < 2 * T::kSlabs; ++i)
+        of_rows[i / 2][i % 2] =
+            factors.rows[own_row + i / 2 * 64 + i % 2 * 8 + threadIdx.x % 32 / 4];
+      CK_UNROLL
+      for (int run = 0; run < T::kRuns; ++run) of_runs[run] = factors.runs[run];
+    };
+    if constexpr (P::kScalesBlocks) shared.operands.await_full(at), read_factors(false);
+    int step = 0;
+    bool idle = false;  // its rows are past the group's last
     CK_LOOP
-    for (int step = 0; step < count; ++step, at.advance()) {
+    for (; step < count && !idle; ++step, at.advance()) {
       shared.operands.await_full(at);
-      if constexpr (T::kPrepared) shared.prepared.await_full(at);
+      if constexpr (P::kUpcasts) shared.prepared.await_full(at);
       if constexpr (kPromotes) {
         const TermPair<P> pair(work.first + step);
         CK_UNROLL
@@ -59,25 +73,25 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
           begin_products();
           start_products(part, slab, false);
           commit_products();
-          float2 factors[2];
-          CK_UNROLL
-          for (int r = 0; r < 2 * P::kScalesBlocks; ++r)
-            factors[r] =
-                shared.factors(at.stage)[own_row + 64 * slab + 8 * r + threadIdx.x % 32 / 4];
           await_products<0>();
           pin(part);
-          if (P::kScalesBlocks) __syncwarp();
-          if (slab == T::kSlabs - 1) shared.release(at.stage);
+          if (!P::kScalesBlocks && slab == T::kSlabs - 1) shared.release(at.stage);
           CK_UNROLL
           for (int i = 0; i < T::kColumns / 2; ++i) {
             if constexpr (P::kScalesBlocks) {
-              const float2 own = factors[i / 2 % 2];
-              acc[slab][i] = fmaf(part[i], i < T::kColumns / 4 ? own.x : own.y, acc[slab][i]);
+              const float factor =
+                  of_rows[slab][i / 2 % 2] * of_runs[2 * i * T::kRuns / T::kColumns];
+              acc[slab][i] = fmaf(part[i], factor, acc[slab][i]);
             } else {
               pair.add(acc[slab][i], part[i]);
             }
           }
           pin(acc[slab]);
+        }
+        if constexpr (P::kScalesBlocks) {
+          read_factors(true);
+          __syncwarp();
+          shared.release(at.stage);
         }
       } else {
         begin_products();
@@ -88,8 +102,24 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
         if (step > 0) shared.release(previous);
         previous = at.stage;
       }
-      if (step == 0) corner = find_corner();  // while the tensor cores are busy
+      if (step == 0) {
+        corner = find_corner();  // while the tensor cores are busy
+        if (kMayIdle) idle = __any_sync(kAllLanes, corner.top + down >= corner.bottom);
+      }
       if (T::kHeld && step == min(work.steps - 1, 5)) writer.send_held();
+    }
+    if (kMayIdle && idle) {  // it leaves the tensor cores to the others, and only passes stages on
+      await_products<0>();
+      writer.send_held();
+      CK_LOOP
+      for (; step < count; ++step, at.advance()) {
+        if (!kPromotes) shared.release(previous);
+        shared.operands.await_full(at);
+        if constexpr (P::kUpcasts) shared.prepared.await_full(at);
+        __syncwarp();
+        if (kPromotes) shared.release(at.stage);
+        previous = at.stage;
+      }
     }
     if constexpr (T::kAlternate) {
       arrive_as_warp(shared.turns.full(!group));
@@ -112,7 +142,12 @@ CK_INLINE void multiply(const typename T::Params& p, typename T::Storage& shared
       sum_parts<kWarps, kCount>(p, work, T::rank() * T::kWarps + warp % T::kWarps, &acc[0][0]);
     }
     if (!work.finishes) return;
-    writer.write(acc, shared.terms[turn.stage], at);
+    if constexpr (FunctionOf<P>::kResults) {
+      writer.write(acc, shared.terms[turn.stage], at);
+    } else {
+      static_assert(T::kSlabs == 1);
+      P::Fused::fold(p, acc[0], corner.top + own_row, corner.first);
+    }
     if constexpr (T::kHelped) shared.terms_ring.empty(turn.stage).arrive();
     turn.lap ^= 1;
   });
@@ -137,8 +172,8 @@ __global__ __launch_bounds__(T::kThreads,
     constexpr bool kBoxesResults = T::kBuffers && !T::kLooseResults;
     if (kBoxesResults && T::kResults >= 64) prefetch_map(p.y_map);
     if (kBoxesResults && T::kResults % 64) prefetch_map(p.y_rest_map);
-    shared.operands.init(1, T::kReaders * T::kCluster);
-    if (T::kPrepared) shared.prepared.init(T::kHelperWarps, 1);
+    shared.operands.init(1 + T::P::kScalesBlocks * T::kHelperWarps, T::kReaders * T::kCluster);
+    if (T::P::kUpcasts) shared.prepared.init(T::kHelperWarps, 1);
     shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);
     if (T::kAlternate) shared.turns.init(T::kWarps, 1);
     publish_barriers();

@@ -180,32 +180,36 @@ CK_INLINE void upcast_weights(typename T::Storage& shared, int stage, int helper
   publish_shared();
 }
 
-// The plan sees to it that each half of a tile lies within one block of the weight's scales.
 template <class T>
-CK_INLINE void multiply_scales(const Linear& p, typename T::Storage& shared, Cursor<T::kStages>& at,
-                               const Work& work, typename T::Corner corner, int helper) {
-  using Scales = BlockScales<typename T::P>;
+CK_INLINE void load_scales(const Linear& p, typename T::Storage& shared, Cursor<T::kStages>& at,
+                           const Work& work, typename T::Corner corner, int helper) {
+  using P = typename T::P;
   constexpr int kHelpers = 32 * T::kHelperWarps, kCount = (T::kRows - 1) / kHelpers + 1;
   const char* rows[kCount];
   CK_UNROLL
-  for (int i = 0; i < kCount; ++i) rows[i] = Scales::row(p, corner.top + helper + i * kHelpers);
-  CK_LOOP
-  for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
-    const auto of_half = [&](int column) {
-      return Scales::of_weight(p, corner.batch, T::weight_row(p.product, corner.first, column),
-                               step);
-    };
-    const float first = of_half(0), second = of_half(T::kColumns / 2);
-    float own[kCount];
+  for (int i = 0; i < kCount; ++i)
+    rows[i] = BlockScales<P>::row(p, corner.top + helper + i * kHelpers);
+  const int column = helper % T::kRuns * (T::kColumns / T::kRuns);
+  const auto run =
+      GroupScale<P>::row(p, corner.batch, T::weight_row(p.product, corner.first, column));
+  const auto bring = [&](int step, bool next) {
+    float own[kCount], of_run = 1.0f;
+    if constexpr (P::kWeightScalesAlongK) of_run = widen(GroupScale<P>::load(p, run, step).scale);
     CK_UNROLL
-    for (int i = 0; i < kCount; ++i) own[i] = Scales::of_x(p, rows[i], step);
+    for (int i = 0; i < kCount; ++i) own[i] = BlockScales<P>::of_x(p, rows[i], step);
     shared.operands.await_empty(at);
+    auto& factors = shared.factors(at.stage, next);
+    if (helper < T::kRuns) factors.runs[helper] = of_run;
     CK_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int row = helper + i * kHelpers;
-      if (row < T::kRows) shared.factors(at.stage)[row] = {own[i] * first, own[i] * second};
+      if (helper + i * kHelpers < T::kRows) factors.rows[helper + i * kHelpers] = own[i];
     }
-    arrive_as_warp(shared.prepared.full(at.stage));
+  };
+  bring(work.first, false);
+  CK_LOOP
+  for (int step = 1; step <= work.steps; ++step, at.advance()) {
+    bring(work.first + min(step, work.steps - 1), true);
+    arrive_as_warp(shared.operands.full(at.stage));
   }
 }
 
@@ -302,7 +306,7 @@ CK_INLINE void help(const typename T::Params& p, typename T::Storage& shared, in
   T::for_each(p, 0, 1, [&](const Work& work, auto find_corner) {
     typename T::Corner corner;
     if (P::kDequantizes || P::kScalesBlocks) corner = find_corner();
-    if constexpr (P::kScalesBlocks) multiply_scales<T>(p, shared, at, work, corner, helper);
+    if constexpr (P::kScalesBlocks) load_scales<T>(p, shared, at, work, corner, helper);
     const int steps = P::kUpcasts || P::kNormalizes ? work.steps : 0;
     Squares<T> squares;
     CK_LOOP

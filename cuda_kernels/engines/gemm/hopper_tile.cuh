@@ -50,7 +50,7 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr int kBatches = (HopperTile::kResults + 63) / 64;
   static constexpr int kBoxed = BoxedGate + BoxedResidual, kBoxes = kBatches * kBoxed;
   static constexpr int kBoxesInStage = (Rows + Columns) / Rows;
-  // Helpers prepare each pipeline stage: they upcast its weights, or multiply its block scales.
+  // Helpers prepare each pipeline stage: they upcast its weights, or bring its block scales.
   static constexpr bool kPrepared = P::kUpcasts || P::kScalesBlocks;
   static constexpr int kExtraBytes =
       P::kUpcasts ? narrow_bytes(Columns) : kPrepared * factor_bytes(Rows);
@@ -63,6 +63,12 @@ struct HopperTile : TileColumns<Problem, Columns> {
   struct alignas(16) Terms {
     float4 columns[most(kColumnWords, 2)][Columns / 4];
     float rows[most(kRowWords, 1)][Rows];
+  };
+
+  // A step's block scales. Each run of columns lies within one block of the weight's.
+  static constexpr int kRuns = 128 % Columns ? Columns / 16 : 2;
+  struct alignas(16) Factors {
+    float runs[16], rows[Rows];
   };
 
   struct Storage {
@@ -89,9 +95,10 @@ struct HopperTile : TileColumns<Problem, Columns> {
       return shared_address(stages[stage].x) + index % kBoxesInStage * Rows * 128;
     }
     CK_INLINE char* narrow_weights(int stage) { return rest + stage * kExtraBytes; }
-    // For each row, those of the tile's two halves.
-    CK_INLINE float2* factors(int stage) {
-      return reinterpret_cast<float2*>(narrow_weights(stage));
+    // A pipeline stage has those of the `next` step, since reading them is slow beside MMAs. A
+    // tile's first has its own too.
+    CK_INLINE Factors& factors(int stage, bool next) {
+      return reinterpret_cast<Factors*>(narrow_weights(stage))[next];
     }
     CK_INLINE char* buffers(int warp) {
       return narrow_weights(Stages) + warp * Buffers * kBufferBytes;

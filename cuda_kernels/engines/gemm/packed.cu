@@ -2,7 +2,8 @@
 //
 // Only the 64-row side of an MMA can come from registers, so the weights take that side, and are
 // dequantised on their way to it. The rows of x are the other side, which may be as few as 16.
-// One warp loads, and two warpgroups each have half of the tile's columns.
+// Three warps load. A team is two warpgroups, which each have half of the tile's columns. With few
+// rows dequantising is most of the work, so two teams share out k to hide each other's latencies.
 #include "ck/shared.cuh"
 #include "ck/tma.cuh"
 #include "ck/wgmma.cuh"
@@ -10,21 +11,32 @@
 
 namespace ck::linear {
 
-// A pipeline stage has 128 of k, and `Groups` scales for each column: one, or one for each 32.
-template <class Problem, int Rows, int Columns, int Stages, int Groups, bool Splits>
+// A pipeline stage has 128 of k for each team, and `Groups` scales for each column.
+template <class Problem, int Rows, int Columns, int Teams, int Stages, int Groups, bool Splits>
 struct PackedTile : TileColumns<Problem, Columns> {
   using P = Problem;
   using Scale = typename P::WeightScale::Element;
   static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages, kGroups = Groups;
-  static constexpr int kDepth = 128, kSlabs = Columns / 128, kHalf = Columns / 2;
+  static constexpr int kTeams = Teams, kDepth = 128 * Teams;
+  static constexpr int kSlabs = Columns / 128, kHalf = Columns / 2;
+  // Columns are loaded in runs, each with boxes of its own.
+  static constexpr int kRuns = P::kGated ? 2 : kSlabs, kRun = Columns / kRuns;
+
+  template <class Element>
+  struct alignas(128) Lines {
+    Element at[Groups * kRun];
+  };
 
   struct Storage {
     struct {
-      char x[2][Rows * 128], weight[Columns * 64];
+      char x[2 * Teams][Rows * 128], weight[Columns * kDepth / 2];
     } stages[Stages];
-    Scale scales[Stages][Groups][Columns];
-    u8 zeros[Stages][Groups][Columns];
+    Lines<Scale> scales[Stages][kRuns];
+    Lines<u8> zeros[Stages][kRuns];
+    float4 sums[Teams > 1 ? kSlabs * Rows / 8 * 256 : 1];
+    Spot spots[Stages];  // of a tile, with its first step
     Ring<Stages> ring;
+    Ring<1> handed;
   };
 
   template <class Visit>
@@ -42,8 +54,11 @@ struct PackedTile : TileColumns<Problem, Columns> {
   }
 };
 
+enum class Loaded { weights, x, scales };
+
 // For one warp, of which one thread loads. All wait, or the others would run on to the next tile.
-template <class T>
+// The maps of the scales and of the zero points stand in for those of a gate and a residual.
+template <class T, Loaded What>
 CK_INLINE void load_packed(const Linear& p, typename T::Storage& shared) {
   using P = typename T::P;
   const Product& product = p.product;
@@ -52,40 +67,47 @@ CK_INLINE void load_packed(const Linear& p, typename T::Storage& shared) {
     const Spot spot = find_spot();
     const int rows = min(spot.bottom - spot.top, T::kRows), first = spot.column * T::kResults;
     const int height = !P::kGroupsRows ? rows : rows <= kFewRows ? kFewRows : T::kRows;
-    const TensorMap& x_map = height == T::kRows ? p.x_map : p.x_rest_map;
-    const int count = min(int(product.n) - first, T::kResults);
-    constexpr int kRuns = 1 + P::kGated, kEach = sizeof(typename T::Scale) + P::kZeros;
-    const int bytes = 256 * height + 64 * T::kColumns + T::kGroups * kRuns * count * kEach;
-    const int expert = p.weight.strides[1] ? spot.batch : 0;
     CK_LOOP
     for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
       auto& stage = shared.stages[at.stage];
       const Barrier full = shared.ring.full(at.stage);
-      const auto load = [&](const char* to, const TensorMap& map, int column, int row, int batch) {
-        P::kBatched ? load_box(shared_address(to), map, int4{column, row, batch, 0}, full)
-                    : load_box(shared_address(to), map, column, row, full);
+      const auto load = [&](const void* to, const TensorMap& map, const Array& array, int2 place) {
+        const int batch = array.strides[1] ? spot.batch : 0;
+        P::kBatched ? load_box(shared_address(to), map, int4{place.x, place.y, batch, 0}, full)
+                    : load_box(shared_address(to), map, place.x, place.y, full);
       };
+      const auto start = [&](int run) {
+        return first + run * int(P::kGated ? product.n : T::kRun);
+      };
+      const int depth = step * T::kDepth;
       shared.ring.await_empty(at);
       if (!elected()) continue;
-      full.arrive_expecting(bytes);
-      CK_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        const int row = first + run * product.n, column = run * T::kHalf;
-        load(stage.weight + column * 64, p.weight_map, step * 64, row, expert);
+      if constexpr (What == Loaded::weights) {
+        full.arrive_expecting(sizeof(stage.weight));
         CK_UNROLL
-        for (int i = 0; i < T::kGroups; ++i) {
-          const u32 depth = min(step * T::kDepth + 32 * i, int(product.k) - 1);
-          const auto load_line = [&](auto* to, const Array& array) {
-            const char* const from = array.data + batch_offset<P>(product, array, spot.batch) +
-                                     i64(quotient(depth, product.group)) * array.step;
-            load_bytes(shared_address(to), from + row * sizeof(*to), count * sizeof(*to), full);
-          };
-          load_line(shared.scales[at.stage][i] + column, p.weight_scale);
-          if (P::kZeros) load_line(shared.zeros[at.stage][i] + column, p.weight_zero);
+        for (int run = 0; run < T::kRuns; ++run) {
+          load(stage.weight + run * T::kRun * T::kDepth / 2, p.weight_map, p.weight,
+               {depth / 2, start(run)});
+        }
+      } else if constexpr (What == Loaded::x) {
+        if (step == work.first) shared.spots[at.stage] = spot;
+        full.arrive_expecting(2 * T::kDepth * height);
+        CK_UNROLL
+        for (int i = 0; i < 2 * T::kTeams; ++i)
+          load(stage.x[i], height == T::kRows ? p.x_map : p.x_rest_map, p.x,
+               {depth + 64 * i, spot.top});
+      } else {
+        constexpr int kSize = sizeof(typename T::Scale);  // a float is two of its map's elements
+        const int group = quotient(depth, product.group);
+        full.arrive_expecting(T::kGroups * T::kColumns * (kSize + P::kZeros));
+        CK_UNROLL
+        for (int run = 0; run < T::kRuns; ++run) {
+          load(shared.scales[at.stage] + run, p.gate_map, p.weight_scale,
+               {start(run) * most(kSize / 2, 1), group});
+          if (P::kZeros)
+            load(shared.zeros[at.stage] + run, p.residual_map, p.weight_zero, {start(run), group});
         }
       }
-      CK_UNROLL
-      for (int i = 0; i < 2; ++i) load(stage.x[i], x_map, step * T::kDepth + 64 * i, spot.top, 0);
     }
   });
 }
@@ -115,32 +137,65 @@ CK_INLINE void finish_packed(const Linear& p, Spot spot, int warp,
   }
 }
 
+// The second team hands its accumulators to the first, which adds them.
 template <class T>
-CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int warp) {
+CK_INLINE void join_teams(typename T::Storage& shared, Cursor<1>& turn, int team, float* acc) {
+  team ? shared.handed.await_empty(turn) : shared.handed.await_full(turn);
+  CK_UNROLL
+  for (int i = 0; i < T::kSlabs * T::kRows / 2; i += 4) {
+    float4& four = shared.sums[64 * i + threadIdx.x % 256];
+    if (team) {
+      four = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+    } else {
+      acc[i] += four.x, acc[i + 1] += four.y, acc[i + 2] += four.z, acc[i + 3] += four.w;
+    }
+  }
+  (team ? shared.handed.full(0) : shared.handed.empty(0)).arrive();
+  turn.advance();
+}
+
+template <class T>
+CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int team, int warp) {
   using P = typename T::P;
+  using X = typename P::XElement;
   // So many chunks of 32 are dequantised while as many are multiplied. With one, ptxas serialises
   // the MMAs.
-  constexpr int kChunks = 2;
-  const int lane = threadIdx.x % 32;
+  constexpr int kChunks = 2, kGroups = most(T::kGroups / T::kTeams, 1);
+  const int lane = threadIdx.x % 32, first_group = team * T::kGroups / T::kTeams;
   Cursor<T::kStages> at;
-  T::for_each(p, [&](const Work& work, auto find_spot) {
+  Cursor<1> turn;
+  // The lane's places within a pipeline stage, hidden so that they are not worked out in each step.
+  u32 lines[2];
+  CK_UNROLL
+  for (int lower = 0; lower < 2; ++lower) {
+    const u32 column = T::column(warp, 0, lower, lane % 8);
+    lines[lower] = hidden(swizzled<T::kDepth / 2>(column, 4 * team + lane / 8));
+  }
+  const u32 place = hidden(first_group * T::kRun + T::column(warp, 0, 0, lane / 4));
+  T::for_each(p, [&](const Work& work, auto) {
     float acc[T::kSlabs][T::kRows / 2];
     int previous = 0;
+    shared.ring.await_full(at);
+    const Spot spot = shared.spots[at.stage];
     CK_LOOP
     for (int step = 0; step < work.steps; ++step, at.advance()) {
       const auto& stage = shared.stages[at.stage];
+      const u32 x = shared_address(stage.x[2 * team]);
       shared.ring.await_full(at);
       u32 codes[T::kSlabs][2][4];
-      GroupScale<P> scales[T::kSlabs][2][T::kGroups];
+      GroupScale<P> scales[T::kSlabs][2][kGroups];
       CK_UNROLL
       for (int i = 0; i < 2 * T::kSlabs; ++i) {
-        const int slab = i / 2, lower = i % 2, column = T::column(warp, slab, lower, lane / 4);
-        const u32 line = swizzled<64>(T::column(warp, slab, lower, lane % 8), lane / 8);
-        load_matrices(codes[slab][lower], shared_address(stage.weight) + line);
+        const int slab = i / 2, lower = i % 2;
+        load_matrices(codes[slab][lower],
+                      shared_address(stage.weight) + lines[lower] + slab * 64 * T::kDepth);
         CK_UNROLL
-        for (int j = 0; j < T::kGroups; ++j) {
-          scales[slab][lower][j].scale = shared.scales[at.stage][j][column];
-          if (P::kZeros) scales[slab][lower][j].zero = shared.zeros[at.stage][j][column];
+        for (int j = 0; j < kGroups; ++j) {
+          const auto own = [&](const auto* runs) {
+            return (runs[T::kPairs ? lower : slab].at + place)[j * T::kRun + !T::kPairs * lower];
+          };
+          scales[slab][lower][j].scale = own(shared.scales[at.stage]);
+          if (P::kZeros) scales[slab][lower][j].zero = own(shared.zeros[at.stage]);
         }
       }
       CK_UNROLL
@@ -149,7 +204,7 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
         CK_UNROLL
         for (int i = 0; i < kChunks * T::kSlabs * 8; ++i) {
           const int chunk = first + i / 8 / T::kSlabs, slab = i / 8 % T::kSlabs;
-          const Dequantizer<P> own(scales[slab][i % 2][chunk % T::kGroups]);
+          const Dequantizer<P> own(scales[slab][i % 2][chunk * kGroups / 4]);
           weights[i] = own.pair(codes[slab][i % 2][chunk], i % 8 / 2);
         }
         pin(weights);
@@ -157,10 +212,9 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
         CK_UNROLL
         for (int i = 0; i < kChunks * 2 * T::kSlabs; ++i) {
           const int slab = i % T::kSlabs, own = i / T::kSlabs, depth = 2 * first + own;  // in 16s
-          wgmma_held<typename P::XElement, true>(
-              acc[slab], weights + (own / 2 * T::kSlabs + slab) * 8 + own % 2 * 4,
-              SharedMatrix(shared_address(stage.x[depth / 4])) + depth % 4 * 32,
-              step > 0 || depth > 0);
+          wgmma_held<X, true>(acc[slab], weights + (own / 2 * T::kSlabs + slab) * 8 + own % 2 * 4,
+                              SharedMatrix(x) + (depth / 4 * T::kRows * 128 + depth % 4 * 32),
+                              step > 0 || depth > 0);
         }
         commit_products();
         await_products<1>();
@@ -168,11 +222,12 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
       }
       previous = at.stage;
     }
-    const Spot spot = find_spot();
     await_products<0>();
     CK_UNROLL
     for (int slab = 0; slab < T::kSlabs; ++slab) pin(acc[slab]);
     arrive_as_warp(shared.ring.empty(previous));
+    if constexpr (T::kTeams > 1) join_teams<T>(shared, turn, team, &acc[0][0]);
+    if (team) return;
     if (work.is_part) sum_parts<8, T::kSlabs * T::kRows / 2>(p, work, warp, &acc[0][0]);
     if (work.finishes) finish_packed<T>(p, spot, warp, acc);
   });
@@ -183,30 +238,33 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
 namespace ck::kernels {
 
 template <class T, int SharedBytes>
-__global__ __launch_bounds__(384, 1) void linear_packed(const __grid_constant__ Linear p) {
+__global__ __launch_bounds__(128 + 256 * T::kTeams,
+                             1) void linear_packed(const __grid_constant__ Linear p) {
   using namespace linear;
   static_assert(sizeof(typename T::Storage) <= SharedBytes);
   auto& shared = dynamic_shared<typename T::Storage>();
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // so that it is known as uniform
 
   if (threadIdx.x == 0) {
-    prefetch_map(p.x_map), prefetch_map(p.x_rest_map), prefetch_map(p.weight_map);
-    shared.ring.init(1, 8);
+    shared.ring.init(3, 8 * T::kTeams);
+    shared.handed.init(256, 256);
     publish_barriers();
+  } else if (threadIdx.x == 32) {
+    prefetch_map(p.weight_map), prefetch_map(p.x_map), prefetch_map(p.x_rest_map);
+    prefetch_map(p.gate_map), prefetch_map(p.residual_map);
   }
   __syncthreads();
   await_earlier_kernels();
 
   if (warp < 4) {
     lower_registers<40>();
-    if (warp == 0) {
-      load_packed<T>(p, shared);
-    } else {
-      clear_outside<typename T::P>(p, threadIdx.x - 32, 96);
-    }
+    if (warp == 0) load_packed<T, Loaded::weights>(p, shared);
+    if (warp == 1) load_packed<T, Loaded::x>(p, shared);
+    if (warp == 2) load_packed<T, Loaded::scales>(p, shared);
   } else {
-    raise_registers<232>();
-    multiply_packed<T>(p, shared, warp - 4);
+    raise_registers<(T::kTeams > 1 ? 104 : 232)>();
+    clear_outside<typename T::P>(p, threadIdx.x - 128, 256 * T::kTeams);
+    multiply_packed<T>(p, shared, T::kTeams > 1 ? (warp - 4) / 8 : 0, (warp - 4) % 8);
   }
 }
 

@@ -4,41 +4,46 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...core.gpus import Card
-from ...core.plan import Launch, Target
+from ...core.layout import Layout
+from ...core.plan import Launch, Target, TensorMap
 from ...core.symbols import below, cheapest, least, most, norm
 from ...runtime import sizes
-from ..regimes import Need, Steps
+from ..regimes import Need, Steps, tensor_map
 from ..rows.regimes import ceil_div
 from ..simple import spell
 from . import costs, launches, repacking, tiles
 from .matrices import Matrices
 from .schedules import Schedule
 
-DEPTH = 128  # of k, in a pipeline stage
-MOST_STAGES = 12
+DEPTH = 128  # of k, that a team takes in each pipeline stage
+MOST_STAGES = 6  # with more on their way, the first lands later
 # From so many rows, a copy of the weight's values repays its pass over memory.
 MANY_ROWS = 12288
 
 
 @dataclass(frozen=True)
 class PackedTile(tiles.Tile):
-    step: float  # microseconds for a pipeline stage, as timed on an H100
+    step: float  # microseconds for a pipeline stage
+    teams: int = 1
+
+    def steps(self, call: Matrices) -> int:
+        return ceil_div(call.k, DEPTH * self.teams)
 
     def microseconds(self, call: Matrices, slots: int, splits: int) -> float:
         count = call.count * ceil_div(call.m, self.rows) * ceil_div(call.weight_rows, self.columns)
-        steps, (waves, rest) = ceil_div(call.k, DEPTH), divmod(count, slots)
+        steps, (waves, rest) = self.steps(call), divmod(count, slots)
         main = (waves * steps + below(0, rest) * ceil_div(steps, splits)) * self.step
         results = least(call.m, self.rows) * self.columns / 32768
         ends = (waves + below(0, rest)) * (0.5 + 2 * costs.TILE_END * results)
         parts = costs.SPLIT + (splits - 1) * (costs.PART + costs.PART_RESULTS * results)
-        memory = costs.MEMORY_LINE * call.count * call.weight_rows * steps / 2
+        memory = costs.MEMORY_LINE * call.count * call.weight_rows * call.k / 256
         return norm(main, memory) + ends + below(1, splits) * parts
 
 
 TILES = (
-    *(PackedTile(16, 128, 0.41), PackedTile(16, 256, 0.69), PackedTile(32, 128, 0.45)),
-    *(PackedTile(32, 256, 0.72), PackedTile(64, 128, 0.53), PackedTile(64, 256, 0.91)),
-    *(PackedTile(128, 128, 0.8), PackedTile(128, 256, 1.45), PackedTile(256, 128, 1.46)),
+    *(PackedTile(16, 128, 0.66, 2), PackedTile(32, 128, 0.74, 2), PackedTile(64, 128, 0.92, 2)),
+    *(PackedTile(64, 256, 0.91), PackedTile(128, 128, 0.8), PackedTile(128, 256, 1.45)),
+    PackedTile(256, 128, 1.46),
 )
 
 
@@ -49,12 +54,10 @@ def _copies(call: Matrices) -> dict[str, int]:
 def _has_whole_lines(call: Matrices, name: str) -> bool:
     """Whether TMA can copy a group's scales or zero points for a tile."""
     layout = call[name]
-    starts = (
-        layout.misalignment,
-        *layout.strides[:-2],
-        layout.strides[-1] * (layout.shape[-1] > 1),
-    )
-    return layout.strides[-2] == layout.itemsize and not any(each % 16 for each in starts)
+    pitch = layout.strides[-1] if layout.shape[-1] > 1 else 16
+    starts = layout.misalignment, *layout.strides[:-2], pitch
+    aligned = all(each % 16 == 0 and 0 <= each < 1 << 40 for each in starts)
+    return layout.strides[-2] == layout.itemsize and pitch > 0 and aligned
 
 
 def needs(call: Matrices, gpu: Card) -> Iterator[Need]:
@@ -62,6 +65,8 @@ def needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     yield call.has_nibbles and call["x"].itemsize == 2, "4-bit weights, and x of 16 bits"
     yield launches.tiled(call)
     yield not call.normalizes, "no normalize"
+    fits = 256 % call.group == 0 or call.group % 256 == 0 or call.group == call.k
+    yield fits, "groups of 32, 64, 128, a multiple of 256, or a whole row"
     yield call.n % 16 == 0, "a multiple of 16 columns in the result"
     parts = (name for name in ("weight_scale", "weight_zero") if name in call.arrays)
     whole = all(_has_whole_lines(call, name) for name in parts)
@@ -75,7 +80,7 @@ def _choose(call: Matrices, target: Target) -> tuple[PackedTile, int]:
     fitting = [forced] if forced else [t for t in known if t.rows < 2 * max(call.m, 16)]
     wanted, choices = target.tuning.get("splits"), []
     for index, tile in enumerate(fitting):
-        steps = ceil_div(call.k, DEPTH) * (not call.groups)
+        steps = tile.steps(call) * (not call.groups)
         limit = Schedule.most_splits(tile.count(call), slots, steps)
         counts = (
             [wanted] * (wanted <= limit)
@@ -89,23 +94,40 @@ def _choose(call: Matrices, target: Target) -> tuple[PackedTile, int]:
     return fitting[index], splits
 
 
+def _lines_map(call: Matrices, field: str, name: str, box: tuple[int, int]) -> TensorMap:
+    """Of scales or zero points. TMA would round float32, so it takes those as pairs of 16 bits."""
+    layout = call[name]
+    (*batches, n, groups), each = layout.shape, max(layout.itemsize // 2, 1)
+    axes = [(groups, layout.strides[-1] if groups > 1 else 16)]
+    if batches:
+        axes += [(batches[0], layout.strides[0]) if layout.strides[0] else (1, 16), (1, 16)]
+    line = Layout.contiguous("uint16" if layout.itemsize > 1 else "uint8", (each * n,))
+    whole = (each * box[0], box[1], *[1, 1] * len(batches))
+    return replace(tensor_map(field, name, line, axes, whole), swizzle=0)
+
+
 def steps(call: Matrices, target: Target) -> Steps:
     call, copying = repacking.repack(call, _copies(call))
     (tile, splits), gpu = _choose(call, target), target.card
     schedule = Schedule.of(tile.count(call), gpu.multiprocessors, splits)
-    groups = 1 if call.group % DEPTH == 0 or call.group == call.k else 4
-    each = sizes.packed_stage_bytes(tile.rows, tile.columns, groups, call["weight_scale"].itemsize)
-    stages = min(gpu.shared_memory // each, MOST_STAGES)
-    shape = spell(call.problem, tile.rows, tile.columns, stages, groups, not call.groups)
-    weight = launches.box_map(call, "weight", (DEPTH // 2, tile.columns >> call.gated))
+    depth, sides = DEPTH * tile.teams, (tile.rows, tile.columns, tile.teams)
+    groups = 1 if call.group == call.k else max(depth // int(call.group), 1)
+    each = sizes.packed_stage_bytes(*sides, groups, call["weight_scale"].itemsize)
+    rest = sizes.packed_handed_bytes(*sides)
+    stages = min((gpu.shared_memory - rest) // each, MOST_STAGES)
+    shared, run = stages * each + rest, tile.columns // 2 if call.gated else 128
+    shape = spell(call.problem, *sides, stages, groups, not call.groups)
+    weight = launches.box_map(call, "weight", (depth // 2, run))
+    lines = {"gate_map": "weight_scale", "residual_map": "weight_zero"}
     heights = launches.heights(call, "x", tile.rows)
     launch = Launch(
-        f"ck::kernels::linear_packed<ck::linear::PackedTile<{shape}>, {stages * each}>",
+        f"ck::kernels::linear_packed<ck::linear::PackedTile<{shape}>, {shared}>",
         (least(schedule.items, gpu.multiprocessors), 1, 1),
-        384,
-        shared_memory=stages * each,
+        128 + 256 * tile.teams,
+        shared_memory=shared,
         maps=(
-            replace(weight, swizzle=DEPTH // 2),
+            replace(weight, swizzle=depth // 2),
+            *(_lines_map(call, f, n, (run, groups)) for f, n in lines.items() if n in call.arrays),
             *(launches.box_map(call, role, (64, height)) for role, height in heights.items()),
         ),
         **launches.arguments(call, tile, schedule, tiles.BAND_ROWS // tile.rows),

@@ -143,6 +143,8 @@ def _few_rows_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
     if any(call.along_k):
         able = gpu.capability >= 80 and call["x"].itemsize < 4 and not call.is_ragged
         yield able, "for scales along k: sm_80 or later, and aligned rows of 8 or 16 bits"
+        parts = call.arrays.keys() & {"weight_scale", "weight_zero"}
+        yield all(abs(call.arrays[n].step) < 1 << 31 for n in parts), "scales under 2 GiB apart"
 
 
 def _mma_needs(call: Matrices, gpu: Card) -> Iterator[Need]:
@@ -175,7 +177,7 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
     if call.groups and call.rows > MOST_GROUPED_ROWS:
         return False
     if call.has_nibbles and not REGIMES["packed"].lacks(call, gpu):
-        return not call.groups and call.m <= 16 and read <= small
+        return not call.groups and call.m <= 16 and read <= SMALL_WEIGHTS // ((call.m + 11) // 8)
     if not call.suits_tensor_cores:
         return call.m <= (16 if call["x"].dtype != "bfloat16" else 8)
     if REGIMES["hopper"].lacks(call, gpu):

@@ -81,7 +81,9 @@ struct TileColumns {
 template <class P>
 CK_INLINE i64 batch_offset(const Product& product, const Array& array, i64 batch) {
   i64 offset = 0;
-  if constexpr (P::kBatched) {
+  if constexpr (P::kGroupsRows || P::kGroupsDepth) {
+    offset = batch * array.strides[1];
+  } else if constexpr (P::kBatched) {
     for_each_axis(product.batches, batch,
                   [&](int axis, i64 index) { offset += index * array.strides[axis + 1]; });
   }

@@ -10,8 +10,8 @@ constexpr int stage_bytes(int rows, int columns) { return (rows + columns) * 128
 // 8-bit weights of one pipeline stage, before they are upcast.
 constexpr int narrow_bytes(int columns) { return columns * 64; }
 
-// Or the products of its block scales: two for each row.
-constexpr int factor_bytes(int rows) { return (8 * rows + 1023) / 1024 * 1024; }
+// Or two sets of block scales: one for each row, and up to 16 of the weight.
+constexpr int factor_bytes(int rows) { return (8 * rows + 128 + 1023) / 1024 * 1024; }
 
 // A warp's 16 rows by 64 results, on their way out.
 constexpr int buffer_bytes() { return 16 * 128; }
@@ -36,10 +36,15 @@ constexpr int hopper_gemm_bytes(int rows, int columns, int stages, int buffers, 
          hopper_turns(rows) * (4 * column_words * columns + 4 * row_words * rows + 32);
 }
 
-// With 4-bit weights a pipeline stage has 128 of k, `groups` scales of `size` bytes and as many
-// zero points for each row of the weight, and two barriers.
-constexpr int packed_stage_bytes(int rows, int columns, int groups, int size) {
-  return 256 * rows + (64 + groups * (size + 1)) * columns + 16;
+// With 4-bit weights a pipeline stage has 128 of k for each team, `groups` scales of `size` bytes
+// and as many zero points for each row of the weight, padding for those, a spot and two barriers.
+constexpr int packed_stage_bytes(int rows, int columns, int teams, int groups, int size) {
+  return teams * (256 * rows + 64 * columns) + groups * (size + 1) * columns + 256 + 32;
+}
+
+// The second team's accumulators, on their way to the first.
+constexpr int packed_handed_bytes(int rows, int columns, int teams) {
+  return 4 * (teams - 1) * rows * columns + 1024;
 }
 
 // Split-K within a block: a warp's partial accumulators, in rows padded against bank conflicts.

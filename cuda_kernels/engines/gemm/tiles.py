@@ -86,6 +86,8 @@ class HopperTile(Tile):
         """Not if half its rows would be idle. 112 columns are only for spreading out weights."""
         if self.rows == 192 and ({"gate", "residual"} & call.arrays.keys() or _is_heavy(call)):
             return False  # three warpgroups have no registers for those
+        if call.cut == "rows" and self.rows > 128 and not call.promotes:
+            return False  # groups are uneven, and would fill few of them
         if call.cut == "depth":
             return self.rows * self.down < 2 * max(call.m, 128)
         if self.rows == 64 and self.columns in (112, 192):
@@ -151,6 +153,7 @@ FEW_ROWS_TILES = {
 }
 # Under scales along k. A step of 4-bit weights has four times as much of x.
 FEW_SCALED_TILES = {
+    2: (FewRowsTile(2, 16, 8, 2), FewRowsTile(2, 16, 4, 2)),
     8: (FewRowsTile(8, 16, 8, 2), FewRowsTile(8, 32, 4, 2)),
     16: (FewRowsTile(16, 16, 8, 2), FewRowsTile(16, 32, 4, 2)),
 }
@@ -184,13 +187,14 @@ def hopper_tiles(call: Matrices) -> list[HopperTile]:
     def suits(tile: HopperTile) -> bool:
         needy = _is_heavy(call) or not all(tile.boxed(call, name) for name in tails)
         crowded = tile.rows * tile.columns > 32768 and needy
-        if call.scales_blocks and call.along_k[1] and 128 % tile.columns:
-            return False  # its halves would straddle the scales' blocks
         if call.cut == "depth" and tile.rows == 64:
             return False  # warpgroups that take turns must know each other's steps
         return (tile.columns >> call.gated) % unit == 0 and not crowded
 
-    return list(filter(suits, HOPPER_TIGHT if call.promotes or call.upcasts else HOPPER))
+    found = list(filter(suits, HOPPER_TIGHT if call.promotes or call.upcasts else HOPPER))
+    if call.cut == "rows":  # a group's last tile would often leave half a cluster idle
+        found = [replace(each, down=1) for each in found]
+    return found
 
 
 def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
@@ -225,6 +229,8 @@ def hopper(call: Matrices, target: Target) -> tuple[HopperTile, Schedule]:
         tile = replace(tile, held=0)
     if call.function and tile.buffers > 1 and tile.fitted(call, gpu.shared_memory).stages < 4:
         tile = replace(tile, buffers=tile.buffers - 1)  # its words should not cost a pipeline stage
+    if call.scales_blocks and tile.buffers > 1:
+        tile = replace(tile, buffers=1)  # nor should its scales
     tile = tile.fitted(call, gpu.shared_memory)
     return tile, Schedule.of(tile.count(call), gpu.multiprocessors // tile.cluster, splits)
 
@@ -265,7 +271,8 @@ def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
     highest = (32 if call.is_ragged else 64) if on_cores else 16  # that the registers allow
     table = FEW_SCALED_TILES if any(call.along_k) else FEW_ROWS_TILES
-    choices = {rows: pair for rows, pair in table.items() if rows <= highest}
+    lowest = 2 if call.has_nibbles and not call.normalizes and not call.groups else 8
+    choices = {rows: pair for rows, pair in table.items() if lowest <= rows <= highest}
     small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
     fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
     short = call.k * call["weight"].itemsize <= 512 and large.columns == small.columns

@@ -48,12 +48,28 @@ struct GroupScale {
   typename P::WeightScale::Element scale{};
   u8 zero = 8;
 
-  static CK_INLINE GroupScale load(const Linear& p, i64 batch, i64 weight_row, i64 group) {
+  // Where those of a row's first group are.
+  struct Row {
+    const char *scale, *zero;
+  };
+
+  static CK_INLINE Row row(const Linear& p, i64 batch, i64 weight_row) {
     const auto in = [&](const Array& array) {
       return array.data + batch_offset<P>(p.product, array, batch) +
-             (weight_row >> p.product.block_bits) * array.strides[0] + group * array.step;
+             (weight_row >> p.product.block_bits) * array.strides[0];
     };
-    return {P::WeightScale::read(in(p.weight_scale)), P::kZeros ? u8(*in(p.weight_zero)) : u8{8}};
+    return {in(p.weight_scale), in(p.weight_zero)};
+  }
+
+  // The arrays' steps must fit in a `Step`.
+  template <class Step = i64>
+  static CK_INLINE GroupScale load(const Linear& p, Row own, i64 group) {
+    return {P::WeightScale::read(own.scale + group * Step(p.weight_scale.step)),
+            P::kZeros ? u8(own.zero[group * Step(p.weight_zero.step)]) : u8{8}};
+  }
+
+  static CK_INLINE GroupScale load(const Linear& p, i64 batch, i64 weight_row, i64 group) {
+    return load(p, row(p, batch, weight_row), group);
   }
 };
 
@@ -66,7 +82,7 @@ class Dequantizer {
 
  public:
   CK_INLINE explicit Dequantizer(GroupScale<P> group)
-      : scale_(scale_value(group.scale)), zero_(group.zero) {}
+      : stored_(group.scale), scale_(scale_value(group.scale)), zero_(group.zero) {}
 
   // Not yet rounded to T. `code` is a nibble, or an 8-bit weight.
   CK_INLINE float value(W code) const {
@@ -82,7 +98,10 @@ class Dequantizer {
       // Multiplying copies a code to bfloat16's sign and to the low end of its exponent.
       const u32 codes = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
       const u32 values = fma_pair<bf16>(codes * (0x1040 >> i % 2 * 4) & 0x81c081c0, 0x7e807e80);
-      return kSame<T, bf16> ? fma_pair<bf16>(values, high) : times_scale<bf16>(values);
+      // The scale in each half, with fewer instructions. Its infinity must be NaN.
+      const u32 power = max(stored_ * 0x00800080u, 0x00400040u);
+      return kSame<T, bf16> ? fma_pair<bf16>(values, fma_pair<bf16>(power, 0, power))
+                            : times_scale<bf16>(values);
     } else {
       // A code is the low end of a float whose last place is 1.
       constexpr u32 kCarrier = kSame<T, bf16> ? 0x43004300 : 0x64006400;
@@ -117,6 +136,7 @@ class Dequantizer {
     return narrow_pair<T>(widen(From{u16(two)}) * scale_, widen(From{u16(two >> 16)}) * scale_);
   }
 
+  S stored_;
   float scale_;
   u32 zero_;
 };

@@ -120,7 +120,8 @@ def _operations(rows: int, hidden: int, inner: int, k: int, **others: int) -> in
 
 @_mixture(
     **_rounding(reference.moe),
-    variants={
+    variants={"unsorted": {"rows": 2, "experts": 9}}
+    | {
         name: {"form": form, "hidden": 256, "inner": 160}
         for form, name in enumerate(samples.FORMS)
         if form

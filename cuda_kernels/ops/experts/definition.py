@@ -2,7 +2,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from ...core.contract import Call
 from ...core.definition import Definition
@@ -10,41 +10,29 @@ from ...core.layout import Layout
 from ...core.plan import Plan, Target
 from ...dispatch.composite import Composite
 from ...dispatch.operation import Operation
-from ...dispatch.registry import named
 from ...engines.gemm.matrices import Matrices
 from ...engines.gemm.planner import plan_matrices
 from ...engines.gemm.scales import transposed
 from ...engines.rows.arrays import RowArray, divisor
 from ...engines.rows.regimes import ceil_div
 from ...engines.simple import LeadingAxes, plan_simple
-from . import cases, checks, parts, reference
+from ..linear.borrowing import as_linear, borrowed
+from . import cases, checks, parts, reference, unsorted
 
 BAG_THREADS, SORT_THREADS = 128, 1024
 
 
-def _on_linear(
-    call: Call, target: Target, cut: Literal["rows", "depth"], names: dict[str, str]
-) -> Plan:
-    """`call` has the arrays of `linear`, and `names` what the op calls each."""
-    linear = named("linear").contract
-    options = {"activation": None, "normalize": False, **call.options}
-    inner = replace(call, contract=replace(linear, name=call.contract.name), options=options)
-    plan = plan_matrices(Matrices.grouped(inner, cut), target)
-    return replace(
-        plan, launches=tuple(each.borrowed(linear.struct, names) for each in plan.launches)
-    )
-
-
 def _plan_grouped_linear(call: Call, target: Target) -> Plan:
-    return _on_linear(call, target, "rows", {name: name for name in call.arrays})
+    plan = plan_matrices(Matrices.grouped(as_linear(call), "rows"), target)
+    return borrowed(plan, {name: name for name in call.arrays})
 
 
 def _plan_grouped_outer(call: Call, target: Target) -> Plan:
     names = {"x": "a", "weight": "b", "offsets": "offsets", "y": "y"}
     arrays = {**call.arrays, "a": transposed(call["a"]), "b": transposed(call["b"])}
     sizes = {"k": call.sizes["m"], "p": call.sizes["k"]}
-    inner = replace(call, arrays={name: arrays[own] for name, own in names.items()}, sizes=sizes)
-    return _on_linear(inner, target, "depth", names)
+    inner = as_linear(call, arrays={name: arrays[own] for name, own in names.items()}, sizes=sizes)
+    return borrowed(plan_matrices(Matrices.grouped(inner, "depth"), target), names)
 
 
 def _plan_sort(call: Call, target: Target) -> Plan:
@@ -82,6 +70,11 @@ def _composed(
     compose: Callable[..., Composite], call: Call, target: Target, **function: Any
 ) -> Plan:
     return compose(call, **function).plan(call.contract.name, target)
+
+
+def _plan_moe(call: Call, target: Target, **function: Any) -> Plan:
+    composite = unsorted.moe(call, target, **function) or parts.moe(call, **function)
+    return composite.plan(call.contract.name, target)
 
 
 def _specialize(operation: Operation, functions: Sequence[Any], count: int) -> Operation:
@@ -127,7 +120,7 @@ embedding_bag = Definition(
 )
 _mixture = partial(Definition, check=checks.check_moe, specialize=_specialize)
 moe = _mixture(
-    partial(_composed, parts.moe),
+    _plan_moe,
     reference.moe,
     cases.moe,
     backward="moe_backward",

@@ -6,9 +6,9 @@ namespace ck {
 
 /// A language model's loss from its last hidden states, without holding all the logits.
 ///
-/// `loss = cross_entropy(linear(x, weight), targets)`, with logits in float32. They are made a part
-/// of the vocabulary at a time, in a workspace of about 256 MiB at most. The error is that of the
-/// logits.
+/// `loss = cross_entropy(linear(x, weight), targets)`, with logits in float32. On Hopper they
+/// mostly stay in the GEMM's registers. Otherwise they are made a part of the vocabulary at a time.
+/// The workspace has about 256 MiB at most, and the error is that of the logits.
 struct CK_OP(name="linear_cross_entropy") LinearCrossEntropy {
   /// The hidden states.
   In x CK(shape="... k", dtype="floats");

@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,6 @@ from ...core.contract import Binding, Call
 from ...core.definition import Definition
 from ...core.dtypes import convert
 from ...core.plan import Plan, Target
-from ...dispatch.composite import Composite
 from . import parts, reference
 
 
@@ -18,8 +16,12 @@ def _check(binding: Binding) -> None:
         raise binding.wrong_shape("weight", "it must have from 1 to 2^30 rows")
 
 
-def _plan(compose: Callable[[Call], Composite], call: Call, target: Target) -> Plan:
-    return compose(call).plan(call.contract.name, target)
+def _plan_forward(call: Call, target: Target) -> Plan:
+    return parts.forward(call, target).plan(call.contract.name, target)
+
+
+def _plan_backward(call: Call, target: Target) -> Plan:
+    return parts.backward(call).plan(call.contract.name, target)
 
 
 _cases = partial(
@@ -63,7 +65,7 @@ def _backward(
 
 
 linear_cross_entropy = Definition(
-    partial(_plan, parts.forward),
+    _plan_forward,
     reference.linear_cross_entropy,
     _forward,
     check=_check,
@@ -72,5 +74,5 @@ linear_cross_entropy = Definition(
     autocast=("x",),
 )
 linear_cross_entropy_backward = Definition(
-    partial(_plan, parts.backward), reference.linear_cross_entropy_backward, _backward, check=_check
+    _plan_backward, reference.linear_cross_entropy_backward, _backward, check=_check
 )

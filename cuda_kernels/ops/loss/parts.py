@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from ...core.contract import Call
-from ...dispatch.composite import Composite, operands_of
+from ...core.plan import Target
+from ...dispatch.composite import Buffer, Composite, operands_of
 from ...fusion.arrays import Traced
 from ...fusion.indexing import column_numbers
 from ...fusion.operation import add_fused
 from ...fusion.special import sigmoid
 from ...runtime import ops
 from ..softmax.fused import max_and_log_sum
+from . import log_sums as in_epilogue
 
 LARGEST_PART, SMALLEST_PART = 256 << 20, 16 << 20  # bytes of logits
 TILE = 256  # columns
@@ -60,11 +62,10 @@ def _loss(
     return (loss, top + log_sum) if both else loss
 
 
-def forward(call: Call) -> Composite:
-    composite = Composite()
-    own, tokens = _flattened(call, composite), call.sizes["n"]
-    x, weight, rows = own["x"], own["weight"], math.prod(call.leading)
-    parts = _parts(rows, tokens, 4)
+def _add_parts(composite: Composite, own: dict[str, Any]) -> list[Buffer]:
+    """Return the results of `_part_loss`, with a column for each part."""
+    x, weight, rows = own["x"], own["weight"], own["x"].shape[0]
+    parts = _parts(rows, weight.shape[0], 4)
     logits = composite.temporary("float32", (rows, parts[0].stop + -parts[0].stop % 8))
     found = [composite.temporary("float32", (rows, len(parts))) for _ in range(3)]
     for index, part in enumerate(parts):
@@ -77,7 +78,18 @@ def forward(call: Call) -> Composite:
         add_fused(
             composite, _part_loss, *columns, logits=z, targets=own["targets"], first=part.start
         )
-    tops, log_sums, chosen = (composite.reshape(e, (*call.leading, len(parts))) for e in found)
+    return found
+
+
+def forward(call: Call, target: Target | None = None) -> Composite:
+    composite = Composite()
+    own, tokens = _flattened(call, composite), call.sizes["n"]
+    given = own["x"], own["weight"], own["targets"]
+    found = (
+        None if own["softcap"] or not target else in_epilogue.add(composite, call, target, *given)
+    )
+    found = found or _add_parts(composite, own)
+    tops, log_sums, chosen = (composite.reshape(e, (*call.leading, e.shape[-1])) for e in found)
     outs = [own[each.name] for each in call.contract.outputs]
     add_fused(
         composite,
