@@ -61,6 +61,7 @@ def convolution(batch: int, tokens: int, channels: int) -> Work:
 
 
 LATENT = [(heads, *sizes) for heads in (16, 128) for sizes in [(128, 4096), (20, 16000)]]
-PROMPTS = [(4, 4096, 32, 128), (1, 8192, 32, 128), (24, 700, 32, 128)]
+LATENT += [(16, 200, 1600), (128, 60, 6400)]
+PROMPTS = [(4, 4096, 32, 128), (1, 8192, 32, 128), (24, 700, 32, 128), (3, 3000, 32, 128)]
 STEPS = [(64, 32, 128), (200, 16, 128)]
 CONVOLUTIONS = [(4, 2048, 8192)]
