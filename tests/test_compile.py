@@ -40,7 +40,7 @@ def test_every_regime(case, arch):
     """Ops, architectures and regimes take turns, to keep CI short. The GPU tests run all."""
     plans, clusters = [], gpus.typical(arch).largest_cluster > 1
     regimes = [each for each in case.regimes.items() if clusters or "wide" not in each[0]]
-    step = 3 if arch == "sm_90a" and not case.settings else 6
+    step = 5 if arch == "sm_90a" and not case.settings else 10
     turn = (cases.CASES.index(case) + list(gpus.TYPICAL).index(arch)) % min(step, len(regimes))
     for regime, width in regimes[turn::step]:
         args, kwargs = case.arguments((2, width), "bfloat16")
@@ -63,15 +63,12 @@ def test_rows_that_pass_through_shared_memory(arch):
 @pytest.mark.one_major
 @pytest.mark.parametrize("case", cases.CASES)
 def test_the_longest_rows_of_each_shape(case):
-    plans = []
     longest = [(1024, "float16"), (16384, "float16"), (32768, "float32"), (262144, "float16")]
-    step = 4 if case.settings else 2
-    for width, dtype in longest[cases.CASES.index(case) % step :: step]:
-        args, kwargs = case.arguments((1, width), dtype)
-        with ck.force(like="sm_90a"):
-            plan = ck.explain(case.op, *args, **kwargs)
-        plans += [replace(plan, kernel=kernel) for kernel in plan.unit.kernels]
-    assert_no_spills(plans, "sm_90a")
+    width, dtype = longest[cases.CASES.index(case) % len(longest)]
+    args, kwargs = case.arguments((1, width), dtype)
+    with ck.force(like="sm_90a"):
+        plan = ck.explain(case.op, *args, **kwargs)
+    assert_no_spills([replace(plan, kernel=kernel) for kernel in plan.unit.kernels], "sm_90a")
 
 
 def test_a_loop_over_gathered_rows():

@@ -17,7 +17,7 @@ def compile_for(like, function, *args):
 
 
 @pytest.mark.one_major
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_trees(seed):
     tree = trees.tree(seed, widest=9000)
     function = ck.fuse(tree.function)

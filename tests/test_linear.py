@@ -212,7 +212,7 @@ def test_unaligned_rows_are_read_in_place(regime, k):
 
 
 @pytest.mark.one_major
-@pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES[::2])
+@pytest.mark.parametrize(("regime", "x", "weight", "tile"), products.TILES[::3])
 def test_tiles_compile(regime, x, weight, tile):
     """The GPU tests run all."""
     x, weight = blank(300, 64, dtype=x), blank(256, 64, dtype=weight)

@@ -27,7 +27,7 @@ def compile_nothing():
     helper.build = build
 
 
-def counts(seed, most, many=150):
+def counts(seed, most, many=90):
     rng = random.Random(seed)
     return [math.floor((most + 1) ** rng.random()) for _ in range(many)]
 

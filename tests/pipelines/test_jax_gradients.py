@@ -85,7 +85,9 @@ MAPPED += ["layer_norm", "rope", "cross_entropy", "likelihood", "mean", "joined"
     ("name", "shared"),
     [*itertools.product(MAPPED, [False, True]), ("loss", True), ("packed", False)],
 )
-def test_vmap_is_one_launch_in_both_passes(jax, ckj, name, shared):
+def test_vmap_is_one_launch_in_both_passes(jax, ckj, on_gpu, name, shared):
+    if not on_gpu and name in MAPPED and MAPPED.index(name) % 2 != shared:
+        pytest.skip("the host takes every other case, and the GPU all")
     function, _, floats = parts(ckj, CALLS[name]())
     axes = [None if shared and i else 1 for i in range(len(floats))]
     stacked = [
@@ -223,7 +225,8 @@ def test_dot_product_attention_is_jaxs(jax, ckj, keys, options):
 
     with jax.default_matmul_precision("highest"):
         assert_close(
-            everything(ckj.dot_product_attention), everything(jax.nn.dot_product_attention)
+            everything(ckj.dot_product_attention),
+            jax.jit(partial(everything, jax.nn.dot_product_attention))(),
         )
 
 

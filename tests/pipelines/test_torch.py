@@ -14,6 +14,9 @@ pytestmark = [pytest.mark.one_major, pytest.mark.filterwarnings("ignore::Depreca
 
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_every_op_with_all_sizes_dynamic(torch, ckt, compiled, device, on_gpu, name):
+    if not on_gpu and name not in ck.runtime.ops.__all__:
+        pytest.skip("the host takes one call of each op, and the GPU all")
+
     def tensor(array):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name)).to(device)
