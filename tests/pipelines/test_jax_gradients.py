@@ -221,7 +221,7 @@ def test_dot_product_attention_is_jaxs(jax, ckj, keys, options):
         y, pullback, lse = jax.vjp(
             partial(attend, **options, return_residual=True), *arrays, has_aux=True
         )
-        return y, np.maximum(lse, -1e3), *pullback(normal(y.shape, seed=9))
+        return y, lse.clip(-1e3), *pullback(normal(y.shape, seed=9))
 
     with jax.default_matmul_precision("highest"):
         assert_close(
