@@ -172,7 +172,7 @@ __global__ __launch_bounds__(T::kThreads,
     constexpr bool kBoxesResults = T::kBuffers && !T::kLooseResults;
     if (kBoxesResults && T::kResults >= 64) prefetch_map(p.y_map);
     if (kBoxesResults && T::kResults % 64) prefetch_map(p.y_rest_map);
-    shared.operands.init(1 + T::P::kScalesBlocks * T::kHelperWarps, T::kReaders * T::kCluster);
+    shared.operands.init(1 + 32 * T::P::kScalesBlocks * T::kHelperWarps, T::kReaders * T::kCluster);
     if (T::P::kUpcasts) shared.prepared.init(T::kHelperWarps, 1);
     shared.terms_ring.init(32 * T::kHelperWarps, 32 * T::kWarps);
     if (T::kAlternate) shared.turns.init(T::kWarps, 1);

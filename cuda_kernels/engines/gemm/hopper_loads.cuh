@@ -209,7 +209,7 @@ CK_INLINE void load_scales(const Linear& p, typename T::Storage& shared, Cursor<
   CK_LOOP
   for (int step = 1; step <= work.steps; ++step, at.advance()) {
     bring(work.first + min(step, work.steps - 1), true);
-    arrive_as_warp(shared.operands.full(at.stage));
+    shared.operands.full(at.stage).arrive();
   }
 }
 
