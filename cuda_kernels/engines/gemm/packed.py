@@ -18,7 +18,7 @@ from .schedules import Schedule
 DEPTH = 128  # of k, that a team takes in each pipeline stage
 MOST_STAGES = 6  # with more on their way, the first lands later
 # From so many rows, a copy of the weight's values repays its pass over memory.
-MANY_ROWS = 12288
+MANY_ROWS, MANY_MXFP4_ROWS = 4096, 768
 
 
 @dataclass(frozen=True)

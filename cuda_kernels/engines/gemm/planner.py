@@ -207,7 +207,9 @@ def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
 
 
 def _repays_no_copy(call: Matrices, gpu: Card) -> bool:
-    return call.m < packed.MANY_ROWS or not dequantizing.fits(call)
+    floats = call["weight_scale"].itemsize == 1
+    many = packed.MANY_MXFP4_ROWS if floats else packed.MANY_ROWS
+    return call.m < many or not dequantizing.fits(call)
 
 
 # In order of preference.
