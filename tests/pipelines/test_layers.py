@@ -73,8 +73,11 @@ def test_gpt_oss_experts(layer):
         gate, up = np.minimum(h[:, ::2], 1.0), np.clip(h[:, 1::2], -1.0, 1.0)
         return (up + 1) * gate * ck.sigmoid(1.702 * gate)
 
-    settings = EXPERTS | {"num_local_experts": 8, "swiglu_limit": 1.0}
-    block, x, wanted = layer("gpt_oss", "GptOssMLP", **settings)
+    def call(made, x):
+        made.experts.limit = 1.0  # some versions take no limit from the config
+        return made(x)
+
+    block, x, wanted = layer("gpt_oss", "GptOssMLP", call=call, **EXPERTS, num_local_experts=8)
     own, routing = block.experts, ck.route(ck.linear(x, block.router.weight, block.router.bias), 3)
     biases = {"gate_up_bias": own.gate_up_proj_bias, "down_bias": own.down_proj_bias}
     got = ck.moe(
