@@ -17,7 +17,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 WHEEL = $$(echo build/dist/*.whl)
 DEVICE_CODE = $(shell find cuda_kernels -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
-.PHONY: demo test lint wheel clean
+.PHONY: demo test test-cu13 test-cu12 lint wheel clean
 .SECONDARY:
 
 demo: .venv-demo/installed-$(EXTRA)
@@ -25,10 +25,17 @@ demo: .venv-demo/installed-$(EXTRA)
 	@echo
 	@.venv-demo/bin/python examples/generate.py $${MODEL:+"--model=$$MODEL"} || [ $$? = 3 ]
 
-test: lint .venv-cu12/installed .venv-cu13/installed
-	OMP_NUM_THREADS=1 .venv-cu13/bin/pytest $(PYTEST_FLAGS)
-	OMP_NUM_THREADS=1 .venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major'
+test: lint test-cu13 test-cu12
+	@cat build/test-cu12.log
 	@.venv-cu13/bin/python -m benchmarks.record || echo 'The GPU record is out of date, incomplete or has a failure; see AGENTS.md.'
+
+test-cu13: .venv-cu13/installed
+	OMP_NUM_THREADS=1 .venv-cu13/bin/pytest $(PYTEST_FLAGS)
+
+# This runs beside the other, so its output waits in a file.
+test-cu12: .venv-cu12/installed
+	OMP_NUM_THREADS=1 .venv-cu12/bin/pytest $(PYTEST_FLAGS) -m 'not one_major' > build/test-cu12.log 2>&1 \
+		|| { cat build/test-cu12.log; exit 1; }
 
 lint: .venv-cu13/tools
 	.venv-cu13/bin/python -m codegen --check
