@@ -11,7 +11,9 @@ from support.weights import assert_compiles
 import cuda_kernels as ck
 from cuda_kernels.build import helper
 from cuda_kernels.core.cases import Data
+from cuda_kernels.core.gpus import typical
 from cuda_kernels.core.layout import Layout
+from cuda_kernels.core.plan import Target
 from cuda_kernels.dispatch.deferred import Deferred
 from cuda_kernels.dispatch.registry import named
 from cuda_kernels.ops.loss import parts
@@ -97,7 +99,10 @@ def test_the_loss_stores_no_logits_on_hopper():
 
 def test_the_loss_in_parts_is_its_reference(monkeypatch):
     monkeypatch.setattr(parts, "SMALLEST_PART", 0)
-    for name, compose in [("", parts.forward), ("_backward", parts.backward)]:
+    for name, compose in [
+        ("", lambda call: parts.forward(call, Target(typical("sm_80")))),
+        ("_backward", parts.backward),
+    ]:
         operation = named(f"linear_cross_entropy{name}")
         for dtype, capped in [("bfloat16", 0), ("float16", 1)]:
             given = operation.definition.cases.make(Data(dtype), 20, 2500, 24, capped)

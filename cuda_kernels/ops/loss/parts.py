@@ -81,13 +81,11 @@ def _add_parts(composite: Composite, own: dict[str, Any]) -> list[Buffer]:
     return found
 
 
-def forward(call: Call, target: Target | None = None) -> Composite:
+def forward(call: Call, target: Target) -> Composite:
     composite = Composite()
     own, tokens = _flattened(call, composite), call.sizes["n"]
     given = own["x"], own["weight"], own["targets"]
-    found = (
-        None if own["softcap"] or not target else in_epilogue.add(composite, call, target, *given)
-    )
+    found = None if own["softcap"] else in_epilogue.add(composite, call, target, *given)
     found = found or _add_parts(composite, own)
     tops, log_sums, chosen = (composite.reshape(e, (*call.leading, e.shape[-1])) for e in found)
     outs = [own[each.name] for each in call.contract.outputs]
