@@ -232,8 +232,10 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
     Settings settings = settings_of<Temperature, TopK, TopP, MinP>(p, index);
 
     float own_max = -infinity();
+    int own_id = 0;  // of the first such
     bool has_nan = false;
-    for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int, float logit) {
+    for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int id, float logit) {
+      own_id = logit > own_max ? id : own_id;
       own_max = fmaxf(own_max, logit);
       has_nan |= logit != logit;
     });
@@ -250,13 +252,8 @@ __global__ __launch_bounds__(Threads, 1) void sample(const __grid_constant__ Sam
     int id = -1;
     if (has_nan || !has_finite || !(settings.temperature >= 0.0f)) {
     } else if (settings.temperature == 0.0f) {
-      float earliest = -infinity();  // the id, negated; float32 holds them all
-      if (own_max == settings.row_max) {
-        for_each_logit(row, threadIdx.x, row.packs(), Threads, [&](int at, float logit) {
-          if (logit == settings.row_max) earliest = fmaxf(earliest, -at);
-        });
-      }
-      id = -reducer.reduce(Greatest{}, earliest);
+      // float32 holds every id.
+      id = -reducer.reduce(Greatest{}, own_max == settings.row_max ? -float(own_id) : -infinity());
     } else {
       // The k-th best of the threads' row maxima is no better than the k-th best logit.
       const bool listed = kPresent<TopK> && settings.top_k && settings.top_k <= Threads / 2 &&
