@@ -26,7 +26,8 @@ class Function:
     name: str
     version: int  # the toolkit that introduced this signature
     declarations: list[str]  # of every argument, in Cython's syntax
-    names: list[str]  # of the arguments that the wrapper takes
+    taken: list[str]  # those of the wrapper
+    passed: list[str]  # to the driver: a name, or NULL
     tolerate: list[str]
 
 
@@ -122,14 +123,16 @@ def _function(
     version = min(versions) if cursor.spelling == name else max(versions)
 
     arguments = list(cursor.get_arguments())
-    taken = options.get("arguments", len(arguments))
-    if any(argument.type.kind != TypeKind.POINTER for argument in arguments[taken:]):
-        raise error_at(cursor, f"{name} has an argument past the first {taken} that is no pointer")
+    omitted = [each for each in arguments if each.spelling in options.get("omit", ())]
+    if any(each.type.kind != TypeKind.POINTER for each in omitted):
+        raise error_at(cursor, f"{name} has an omitted argument that is no pointer")
+    declarations = [_declare(driver, each.type, each.spelling) for each in arguments]
     return Function(
         name,
         version,
-        [_declare(driver, argument.type, argument.spelling) for argument in arguments],
-        [argument.spelling for argument in arguments[:taken]],
+        declarations,
+        [text for text, each in zip(declarations, arguments, strict=True) if each not in omitted],
+        ["NULL" if each in omitted else each.spelling for each in arguments],
         options.get("tolerate", []),
     )
 

@@ -1,5 +1,6 @@
 """Fused CUDA kernels for CuPy, Numba, JAX and DLPack arrays, without PyTorch or nvcc."""
 
+from contextlib import AbstractContextManager as _Block
 from os import PathLike as _PathLike
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
@@ -15,9 +16,12 @@ from .ops.weights.quantized import QuantizedWeight
 from .runtime.array import DeviceArray, asarray, empty, to_device, zeros
 from .runtime.generator import Generator
 from .runtime.graphs import Graph
-from .runtime.machine import is_available, synchronize, trim_memory
+from .runtime.machine import available_memory, is_available, synchronize, trim_memory
 from .runtime.ops import *  # noqa: F403
 from .runtime.streams import Event, Stream
+
+if _TYPE_CHECKING:
+    from .profiling.profile import Profile as _Profile
 
 __version__ = "0.2.0"
 
@@ -33,6 +37,7 @@ __all__ = [
     "QuantizedWeight",
     "Stream",
     "asarray",
+    "available_memory",
     "empty",
     "erf",
     "explain",
@@ -40,6 +45,9 @@ __all__ = [
     "fuse",
     "is_available",
     "load",
+    "nvtx_ranges",
+    "precompile",
+    "profile",
     "rope_tables",
     "rsqrt",
     "sigmoid",
@@ -65,6 +73,41 @@ def load(path: str | _PathLike[str]) -> _Any:
     from .author import loading  # only now, to keep the package's import short
 
     return loading.load(path)
+
+
+def precompile(*, wait: bool = True) -> _Block[None]:
+    """Compile the kernels that the calls in this block need, on all cores, and run none of them.
+
+    A call on device arrays is checked, and returns new arrays as `empty` would. It reads and writes
+    nothing, so its arguments may be empty too. Calls on host arrays run as usual.
+
+    Parameters
+    ----------
+    wait
+        If False, compiling goes on after the block. A later call waits for its own kernels only,
+        and raises any `CompileError`.
+    """
+    from .dispatch.precompiling import precompiling
+
+    return precompiling(wait)
+
+
+def profile() -> "_Profile":
+    """Time the ops that run inside this block, graphs' replays included.
+
+    Print the result for each op's calls, time, bytes, FLOPs, regime and share of the hardware's
+    limit, or call its `write_trace(path)`. On a GPU it needs CUPTI, from the extra `profile`.
+    """
+    from .profiling.profile import Profile
+
+    return Profile()
+
+
+def nvtx_ranges() -> _Block[None]:
+    """Put each launch inside this block in an NVTX range, for Nsight. Needs the extra `profile`."""
+    from .profiling import ranges
+
+    return ranges.nvtx_ranges()
 
 
 if not _TYPE_CHECKING:

@@ -116,7 +116,12 @@ def test_regimes():
         with ck.force(like=like):
             return ck.explain(ck.linear, blank(m, 8192), weight).regime
 
-    assert [regime(m) for m in (1, 100, packed.MANY_ROWS)] == ["packed", "packed", "hopper"]
+    assert [regime(m) for m in (1, 4, 100, packed.MANY_ROWS)] == [
+        "few_rows",
+        "packed",
+        "packed",
+        "hopper",
+    ]
     assert [regime(m, "sm_80") for m in (1, 500)] == ["few_rows", "mma"]
     assert regime(1, "sm_75") == "general"
 

@@ -1,8 +1,11 @@
 """The one way to a cubin: a pack, else the cache, else NVRTC."""
 
+import functools
 import os
+import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from ..core.errors import CompileError
 from ..core.major import MAJOR
@@ -12,10 +15,53 @@ from . import cache, nvrtc, pack
 Job = tuple[Unit, str]  # with its architecture
 
 _running: dict[str, "Future[Binary]"] = {}  # by key, for the threads that want the same
+_started: dict[Job, "Future[Binary]"] = {}  # ahead of the calls that need them
 os.register_at_fork(after_in_child=_running.clear)
+os.register_at_fork(after_in_child=_started.clear)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@functools.cache
+def _turns(process: int) -> threading.Semaphore:
+    return threading.Semaphore(_cores())
+
+
+def load_compiler() -> None:
+    """Start loading NVRTC, which takes about as long as opening a GPU."""
+
+    def load() -> None:
+        with suppress(CompileError):  # a pack may do, or else a call will say so
+            nvrtc.find()
+
+    threading.Thread(target=load, daemon=True).start()
+
+
+def start(unit: Unit, arch: str) -> "Future[Binary]":
+    """Build in the background, for a later `build`. The process may end without waiting for it."""
+    mine: Future[Binary] = Future()
+
+    def run() -> None:
+        with _turns(os.getpid()):
+            try:
+                mine.set_result(_build(unit, arch))
+            except Exception as error:
+                _started.pop((unit, arch), None)  # the cause may be gone when a call needs it
+                mine.set_exception(error)
+
+    if (first := _started.setdefault((unit, arch), mine)) is mine:
+        threading.Thread(target=run, daemon=True).start()
+    return first
 
 
 def build(unit: Unit, arch: str) -> Binary:
+    early = _started.pop((unit, arch), None)
+    return early.result() if early and early.done() else _build(unit, arch)
+
+
+def _build(unit: Unit, arch: str) -> Binary:
     for path in pack.in_use():
         if packed := pack.read(path, unit, arch):
             return packed
@@ -64,7 +110,7 @@ def on_all_cores(
     make: Callable[[Unit, str], Binary], jobs: Iterable[Job]
 ) -> Generator[tuple[Job, "Future[Binary]"], None, None]:
     """Start each distinct job, and yield them in order. Closing this drops those not begun."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(_cores())
     try:
         yield from [(job, pool.submit(make, *job)) for job in dict.fromkeys(jobs)]
     except GeneratorExit:

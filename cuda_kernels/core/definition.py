@@ -3,11 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from .cases import Cases
 from .contract import Binding, Call
 from .plan import Plan, Target
+
+
+class Work(NamedTuple):
+    touched: Mapping[str, float]  # the bytes used, of each array that a call uses only in part
+    flops: int = 0  # on tensor cores, if the plan's launches do not say
+
+
+# Its second argument reads an integer input back from the device, by name.
+Estimate = Callable[[Call, Callable[[str], Any]], Work]
 
 
 class Unimported:
@@ -63,6 +72,8 @@ class Definition:
         bfloat16 ones do too.
     precompiled
         Built-in ops only: the sizes of its cases that a precompiled wheel carries at each width.
+    work
+        Built-in ops only: for `profile`, where a call does not just read or write each array once.
     """
 
     plan: Callable[[Call, Target], Plan]
@@ -79,3 +90,4 @@ class Definition:
     parallel: tuple[str, ...] | Callable[[Mapping[str, Any]], tuple[str, ...]] | None = None
     autocast: tuple[str, ...] = ()
     precompiled: Mapping[str, int] | None = None
+    work: Estimate | None = None

@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -107,6 +107,14 @@ class Scratch(NamedTuple):
     zeroed: int
 
 
+class Early(NamedTuple):
+    """What a kernel can do before its wait for PDL, if a graph lets it. See ck/lookahead.h."""
+
+    fields: tuple[str, ...]  # the arrays that it then loads
+    weight: str | None = None  # that it reads whole, and which an earlier kernel may prefetch
+    prefetches: bool = False
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel, with its launch shape and the fields of its parameter that the plan fills."""
@@ -127,6 +135,8 @@ class Launch:
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
     struct: Struct | None = field(default=None, repr=False)  # if it is another op's kernel
     shifts: Mapping[str, int] = field(default_factory=dict, repr=False)  # bytes, added to addresses
+    early: Early | None = field(default=None, repr=False)  # for a built-in kernel
+    flops: Callable[[], int] | None = field(default=None, repr=False, compare=False)
 
     def borrowed(self, struct: Struct, names: Mapping[str, str]) -> "Launch":
         """Serve another op. `names` has that op's name for each argument of this one's `struct`."""

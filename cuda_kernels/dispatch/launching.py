@@ -32,11 +32,16 @@ def _load(device: devices.Device, unit: Unit, dtype: str) -> tuple[launch.Module
     return launch.Module(device, binary.cubin), binary
 
 
+def acting_as(unit: Unit, device: devices.Device, capability: int) -> Unit:
+    if capability == device.card.capability:
+        return unit
+    return replace(unit, options=(*unit.options, f"-DCK_ARCH={10 * capability}"))
+
+
 def make_launch(device: devices.Device, spec: Launch, call: Call, capability: int) -> launch.Launch:
     """`capability` is that of the GPU which the plan is for, and may be below the real one."""
-    if unit := spec.unit:
-        if capability != device.card.capability:
-            unit = replace(unit, options=(*unit.options, f"-DCK_ARCH={10 * capability}"))
+    if spec.unit:
+        unit = acting_as(spec.unit, device, capability)
         dtype = next(each.dtype for each in call.given.values() if each and not each.is_number)
         module, binary = _load(device, unit, dtype)
         symbol = binary.symbols[spec.kernel]

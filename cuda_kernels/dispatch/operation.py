@@ -9,7 +9,7 @@ from typing import Any
 
 from ..build import workload
 from ..core.contract import Binding, Call, Contract, Scalar, labels
-from ..core.definition import Definition
+from ..core.definition import Definition, Estimate
 from ..core.families import Family
 from ..core.gpus import TYPICAL, Card, typical
 from ..core.layout import Layout
@@ -19,7 +19,7 @@ from ..runtime import devices
 from ..runtime.programs import Program
 from ..runtime.views import View
 from . import templates, tuning
-from .launching import fillings, make_launch
+from .launching import acting_as, fillings, make_launch
 from .prepared import Prepared
 from .requests import Request
 
@@ -45,6 +45,11 @@ class Operation:
             self.numbers |= each.number << index
             self.changed |= each.changed << index
             self.generators |= each.generator << index
+
+    @property
+    def work(self) -> Estimate | None:
+        """See `Definition`. A fused function has none."""
+        return self.definition.work if hasattr(self, "definition") else None
 
     def bind(self, inputs: Sequence[Layout | None], out: Any, options: Mapping[str, Any]) -> Call:
         """Check a call. `out` is None, a layout, or a tuple of either."""
@@ -84,11 +89,9 @@ class Operation:
 
     def _check(self, views: Sequence[View | None], many: bool, values: Sequence[Any]) -> Call:
         """`views` are the inputs and then `out`, or its items if there are `many`."""
-        return self._bind_all(_layouts(views), many, values)
+        return self.bind_all(_layouts(views), many, values)
 
-    def _bind_all(
-        self, layouts: Sequence[Layout | None], many: bool, values: Sequence[Any]
-    ) -> Call:
+    def bind_all(self, layouts: Sequence[Layout | None], many: bool, values: Sequence[Any]) -> Call:
         inputs, outs = layouts[: len(self.input_names)], layouts[len(self.input_names) :]
         return self.bind(inputs, tuple(outs) if many else outs[0], self.options(values))
 
@@ -141,7 +144,7 @@ class Operation:
             return None
         tape, layouts = templates.symbolic(_layouts(views))
         try:
-            call = self._bind_all(layouts, many, values)
+            call = self.bind_all(layouts, many, values)
             plan = self.plan_for(call, plain.target)
             return templates.finish(tape, plan, Prepared(self, call, None), plain)
         except Exception:  # a fused function does with a size what only an int allows
@@ -155,6 +158,10 @@ class Operation:
             return Prepared(self, call, None)
         device = devices.get(ordinal)
         target = asked = target_of(device.card, request)
+        if request and request.precompiled:
+            for unit in self.plan_for(call, target).units:
+                request.precompiled.add(acting_as(unit, device, target.card.capability), device)
+            return Prepared(self, call, None)
         while (plan := self.plan_for(call, target)).launches:
             loaded = [make_launch(device, e, call, target.card.capability) for e in plan.launches]
             pairs = zip(plan.launches, loaded, strict=True)

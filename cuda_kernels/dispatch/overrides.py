@@ -44,5 +44,6 @@ def force(regime: str | None = None, *, like: str | None = None, **tuning: int) 
         `splits` of the keys, decoding's `warps`, and on Hopper `stages`, `groups` and `snakes`;
         for its backward pass on Hopper `keys`, `stages`, `groups` and `turns`.
     """
-    with asking(Request(regime, like, tuple(sorted(tuning.items())))):
+    dry = (call.current_request() or Request()).precompiled
+    with asking(Request(regime, like, tuple(sorted(tuning.items())), precompiled=dry)):
         yield

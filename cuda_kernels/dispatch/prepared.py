@@ -1,11 +1,15 @@
 """A call that is checked, planned and loaded, and what is left to check each time that it runs."""
 
+from functools import cached_property
 from typing import Any
 
 from ..core.contract import Call
 from ..core.dtypes import NAMES
+from ..core.params import Struct
 from ..core.plan import Plan, Target
+from ..runtime.lookahead import Reach
 from ..runtime.programs import Program
+from .launching import sources_of
 
 _REMEMBERED_DISTANCES = 256
 
@@ -45,6 +49,33 @@ class Prepared:
             begin, end = layout.extent if layout else (0, 0)
             self.operands.append((begin, end, in_place))
         self._apart: set[tuple[int, int, int]] = set()
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all its kernels are ours, fused or not, and none a project's or exported."""
+        launches = self.plan.launches if self.plan else ()
+        return all(each.unit and not each.unit.folder for each in launches)
+
+    @cached_property
+    def reach(self) -> Reach | None:
+        """For a graph, if the plan is one launch that can look ahead."""
+        if not self.plan or len(self.plan.launches) > 1 or not self.is_built_in:
+            return None
+        launch, contract = self.plan.launches[0], self.call.contract
+        if not (launch.early and launch.overlap):
+            return None
+        sources = sources_of(launch, self.call, self.plan.workspaces)
+        places = {each.name: index for index, each in enumerate(contract.operands)}
+        if any(sources.get(field) not in places for field in launch.early.fields):
+            return None
+        operands = {field: places[sources[field]] for field in launch.early.fields}
+        struct = launch.struct or contract.struct
+        field = struct.field("lookahead")
+        assert isinstance(field.kind, Struct)
+        weight, prefetches = operands.get(launch.early.weight or ""), launch.early.prefetches
+        return Reach(
+            (*operands.values(),), weight, prefetches, struct.size, field.offset, field.kind
+        )
 
     def check_overlap(self, result: int, other: int, distance: int) -> None:
         """Refuse two operands, whose ranges of bytes meet, unless they only interleave."""

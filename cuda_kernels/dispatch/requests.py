@@ -12,6 +12,7 @@ class Request(NamedTuple):
     like: str | None = None
     tuning: tuple[tuple[str, int], ...] = ()
     explain: bool = False
+    precompiled: Any = None  # a `Precompiling`, which takes the calls' units in place of a launch
     tracer: Any = None  # takes the calls in place of a launch: `fusion.trace` or `deferred`
 
 

@@ -17,6 +17,7 @@ _BESIDE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file
 _MODULES = (
     *("devices", "streams", "memory", "views", "ordering", "buffers", "graphs", "launch"),
     *("programs", "workspaces", "plans", "turns", "call", "ops", "callers", "xla", "sizes"),
+    "activity",
 )
 
 

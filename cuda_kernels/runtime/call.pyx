@@ -19,7 +19,9 @@ from .programs import too_many
 from . cimport devices
 from .buffers cimport new_view
 from .devices cimport Device
-from .ordering cimport Work, begin, choose_stream, end, is_written, listed
+from .ordering cimport (
+    Capture, Work, begin, capture_of, choose_stream, end, is_written, listed, recording,
+)
 from .plans cimport Checks, Prepared, Templates
 from .programs cimport MAX_OPERANDS, Program
 from .streams cimport Stream
@@ -37,6 +39,7 @@ finders = {}  # for each module of wrappers, what finds an op by its name; see d
 # What `explain`, `force` or `fuse` asks of the calls inside it. It is read only while one is on.
 cdef object request = ContextVar("cuda_kernels.request", default=None)
 cdef Py_ssize_t requests = 0
+cdef bint watched = False  # see watching.py
 
 # That module and that class, once a call has needed them.
 cdef object results = None, DeviceArray = None
@@ -60,6 +63,11 @@ def pop_request(token):
     global requests
     requests -= 1
     request.reset(token)
+
+
+def set_watched(bint on):
+    global watched
+    watched = on
 
 
 cdef class Op:
@@ -283,7 +291,7 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
     check_values(op, plan, call)
     if plan.updates is None:
         if chosen is not None and complete:
-            launch(plan.program, work, call.scalars)
+            launch(op, call, plan)
             return out
         outs = list(out) if call.many else [out] * len(plan.results)
 
@@ -296,9 +304,10 @@ cdef object execute(Op op, Call *call, object out, object stream, object asked):
         elif outs[index] is None and chosen is not None:
             outs[index] = make_result(work, first, op.inputs + index, result)
     if chosen is None:
-        results.run_on_host(plan.source, first, listed(work), op.values(call.scalars), outs)
+        with handwritten("runtime.watching").watched(note(op, call, plan) if watched else None):
+            results.run_on_host(plan.source, first, listed(work), op.values(call.scalars), outs)
     else:
-        launch(plan.program, work, call.scalars)
+        launch(op, call, plan)
         for index in range(len(outs)):
             if outs[index] is None:
                 outs[index] = results.hand_over(<View>work.views[op.inputs + index], first)
@@ -376,9 +385,14 @@ cdef object make_result(Work *work, View first, Py_ssize_t index, tuple result):
     """Allocate a result in the first array's library, or else in our memory and return None."""
     cdef View made
     shape, dtype, code, size = result
-    array = None if first.library == OURS else results.allocate(first, shape, dtype)
+    if size and recording((<Stream>work.stream).ptr):
+        array = temporary(work, first, result)
+    else:
+        array = None if first.library == OURS else results.allocate(first, shape, dtype)
     if array is None:
         made = new_view(<Device>work.device, shape, code, size, <Stream>work.stream)
+    elif type(array) is View:
+        made, array = array, None
     else:
         made = view(array, ("the result",), 0)
         if made.ptr & 15:
@@ -388,25 +402,73 @@ cdef object make_result(Work *work, View first, Py_ssize_t index, tuple result):
     return array
 
 
-cdef inline int launch(Program program, Work *work, Scalar *scalars) except -1:
-    cdef size_t arrays[MAX_OPERANDS]
-    cdef Py_ssize_t index
+cdef object temporary(Work *work, View first, tuple result):
+    """A result in a capture: another library's array, a view of our memory, or else None."""
+    cdef Device device = <Device>work.device
+    cdef Stream stream = <Stream>work.stream
+    cdef View made
+    shape, dtype, _, size = result
+    with device.scope():
+        capture = capture_of(device, stream.ptr)
+        if capture is None:
+            return results.allocate(first, shape, dtype)
+        with capture.temporaries.lending(first.library_name):
+            array = results.allocate(first, shape, dtype)
+        if array is not None:
+            return array
+        lease = capture.temporaries.ours(size, stream)
+    made = lease.block.derive(0, dtype, shape, None)
+    made.owner = lease
+    return made
+
+
+cdef object note(Op op, Call *call, Prepared plan):
+    """Describe a call for a graph's history, or for a watcher."""
+    cdef Py_ssize_t index, count = min(call.work.count, plan.checks.count)
+    ranges = [(plan.checks.low[index], plan.checks.high[index]) for index in range(count)]
+    return handwritten("runtime.queued").Queued.of(
+        plan.source, call.device, listed(&call.work), call.passed, call.many,
+        op.values(call.scalars), ranges, [is_written(&call.work, index) for index in range(count)],
+        [] if plan.program is None else plan.program.kernels(),
+    )
+
+
+cdef inline int launch(Op op, Call *call, Prepared plan) except -1:
+    cdef Work *work = &call.work
     cdef bint queued = False
-    if program is None:
+    if plan.program is None:
         return 0
-    for index in range(program.arrays):
-        arrays[index] = 0 if work.views[index] == NULL else (<View>work.views[index]).ptr
     begin(work)
     traffic.launching += 1
     traffic.launches += 1
     try:
-        queued = program.later is not None  # after an error, its earlier launches may be
-        if program.workspaces:
-            queue_with_workspaces(program, work, arrays, scalars)
+        queued = plan.program.later is not None  # after an error, its earlier launches may be
+        if work.capture == NULL and not watched:
+            queue(plan.program, work, call.scalars)
         else:
-            program.queue(arrays, scalars, 0, 0, (<Stream>work.stream).ptr)
+            queue_noted(note(op, call, plan), plan.program, work, call.scalars)
         queued = True
     finally:
         traffic.launching -= 1
         end(work, queued)
     return 0
+
+
+cdef int queue_noted(object noted, Program program, Work *work, Scalar *scalars) except -1:
+    if work.capture == NULL:
+        block = handwritten("runtime.watching").watched(noted)
+    else:
+        block = (<Capture>work.capture).history.adding(noted, <size_t>(<Stream>work.stream).ptr)
+    with block:
+        queue(program, work, scalars)
+    return 0
+
+
+cdef inline int queue(Program program, Work *work, Scalar *scalars) except -1:
+    cdef size_t arrays[MAX_OPERANDS]
+    cdef Py_ssize_t index
+    for index in range(program.arrays):
+        arrays[index] = 0 if work.views[index] == NULL else (<View>work.views[index]).ptr
+    if program.workspaces:
+        return queue_with_workspaces(program, work, arrays, scalars)
+    return program.queue(arrays, scalars, 0, 0, (<Stream>work.stream).ptr)

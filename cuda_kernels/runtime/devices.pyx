@@ -107,6 +107,16 @@ def describe(int ordinal):
     )
 
 
+def clocks(int ordinal):
+    """Return the highest kHz of a GPU's SMs and of its memory, and the bits of the memory's bus."""
+    cdef cu.CUdevice handle = handle_of(ordinal)
+    return (
+        attribute(handle, cu.CU_DEVICE_ATTRIBUTE_CLOCK_RATE),
+        attribute(handle, cu.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE),
+        attribute(handle, cu.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH),
+    )
+
+
 cdef cu.CUmemoryPool create_pool(int ordinal) except? NULL:
     """Make a pool that keeps what is freed; the default one returns it at each synchronisation."""
     cdef cu.CUmemoryPool pool = NULL

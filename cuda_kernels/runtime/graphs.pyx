@@ -1,29 +1,34 @@
 """Record work once, then replay it with one launch."""
 
 cimport cython
+from libc.string cimport memcpy
 
 from . import handwritten
 
 from . cimport devices
 from . cimport driver as cu
 from .devices cimport Device
+from .launch cimport MAX_PARAMS
 from .ordering cimport Capture, Ordered, capture_of, release_captures
 from .streams cimport LEGACY_HANDLE, Event, Stream, device_for, requested
 from .views cimport View
+
+watching = handwritten("runtime.watching")
 
 
 @cython.no_gc_clear
 cdef class Graph:
     """Work recorded inside `with graph:`, which `launch` replays on the same arrays.
 
-    Nothing runs while it is recorded. The graph keeps its arrays alive. CuPy's and torch's work is
-    recorded too, as is any other that is queued on its `stream`.
+    Nothing runs while it is recorded. The graph keeps its arrays alive, and reuses the memory of
+    results that are dropped meanwhile. CuPy's and torch's work is recorded too, as is any other
+    that is queued on its `stream`.
     """
 
     cdef readonly Stream stream
     cdef Device on
     cdef Capture capture
-    cdef object peers
+    cdef object peers, calls
     cdef cu.CUgraphExec ready
     cdef tuple views
     cdef Py_ssize_t written
@@ -46,12 +51,13 @@ cdef class Graph:
             raise ValueError("this graph has been recorded; make a new one")
         cdef Event before = Event.__new__(Event)
         before.mark(self.on, self.stream.ptr)
-        peers, pools = handwritten("runtime.peers").recording(self.stream, self.on.ordinal)
+        temporaries = handwritten("runtime.temporaries").Temporaries(self.on.ordinal)
+        peers, pools = handwritten("runtime.peers").recording(self.stream, temporaries)
         with peers, self.on.scope():
             cu.cuStreamBeginCapture(self.stream.ptr, cu.CU_STREAM_CAPTURE_MODE_RELAXED)
             self.capture = capture_of(self.on, self.stream.ptr)
             self.peers = peers.pop_all()
-        self.capture.ours = True
+        self.capture.ours, self.capture.temporaries = True, temporaries
         self.capture.kept += pools
         self.stream.before_capture = before
         self.stream.__enter__()
@@ -60,6 +66,7 @@ cdef class Graph:
     def __exit__(self, kind, error, traceback):
         cdef cu.CUgraph graph = NULL
         cdef dict written = self.capture.views
+        self.calls = self.capture.history.calls
         self.stream.__exit__(kind, error, traceback)
         peers, self.peers = self.peers, None
         self.stream.before_capture = self.capture = None
@@ -84,8 +91,34 @@ cdef class Graph:
         if self.ready == NULL:
             raise ValueError("this graph holds nothing; record it with `with graph:` first")
         cdef Ordered queue = Ordered(self.on, self.views, self.written, stream)
-        with queue, nogil:
-            cu.cuGraphLaunch(self.ready, queue.ptr)
+        if watching.watchers:
+            with watching.watched(self.calls), queue, nogil:
+                cu.cuGraphLaunch(self.ready, queue.ptr)
+        else:
+            with queue, nogil:
+                cu.cuGraphLaunch(self.ready, queue.ptr)
+
+
+def last_nodes(size_t stream):
+    """Return the nodes that a capturing stream's next work will follow, or None if unclear."""
+    cdef cu.CUstreamCaptureStatus status
+    cdef const cu.CUgraphNode *nodes = NULL
+    cdef size_t index, count = 0
+    if cu.cuStreamGetCaptureInfo(<cu.CUstream>stream, &status, NULL, NULL, &nodes, &count):
+        return None
+    return [<size_t>nodes[index] for index in range(count)]
+
+
+def rewrite(size_t node, size_t size, size_t offset, bytes part not None):
+    """Replace a part of a kernel node's one parameter, which has `size` bytes."""
+    cdef cu.CUDA_KERNEL_NODE_PARAMS launch
+    cdef char params[MAX_PARAMS]
+    cdef void *argument = params
+    cu.cuGraphKernelNodeGetParams(<cu.CUgraphNode>node, &launch)
+    memcpy(params, launch.kernelParams[0], size)
+    memcpy(params + offset, <const char *>part, len(part))
+    launch.kernelParams = &argument
+    cu.cuGraphKernelNodeSetParams(<cu.CUgraphNode>node, &launch)
 
 
 cdef tuple distinct(list views):

@@ -24,6 +24,7 @@ cdef class Launch:
     cdef cu.CUfunction function
     cdef cu.CUlaunchConfig config
     cdef cu.CUlaunchAttribute attributes[2]
+    cdef str symbol
     cdef readonly bytes params
     cdef const char *params_data
     cdef size_t params_size

@@ -60,7 +60,7 @@ cdef class Launch:
             self.offsets[self.argument_count - 1] = offset
         for self.map_count, entry in enumerate(maps, 1):
             read_map(self.maps + self.map_count - 1, entry)
-        self.device, self.params = module.device, params
+        self.device, self.symbol, self.params = module.device, symbol, params
         self.params_data, self.params_size = params, len(params)
         self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = grid
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = block, 1, 1
@@ -109,6 +109,7 @@ cdef class Launch:
         """A copy with a parameter of its own, which may be written until it is first launched."""
         cdef Launch made = Launch.__new__(Launch)
         made.device, made.function, made.config = self.device, self.function, self.config
+        made.symbol = self.symbol
         made.params = PyBytes_FromStringAndSize(NULL, self.params_size)
         made.params_data, made.params_size = made.params, self.params_size
         made.map_count, made.argument_count = self.map_count, self.argument_count

@@ -17,6 +17,11 @@ def synchronize(device: int | None = None) -> None:
     buffers.synchronize(device)
 
 
+def available_memory(device: int | None = None) -> int:
+    """Return the bytes of a GPU that no process or pool holds. `trim_memory` may free more."""
+    return memory.free_bytes(device)
+
+
 def trim_memory(device: int | None = None) -> None:
     """Wait for a GPU, then give dropped arrays' and workspaces' memory back to the driver."""
     synchronize(device)

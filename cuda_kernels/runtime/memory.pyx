@@ -236,6 +236,13 @@ cpdef int sweep() except -1:
 reaper.add_chore(sweep)
 
 
+def free_bytes(ordinal):
+    cdef size_t unused = 0, total = 0
+    with device_for(requested(None) if ordinal is None else None, ordinal).scope():
+        cu.cuMemGetInfo(&unused, &total)
+    return unused
+
+
 def trim(ordinal):
     """Return the pool's unused memory to the driver."""
     cdef Device device = device_for(requested(None) if ordinal is None else None, ordinal)

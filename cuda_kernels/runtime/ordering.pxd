@@ -14,6 +14,7 @@ cdef class Capture:
     cdef dict views
     cdef dict workspaces
     cdef list kept
+    cdef object temporaries, history
     cdef bint ours
     cdef int released
 
@@ -48,5 +49,6 @@ cdef Stream choose_stream(Work *work, Device device, object stream)
 cdef int begin(Work *work) except -1
 cdef int end(Work *work, bint queued) except -1
 cdef list listed(Work *work)
+cdef bint recording(CUstream stream) except -1
 cdef Capture capture_of(Device device, CUstream stream)
 cpdef int release_captures() except -1

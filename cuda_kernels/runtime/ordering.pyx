@@ -8,11 +8,13 @@ import _thread
 
 from libc.stdlib cimport free, malloc
 
+from . import handwritten
+
 from . cimport driver as cu
 from . cimport reaper
 from .memory cimport Memory, Uses, hold
 from .streams cimport LEGACY_HANDLE, borrow, capturing, check_device, legacy, order, requested
-from .views cimport CUPY, DLPACK, INTERFACE, JAX, View
+from .views cimport CUPY, DLPACK, INTERFACE, JAX, OURS, TORCH, View
 
 cdef dict captures = {}  # by the driver's id, until their graphs are gone
 cdef volatile int any_released = 0
@@ -28,6 +30,7 @@ cdef class Capture:
         self.views = {}  # whether each View is written
         self.workspaces = {}
         self.kept = []  # other memory that its kernels use
+        self.history = handwritten("runtime.lookahead").History()
 
 
 cdef void on_graph_destroyed(void *released) noexcept nogil:
@@ -44,7 +47,7 @@ cdef Capture capture_of(Device device, cu.CUstream stream):
     cdef cu.cuuint64_t number = 0
     cdef cu.CUgraph graph = NULL
     cdef cu.CUuserObject token = NULL
-    cu.cuStreamGetCaptureInfo(stream, &status, &number, &graph)
+    cu.cuStreamGetCaptureInfo(stream, &status, &number, &graph, NULL, NULL)
     if status != cu.CU_STREAM_CAPTURE_STATUS_ACTIVE:
         return None
     cdef Capture capture = captures.get(number)
@@ -52,6 +55,7 @@ cdef Capture capture_of(Device device, cu.CUstream stream):
         release_captures()
         capture = captures[number] = Capture.__new__(Capture)
         capture.device = device
+        capture.temporaries = handwritten("runtime.temporaries").Temporaries(device.ordinal)
         reaper.start()
         cu.cuUserObjectCreate(
             &token, &capture.released, on_graph_destroyed, 1, cu.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
@@ -70,6 +74,7 @@ cpdef int release_captures() except -1:
             if capture.released and captures.pop(number, None) is not None:
                 with capture.device.scope():  # so that freeing ends no capture in progress
                     capture.uses = capture.views = capture.workspaces = capture.kept = None
+                    capture.temporaries = capture.history = None
     return 0
 
 
@@ -179,8 +184,7 @@ cdef int note_arrays(Work *work) except -1:
         if needs_tracking(work, index):
             uses_of(work, index).after(<Stream>work.stream, is_written(work, index))
         if work.capture != NULL:
-            written = (<Capture>work.capture).views
-            written[<View>view] = is_written(work, index) or written.get(<View>view, False)
+            keep(<Capture>work.capture, <View>view, is_written(work, index))
         # These producers may reuse dropped memory without waiting for any stream.
         unordered |= (<View>view).origin in (JAX, DLPACK, INTERFACE)
     if unordered and work.capture == NULL:
@@ -188,11 +192,21 @@ cdef int note_arrays(Work *work) except -1:
     return 0
 
 
+cdef int keep(Capture capture, View view, bint written) except -1:
+    """A temporary is kept without its owner, so that its memory is reused once that is dropped."""
+    if view.owner is not None and view.origin in (OURS, CUPY, TORCH):
+        if capture.temporaries.has(view.ptr, view.origin == TORCH):
+            view = view.clone()
+            view.owner = None
+    capture.views[view] = written or capture.views.get(view, False)
+    return 0
+
+
 cdef list listed(Work *work):
     return [None if work.views[i] == NULL else <View>work.views[i] for i in range(work.count)]
 
 
-cdef inline bint recording(cu.CUstream stream) except -1:
+cdef bint recording(cu.CUstream stream) except -1:
     return stream != <cu.CUstream>LEGACY_HANDLE and capturing(stream)
 
 

@@ -9,34 +9,16 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-from .memory import Foreign
 from .streams import Stream
+from .temporaries import Temporaries
 
 
-class _Lease:
-    """Lives as long as CuPy uses a block."""
-
-
-class _CupyPool:
-    """`cupy.cuda.MemoryPool` frees blocks where their last array dies, even in a capture."""
-
-    def __init__(self, cupy: Any, stream: Stream, device: int, undo: ExitStack) -> None:
-        self._cuda = cuda = cupy.cuda
-        self._idle: dict[tuple[int, int, int], list[Foreign]] = {}  # by device, stream and size
-        with cuda.Device(device):
-            if hasattr(cuda.Stream, "from_external"):
-                undo.enter_context(cuda.Stream.from_external(stream))
-            else:  # before CuPy 14
-                undo.enter_context(cuda.ExternalStream(stream.handle, device))
-        undo.enter_context(cuda.using_allocator(self._allocate))
-
-    def _allocate(self, size: int) -> Any:
-        cuda, lease = self._cuda, _Lease()
-        device = cuda.get_device_id()
-        idle = self._idle.setdefault((device, cuda.get_current_stream().ptr, size), [])
-        block = idle.pop() if idle else Foreign(cuda.Memory(size), device)
-        weakref.finalize(lease, idle.append, block).atexit = False
-        return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, lease, device), 0)
+def _draw_cupy_in(cupy: Any, stream: Stream, device: int, undo: ExitStack) -> None:
+    with cupy.cuda.Device(device):
+        if hasattr(cupy.cuda.Stream, "from_external"):
+            undo.enter_context(cupy.cuda.Stream.from_external(stream))
+        else:  # before CuPy 14
+            undo.enter_context(cupy.cuda.ExternalStream(stream.handle, device))
 
 
 class _TorchPool:
@@ -50,13 +32,14 @@ class _TorchPool:
         weakref.finalize(self, torch._C._cuda_releasePool, device, pool).atexit = False
 
 
-def recording(stream: Stream, device: int) -> tuple[ExitStack, list[object]]:
+def recording(stream: Stream, temporaries: Temporaries) -> tuple[ExitStack, list[object]]:
     """Return what restores the libraries that are in use, and the pools for the graph to keep."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    pools: list[object] = []
+    device, pools = temporaries.device, list[object]()
     with ExitStack() as undo:
         if cupy and cupy.is_available():
-            pools.append(_CupyPool(cupy, stream, device, undo))
+            _draw_cupy_in(cupy, stream, device, undo)
+            undo.enter_context(temporaries.lending("cupy"))
         if torch and torch.cuda.is_initialized():
             pools.append(_TorchPool(torch, stream, device, undo))
         return undo.pop_all(), pools

@@ -42,6 +42,7 @@ cdef class Program:
 
     cdef void lay_out(self) noexcept
     cdef Program clone(self)
+    cdef list kernels(self)
     cdef int queue(
         self, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch, CUstream stream
     ) except -1

@@ -76,6 +76,14 @@ cdef class Program:
         memcpy(made.spaces, self.spaces, sizeof(self.spaces))
         return made
 
+    cdef list kernels(self):
+        """The symbol and the blocks of each launch."""
+        cdef Step each
+        return [
+            (each.kernel.symbol, each.kernel.config.gridDimX)
+            for each in (self.first, *(self.later or ()))
+        ]
+
     cdef int queue(
         self, size_t *arrays, Scalar *scalars, size_t counters, size_t scratch, cu.CUstream stream
     ) except -1:

@@ -58,6 +58,14 @@ def test_one_below_and_above_each_edge(regime, x, weight, tile):
             check_whole(m, n, k, x, weight, pad=-k % 16, out_like=padded)
 
 
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_few_long_rows_of_a_narrow_weight(overlap):
+    """Under PDL their tile has twice the loads on their way."""
+    with ck.force("few_rows", overlap=overlap):
+        for m, n, k in [(1, 16, 1032), (8, 47, 2048), (3, 576, 2056), (5, 33, 6136)]:
+            check_whole(m, n, k, out_dtype="float32")
+
+
 @every_tile
 def test_many_tiles_for_each_block(regime, x, weight, tile):
     """Whole numbers again, through the ring's every lap, with a gate and a residual."""

@@ -63,6 +63,11 @@ def test_8_bit_caches(regime, dtype, stored, dim):
     )
 
 
+@pytest.mark.parametrize(("stored", "dim"), [("bfloat16", 64), (E4, 64), ("bfloat16", 128)])
+def test_few_sequences_that_are_cut_finer(stored, dim):
+    check(normal((2, 8, dim), "bfloat16"), *cache([513, 129], 16, 2, dim, stored), regime="decode")
+
+
 @every_regime
 def test_a_window_ignores_the_pages_behind_it(regime):
     k, v, table, lengths = cache([3000, 700, 20], 16, 1, 64)

@@ -55,6 +55,11 @@ def test_every_tile_whole_and_split(tile, form, k):
             assert check(tile.rows + 5, 528, k, form).tobytes() == first.tobytes()
 
 
+def test_rows_with_two_axes_that_do_not_merge():
+    x, residual = normal((3, 50, 256), "bfloat16"), normal((3, 1, 272), "bfloat16")
+    products.check(x=x, **parts(quantized((272, 256))), residual=residual, regime="packed")
+
+
 @pytest.mark.parametrize("m", [12, 128, 700])
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("regime", ["packed", "hopper"])

@@ -15,6 +15,7 @@ int rec_length, rec_status, rec_busy, rec_delay, rec_version = 13000, rec_pools 
 // Of each launch's shape, its tensor maps, and so many bytes of its parameter.
 int rec_digested;
 size_t rec_digest;
+char rec_nodes[256][4096];  // the parameters of captured launches, from 1 on
 
 static void digest(const void* bytes, int count) {
   for (int i = 0; i < count; ++i) rec_digest = (rec_digest + ((const char*)bytes)[i]) * 0x9E3779B97F4A7C15;
@@ -25,7 +26,7 @@ static __thread int capture_mode;
 int rec_capture_mode(void) { return capture_mode; }
 static int lost;  // after a launch with as many threads as $REC_FATAL_THREADS
 static pthread_mutex_t logging = PTHREAD_MUTEX_INITIALIZER;
-static size_t handles = 0x100, capture_of[1 << 16], captures;
+static size_t handles = 0x100, capture_of[1 << 16], last_node[1 << 16], captures, nodes;
 static CUhostFn destructors[64];
 static void* destructor_data[64];
 static int references[64];
@@ -33,6 +34,8 @@ static int references[64];
 #define CONTEXT (depth ? contexts[depth - 1] : 0)
 #define N(handle) ((size_t)(handle))
 #define CAPTURE(handle) capture_of[N(handle) & 0xffff]
+#define LAST(handle) last_node[N(handle) & 0xffff]
+#define NODE(number) rec_nodes[(number) % 256]
 #define FRESH ((void*)__sync_add_and_fetch(&handles, 1))
 #define LOG(format, ...)                                                                            \
   do {                                                                                              \
@@ -66,6 +69,9 @@ static int attribute(CUdevice_attribute which) {
   return which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? 9
          : which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT              ? 132
          : which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? 227 << 10
+         : which == CU_DEVICE_ATTRIBUTE_CLOCK_RATE                        ? 1980000
+         : which == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE                 ? 2619000
+         : which == CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH           ? 5120
          : which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED            ? rec_pools
                                                                           : 0;
 }
@@ -104,18 +110,27 @@ DEFINE(cuStreamQuery, (void* s), if (rec_busy) return CUDA_ERROR_NOT_READY)
 DEFINE(cuStreamSynchronize, (void* s), LOG("synchronize %zu", N(s)))
 DEFINE(cuStreamWaitEvent, (void* s, void* e, unsigned flags),
        if (CAPTURE(s) && !CAPTURE(e)) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
-       CAPTURE(s) = CAPTURE(e); LOG("wait %zu %zu", N(s), N(e)))
+       CAPTURE(s) = CAPTURE(e); if (LAST(e)) LAST(s) = ++nodes; LOG("wait %zu %zu", N(s), N(e)))
 DEFINE(cuEventCreate, (void** e, unsigned flags), NEEDS_CONTEXT; *e = FRESH)
 DEFINE(cuEventDestroy, (void* e), )
-DEFINE(cuEventRecord, (void* e, void* s), CAPTURE(e) = CAPTURE(s); LOG("record %zu %zu", N(s), N(e)))
+DEFINE(cuEventRecord, (void* e, void* s), CAPTURE(e) = CAPTURE(s); LAST(e) = CAPTURE(s); LOG("record %zu %zu", N(s), N(e)))
 DEFINE(cuEventQuery, (void* e), if (lost) return CUDA_ERROR_ILLEGAL_ADDRESS; if (rec_busy) return CUDA_ERROR_NOT_READY)
 DEFINE(cuEventSynchronize, (void* e), LOG("synchronize %zu", N(e)))
 DEFINE(cuEventElapsedTime, (float* milliseconds, void* a, void* b), *milliseconds = 2)
-DEFINE(cuStreamBeginCapture, (void* s, int mode), CAPTURE(s) = ++captures; references[captures] = 1)
+DEFINE(cuStreamBeginCapture, (void* s, int mode), CAPTURE(s) = ++captures; LAST(s) = 0; references[captures] = 1)
 DEFINE(cuStreamEndCapture, (void* s, size_t* graph), *graph = CAPTURE(s);
        for (size_t i = 0; i < 1 << 16; ++i) if (capture_of[i] == *graph) capture_of[i] = 0)
 DEFINE(cuStreamIsCapturing, (void* s, int* status), *status = CAPTURE(s) != 0)
-DEFINE(cuStreamGetCaptureInfo, (void* s, int* status, size_t* id, size_t* graph), *status = CAPTURE(s) != 0; *id = *graph = CAPTURE(s))
+#if CUDA_VERSION < 13000
+#define EDGES
+#else
+#define EDGES void* edges,
+#endif
+DEFINE(cuStreamGetCaptureInfo, (void* s, int* status, size_t* id, size_t* graph, size_t** last, EDGES size_t* count),
+       *status = CAPTURE(s) != 0; if (id) *id = *graph = CAPTURE(s);
+       if (last) *last = &LAST(s), *count = LAST(s) != 0)
+DEFINE(cuGraphKernelNodeGetParams, (size_t node, CUDA_KERNEL_NODE_PARAMS* p), static void* one; one = NODE(node); p->kernelParams = &one)
+DEFINE(cuGraphKernelNodeSetParams, (size_t node, CUDA_KERNEL_NODE_PARAMS* p), memcpy(NODE(node), p->kernelParams[0], sizeof *rec_nodes))
 DEFINE(cuThreadExchangeStreamCaptureMode, (int* mode), int old = capture_mode; capture_mode = *mode; *mode = old)
 DEFINE(cuGraphInstantiateWithFlags, (size_t* ready, size_t graph, size_t flags), ++references[*ready = graph])
 DEFINE(cuGraphLaunch, (size_t ready, void* s), LOG("replay %zu", N(s)))
@@ -133,7 +148,7 @@ DEFINE(cuMemAlloc, (void** p, size_t n), posix_memalign(p, 256, n); LOG("allocat
 DEFINE(cuMemFree, (void* p), free(p); LOG("free 0 %zu", N(p)))
 DEFINE(cuMemcpyHtoDAsync, (void* to, void* from, size_t n, void* s), memcpy(to, from, n); LOG("upload %zu", N(s)))
 DEFINE(cuMemcpyDtoHAsync, (void* to, void* from, size_t n, void* s), memcpy(to, from, n); LOG("download %zu", N(s)))
-DEFINE(cuMemsetD8Async, (void* to, unsigned char value, size_t n, void* s), memset(to, value, n); LOG("clear %zu", N(s)))
+DEFINE(cuMemsetD8Async, (void* to, unsigned char value, size_t n, void* s), memset(to, value, n); if (CAPTURE(s)) LAST(s) = ++nodes; LOG("clear %zu", N(s)))
 DEFINE(cuPointerGetAttribute, (int* ordinal, int which, size_t p), if (p < 4096) return CUDA_ERROR_INVALID_VALUE; *ordinal = 0)
 DEFINE(cuModuleLoadData, (void** module, const char* image), NEEDS_CONTEXT; if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE; *module = FRESH; LOG("load"))
 DEFINE(cuModuleGetFunction, (void** function, void* module, const char* name), *function = module + strlen(name); LOG("plan"))
@@ -146,6 +161,7 @@ DEFINE(cuTensorMapEncodeTiled, (size_t* map, int type, unsigned rank, size_t add
        map[0] = address; LOG("map %zu %zu %zu %zu", address, sizes[0], sizes[1], strides[0]))
 DEFINE(cuLaunchKernelEx, (const CUlaunchConfig* c, void* f, void** params), NEEDS_CONTEXT;
        if (getenv("REC_FATAL_THREADS")) lost |= atoi(getenv("REC_FATAL_THREADS")) == c->blockDimX;
+       if (CAPTURE(c->hStream)) memcpy(NODE(LAST(c->hStream) = ++nodes), params[0], sizeof *rec_nodes);
        if (rec_delay) usleep(rec_delay);
        memcpy(rec_params, params[0], sizeof rec_params);
        digest(params[0], rec_digested), digest(&c->gridDimX, 7 * sizeof c->gridDimX), digest(&f, sizeof f);

@@ -59,6 +59,10 @@ class Driver:
     def params(self):
         return (ctypes.c_char * 1024).in_dll(self.library, "rec_params").raw
 
+    def node(self, number):
+        """The parameter of a captured launch, as its graph now has it. They count from 1."""
+        return (ctypes.c_char * 4096 * 256).in_dll(self.library, "rec_nodes")[number].raw
+
     def digest(self):
         """Of the launches since the last call of this."""
         kept = ctypes.c_size_t.in_dll(self.library, "rec_digest")

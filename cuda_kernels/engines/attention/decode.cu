@@ -7,7 +7,7 @@
 #include "attention/products.cuh"
 #include "attention/results.cuh"
 #include "attention/shares.cuh"
-#include "ck/cache.cuh"
+#include "ck/lookahead.cuh"
 
 namespace ck::kernels {
 
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(const __grid_c
   };
   prefetch(a.key_places), prefetch(a.table), prefetch(a.q);
   if (P::kPacked) prefetch(a.query_start);
-  await_earlier_kernels();
+  const bool early = await_early_operands(p.lookahead);
   prefetch_lookups<P>(a);
 
   const auto row_at = [&](const Share& share, int row) {
@@ -88,8 +88,19 @@ __global__ __launch_bounds__(32 * Warps, 1) void attention_decode(const __grid_c
   // A range waits only for later ones, so those come first in the grid.
   Shares<P, 16 * Slabs> shares(a, sizes.ranges - 1 - run, tile);
   Share next = shares.next();
-  if (!next.rows) return;
   Slot<P> next_slot = look_up(next, next.first + team * kKeys);
+  if (early) {
+    // The caches may still be being written, so their first rows come only as far as the L2 cache.
+    const auto prefetch_row = [&](const Array& cache, int dim) {
+      const RowSource row = next_slot.in(a, cache, false, kv_head);
+      CK_LOOP
+      for (int at = 0; at < row.present * dim; at += 128 / sizeof(typename P::K::Element))
+        prefetch_line(row.start + at * cache.step);
+    };
+    if (lane < Keys) prefetch_row(a.k, sizes.dim), prefetch_row(a.v, sizes.v_dim);
+    await_earlier_kernels();
+  }
+  if (!next.rows) return;
   start(next, next_slot);
   CK_LOOP
   while (next.rows) {

@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 from ...core.contract import Call
 from ...core.dtypes import DEVICE_TYPES
 from ...core.gpus import Card
-from ...core.plan import Launch, Plan, Target, TensorMap, Workspace
+from ...core.plan import Early, Launch, Plan, Target, TensorMap, Workspace
 from ...core.symbols import least
 from ...runtime import sizes
 from ..regimes import Need, Regime, Steps, plan_regime, tensor_map
@@ -172,6 +172,7 @@ def _decode(call: Heads, target: Target) -> Steps:
             ranges=ranges, unit_bits=unit.bit_length() - 1, tile_bits=count.bit_length() - 1
         ),
         sources={"parts": "decoded"},
+        early=Early(("block_table", "seq_lens", *["query_start"] * call.packed)),
     )
     if min(parts, ranges) == 1:
         return [replace(launch, sources={})]

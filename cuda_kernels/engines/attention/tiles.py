@@ -66,11 +66,11 @@ class DecodeTile:
     warps: int
     keys: int  # that a warp loads at a time
     slabs: int = 1  # of 16 rows
+    steps: int = 2  # that are never split between blocks
 
     @property
     def unit(self) -> int:
-        """The keys that are never split between blocks: those of both pipeline stages."""
-        return 2 * self.warps * self.keys
+        return self.steps * self.warps * self.keys
 
     def count(self, call: Heads) -> int:
         """For each key head. Each reads the keys again, so they are just enough for one query."""
@@ -203,6 +203,16 @@ def decode(call: Heads, target: Target) -> tuple[DecodeTile, int]:
     # A block loads little between two sequences. Where they are many, small blocks take turns.
     crowd = call.batch * call.sizes["kv_heads"] * tile.count(call) / gpu.multiprocessors
     teams = 1 if crowd >= 4 and call.seen <= 192 else 2 if crowd >= 2 and call.seen <= 2048 else 8
+    if tile.slabs == 1 and 1.5 < crowd < 2 and call.seen <= 1024:
+        teams = 4  # two sequences side by side, not one after the other
+    # A sequence that is split anyway is cut finer, while its parts are few and have an SM each.
+    if tile.slabs == 1 and call.seen > tile.unit:
+        for finer in (
+            replace(tile, steps=1),
+            replace(tile, steps=1, keys=16 if call.dim > 32 else tile.keys),
+        ):
+            parts = -(-call.seen // finer.unit)
+            tile = finer if parts <= 8 and crowd * parts <= 1 else tile
     if tile.slabs == 4 and crowd >= 0.25:  # joining teams costs more than adding a few more parts
         teams = 1
     warps = min(target.tuning.get("warps", teams * tile.slabs), tile.warps)

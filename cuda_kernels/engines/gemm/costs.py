@@ -19,6 +19,9 @@ SM_LINE = 6.2e-4
 TILE_END, LAST_END = 1.44, 1.53
 CROWDED_LAST_END = 3.44  # of a tile of more than 128 x 256
 SPLIT, SPLIT_RESULTS, PART, PART_RESULTS = 0.92, 2.75, 0.23, 0.83
+# Under PDL the first weights are waiting, so this limit of a lone warp's instructions shows too.
+SHORTEST_STEP = 0.14
+SQUARES, SQUARED_ROW = 0.13, 0.0026  # a step of the warps that sum squares, under `normalize`
 POWER = 0.07  # the share of a step that an otherwise idle GPU saves, through its higher clock
 UNSHARED = 0.1  # the share that a long run loses without multicast
 
@@ -38,6 +41,7 @@ class Costs:
         self.sixteens = (call.m + 15) // 16  # of rows. Neighbouring counts so share one choice
         self.count, self.columns, self.steps = call.count, call.weight_rows, call.steps
         self.multiprocessors, self.upcasts = multiprocessors, call.upcasts
+        self.normalizes, self.shortest_step = call.normalizes, SHORTEST_STEP * call.chains
         self.memory_line = MEMORY_LINE / (2 if call.terms[0] > 1 else 1)
         # Where rows do not start at lines of the L2 cache, each load touches two.
         pitches = (call.pitch(name) or call.column_pitch(name) or 0 for name in ("x", "weight"))
@@ -62,6 +66,9 @@ class Costs:
         rows, columns, down, across, step = shape
         m = 16 * self.sixteens
         slots, loaded, results = self.slots(shape), least(rows, m), self._results(shape)
+        step = max(step, self.shortest_step)
+        if self.normalizes:
+            step = most(step, SQUARES + SQUARED_ROW * loaded)
         lines = self.count * (m + self.columns / (1 + self.upcasts)) * self.steps
         from_l2 = loaded * self.x_line / across + columns * self.weight_line / down
         into_sm = SM_LINE * (loaded + columns)

@@ -69,6 +69,8 @@ struct Epilogue {
   }
   CK_INLINE RowWords of_row(i64 row, i64 batch) const { return Function::of_row(p, row, batch); }
 
+  // `Flat` promises that the rows have one axis, and that this one exists.
+  template <bool Flat = false>
   CK_INLINE RowStarts row_starts(i64 row, i64 batch) const {
     const auto start = [&](const Array& array) {
       return array.data + batch_offset<P>(p.product, array, batch);
@@ -76,14 +78,15 @@ struct Epilogue {
     RowStarts starts{start(p.gate), start(p.residual), start(p.y)};
     CK_UNROLL
     for (int i = 0; i < Function::kArrays; ++i) starts.others[i] = start(Function::array(p, i));
-    for_each_axis(p.product.leading, row, [&](int axis, i64 index) {
+    const auto move = [&](int axis, i64 index) {
       starts.gate += index * p.gate.strides[axis];
       starts.residual += index * p.residual.strides[axis];
       starts.y += index * p.y.strides[axis];
       CK_UNROLL
       for (int i = 0; i < Function::kArrays; ++i)
         starts.others[i] += index * Function::array(p, i).strides[axis];
-    });
+    };
+    Flat ? move(0, u32(row)) : for_each_axis(p.product.leading, row, move);
     return starts;
   }
 
@@ -166,7 +169,8 @@ struct Epilogue {
 // The whole epilogue for a thread that holds `Rows` by `Pairs` pairs of a tile's columns, which
 // `row_of(r)` and `column_of(c)` place within the tile. The second half of its pairs are the
 // partners of the first. `norms` comes from `measure_rows`.
-template <class P, int TileWidth, int Rows, int Pairs, class RowOf, class ColumnOf, class SumAt>
+template <class P, int TileWidth, int Rows, int Pairs, bool Flat = false, class RowOf,
+          class ColumnOf, class SumAt>
 CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 bottom, i64 first,
                            const float* norms, RowOf row_of, ColumnOf column_of, SumAt sum,
                            i64 batch) {
@@ -186,7 +190,7 @@ CK_INLINE void finish_tile(const typename P::Params& p, i64 top, i64 bottom, i64
     if (row >= bottom) continue;
     auto words = epilogue.of_row(row, batch);
     if (P::kNormalizes) words.at[0] *= norms[row_of(r)];
-    const auto starts = epilogue.row_starts(row, batch);
+    const auto starts = epilogue.template row_starts<Flat>(row, batch);
     typename Epilogue<P>::Tail tails[kResults];  // all loaded first, since a store may alias them
     CK_UNROLL
     for (int c = 0; c < kResults; ++c) tails[c] = epilogue.tail(starts, first, column_of(c), count);

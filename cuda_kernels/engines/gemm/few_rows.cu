@@ -6,7 +6,8 @@
 
 namespace ck::kernels {
 
-template <class P, int Rows, int Columns, int Warps, int Steps, bool Ragged = false>
+template <class P, int Rows, int Columns, int Warps, int Steps, bool Ragged = false,
+          bool LooksAhead = false>
 __global__ __launch_bounds__(32 * Warps, Rows <= 8 && Steps <= 4 && !CK_SPILLED
                                              ? 2
                                              : 1) void linear_few_rows(const __grid_constant__
@@ -53,10 +54,10 @@ __global__ __launch_bounds__(32 * Warps, Rows <= 8 && Steps <= 4 && !CK_SPILLED
     typename Epilogue<P>::Tail tail;
   } terms;
   const int items = min(bottom - top, i64{Rows}) * kPairs;
-  const auto load_terms = [&](int item) {
+  const auto load_terms = [&](int item, bool placed = false) {  // `placed`: it has its `starts`
     const int column = item % kPairs * 2;
     terms.row = epilogue.of_row(top + item / kPairs, batch);
-    terms.starts = epilogue.row_starts(top + item / kPairs, batch);
+    if (!placed) terms.starts = epilogue.row_starts(top + item / kPairs, batch);
     terms.tail = epilogue.tail(terms.starts, first, column, count);
     CK_UNROLL
     for (int i = 0; i < (P::kGated ? 4 : 2); ++i) {
@@ -65,11 +66,16 @@ __global__ __launch_bounds__(32 * Warps, Rows <= 8 && Steps <= 4 && !CK_SPILLED
     }
   };
 
-  await_earlier_kernels();
-  if (Ragged && warp == Warps - 1) acc.add_ends(product.k);
-  acc.template add<Steps>(4 * Steps * Warps, chunks, [&] {
-    if (threadIdx.x < items) load_terms(threadIdx.x);
-  });
+  const bool early = await_early_operands(LooksAhead ? p.lookahead : Lookahead{});
+  const auto await_x = [&] {
+    terms.starts = epilogue.row_starts(top + threadIdx.x / kPairs, batch);
+    prefetch_while_waiting(p.lookahead);
+  };
+  const auto meanwhile = [&] {
+    if (threadIdx.x < items) load_terms(threadIdx.x, early);
+    if (Ragged && warp == Warps - 1) acc.add_ends(product.k);
+  };
+  acc.template add<Steps>(4 * Steps * Warps, chunks, meanwhile, early, await_x);
   acc.hand_over([&](int row, int column, Sum sum) { parts[warp][row][column] = sum; });
   __syncthreads();
 

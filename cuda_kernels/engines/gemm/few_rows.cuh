@@ -2,7 +2,7 @@
 // are the 16-row side of each MMA, and the rows of x the 8-row side.
 #pragma once
 
-#include "ck/cache.cuh"
+#include "ck/lookahead.cuh"
 #include "ck/shared.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sizes.h"
@@ -110,12 +110,22 @@ class WarpAccumulators {
 
   // Sum `Steps` steps from the lane's first chunk on, then as many each `stride` chunks further,
   // up to `count`. A step is loaded again as soon as it has been used, so all are always on their
-  // way. `meanwhile` runs while the first are.
-  template <int Steps, class Meanwhile>
-  CK_INLINE void add(int stride, int count, Meanwhile meanwhile) {
+  // way. `meanwhile` runs while the first are. If the weights are `early`, `await_x` runs between
+  // their first loads and those of x.
+  template <int Steps, class Meanwhile, class AwaitX = void (*)()>
+  CK_INLINE void add(int stride, int count, Meanwhile meanwhile, bool early = false,
+                     AwaitX await_x = {}) {
     Step steps[Steps];
-    CK_UNROLL
-    for (int i = 0; i < Steps; ++i) load(steps[i], 0, 4 * i, count - Ragged);
+    if (__builtin_expect(early, false)) {
+      CK_UNROLL
+      for (int i = 0; i < Steps; ++i) load<true, false>(steps[i], 0, 4 * i, count - Ragged);
+      await_x();
+      CK_UNROLL
+      for (int i = 0; i < Steps; ++i) load<false, true>(steps[i], 0, 4 * i, count - Ragged);
+    } else {
+      CK_UNROLL
+      for (int i = 0; i < Steps; ++i) load(steps[i], 0, 4 * i, count - Ragged);
+    }
     meanwhile();
     CK_LOOP
     for (int done = 0; done + (first_ & -4) < count; done += stride) {
@@ -189,24 +199,26 @@ class WarpAccumulators {
   };
 
   // The chunk is `done + more` after the lane's first, and `more` a constant.
+  template <bool OfWeights = true, bool OfX = true>
   CK_INLINE void load(Step& step, int done, int more, int count) const {
     const int chunk = first_ + done + more;
     const i64 own = i64{done} + more;
     const bool wanted = chunk < count && (!Ragged || chunk > 0);
     CK_UNROLL
-    for (int row = 0; row < 2 * Tiles; ++row) step.weights[row].load(weights_[row], own, wanted);
+    for (int row = 0; row < 2 * Tiles * OfWeights; ++row)
+      step.weights[row].load(weights_[row], own, wanted);
     CK_UNROLL
-    for (int row = 0; row < Groups; ++row)
+    for (int row = 0; row < Groups * OfX; ++row)
       step.xs[row].load(xs_[row], kQuarters * own, xs_[row] && wanted);
     if constexpr (kScaled) {
       // A chunk past the last multiplies zeros, so it takes the last one's scales.
       const int group = quotient(u32(min(chunk, count - 1) * kLength), p_.product.group);
       CK_UNROLL
-      for (int row = 0; row < 2 * Tiles * P::kWeightScalesAlongK; ++row)
+      for (int row = 0; row < 2 * Tiles * P::kWeightScalesAlongK * OfWeights; ++row)
         step.scales.weights[row] =
             GroupScale<P>::template load<int>(p_, weight_scales_[row], group);
       CK_UNROLL
-      for (int row = 0; row < 2 * Groups; ++row)
+      for (int row = 0; row < 2 * Groups * OfX; ++row)
         step.scales.xs[row] = BlockScales<P>::of_x(p_, x_scales_[row], group);
     }
   }

@@ -128,20 +128,36 @@ CK_INLINE void load_operands(const Linear& p, typename T::Storage& shared) {
     const auto of_x = x_boxes<T>(p, corner);
     const auto of_weight = weight_boxes<T>(p, corner);
     const int bytes = of_x.bytes() + of_weight.bytes();
-    if (work.item == blockIdx.x / T::kCluster) await_earlier_kernels();
-    CK_LOOP
-    for (int step = work.first; step < work.first + work.steps; ++step, at.advance()) {
-      const Barrier full = shared.operands.full(at.stage);
-      const u32 weight = shared_address(P::kUpcasts ? shared.narrow_weights(at.stage)
-                                                    : shared.stages[at.stage].weight);
-      const TermPair<P> pair(step);
-      shared.operands.await_empty(at);
-      full.arrive_expecting(bytes);
-      of_x.load(shared_address(shared.stages[at.stage].x), pair.x_step() * T::kDepth + shift, full);
+    const auto load_x = [&](int step, int stage) {
+      of_x.load(shared_address(shared.stages[stage].x),
+                TermPair<P>(step).x_step() * T::kDepth + shift, shared.operands.full(stage));
+    };
+    const auto load_weight = [&](int step, int stage) {
+      const u32 to =
+          shared_address(P::kUpcasts ? shared.narrow_weights(stage) : shared.stages[stage].weight);
       const auto load = [&](auto... policy) {
-        of_weight.load(weight, pair.weight_step() * T::kDepth + shift, full, policy...);
+        of_weight.load(to, TermPair<P>(step).weight_step() * T::kDepth + shift,
+                       shared.operands.full(stage), policy...);
       };
       T::kDown == 1 && kProducts<P> == 1 && product.once ? load(ReadOnce{}) : load();
+    };
+    int step = work.first;
+    if (work.item == blockIdx.x / T::kCluster) {
+      const int early = T::kEarly && p.lookahead.settled ? min(work.steps, T::kEarly) : 0;
+      CK_LOOP
+      for (int i = 0; i < early; ++i) {
+        shared.operands.full(i).arrive_expecting(bytes);
+        load_weight(step + i, i);
+      }
+      await_earlier_kernels();
+      CK_LOOP
+      for (int i = 0; i < early; ++i, at.advance()) load_x(step++, i);
+    }
+    CK_LOOP
+    for (; step < work.first + work.steps; ++step, at.advance()) {
+      shared.operands.await_empty(at);
+      shared.operands.full(at.stage).arrive_expecting(bytes);
+      load_x(step, at.stage), load_weight(step, at.stage);
     }
     if (T::kBoxed && work.finishes) load_tails<T>(p, shared, at, corner.top, corner.first);
   };
@@ -213,22 +229,34 @@ CK_INLINE void load_scales(const Linear& p, typename T::Storage& shared, Cursor<
   }
 }
 
-// A helper's rows of the tile, whose squares it sums as they pass through the ring.
+// A helper's rows of the tile, whose squares it sums as they pass through the ring. The ring moves
+// no faster than this, so a short tile has several lanes for each row. mma.sync would take fewer
+// instructions, but waits behind wgmma and is slower.
 template <class T>
 struct Squares {
-  static constexpr int kHelpers = 32 * T::kHelperWarps, kCount = (T::kRows - 1) / kHelpers + 1;
+  static constexpr int kLanes = T::P::kNormalizes ? most(256 / T::kRows, 1) : 1;
+  static constexpr int kPass = 32 * T::kHelperWarps / kLanes, kCount = (T::kRows - 1) / kPass + 1;
   using X = typename T::P::XElement;
 
   float acc[kCount] = {};
 
-  CK_INLINE void add(const char* x, int helper) {
+  static CK_INLINE int row(int helper, int i) { return helper / kLanes + i * kPass; }
+
+  CK_INLINE void add(const char* x, int helper, int rows) {
+    constexpr int kTogether = least(8 / kLanes, 4);
     CK_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (helper + i * kHelpers >= T::kRows) continue;
-      _Pragma("unroll 2") for (int chunk = 0; chunk < 8; ++chunk) {
-        Pack<X, 16 / sizeof(X)> values;
-        values.load(x + swizzled<128>(helper + i * kHelpers, chunk));
-        acc[i] += sum_of_squares(values);
+      if (row(helper, i) >= rows) continue;
+      CK_LOOP
+      for (int first = 0; first < 8 / kLanes; first += kTogether) {
+        Pack<X, 16 / sizeof(X)> values[kTogether];
+        CK_UNROLL
+        for (int j = 0; j < kTogether; ++j) {
+          const int chunk = helper % kLanes * kTogether + first + j;
+          values[j].load(x + swizzled<128>(row(helper, i), chunk));
+        }
+        CK_UNROLL
+        for (const auto& each : values) acc[i] += sum_of_squares(each);
       }
     }
   }
@@ -246,16 +274,23 @@ CK_INLINE void load_terms(const typename T::Params& p, typename T::Terms& terms,
     for (int i = 0; i < T::kColumnWords; ++i)
       reinterpret_cast<float*>(terms.columns[i])[slot] = words.at[i];
   }
-  CK_LOOP
-  for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) {
+  const auto load_row = [&](int row) {
     const auto words = epilogue.of_row(corner.top + row, corner.batch);
     CK_UNROLL
     for (int i = 0; i < T::kRowWords; ++i) terms.rows[i][row] = words.at[i];
-  }
-  CK_UNROLL
-  for (int i = 0; i < T::P::kNormalizes * squares.kCount; ++i) {
-    const int row = helper + i * squares.kHelpers;
-    if (row < T::kRows) terms.rows[0][row] *= inverse_rms(p, squares.acc[i]);
+  };
+  if constexpr (T::P::kNormalizes) {
+    CK_UNROLL
+    for (int i = 0; i < squares.kCount; ++i) {
+      const float sum = reduce_lanes(Sum{}, squares.acc[i], squares.kLanes);
+      const int row = squares.row(helper, i);
+      if (row >= T::kRows || helper % squares.kLanes) continue;
+      load_row(row);
+      terms.rows[0][row] *= inverse_rms(p, sum);
+    }
+  } else {
+    CK_LOOP
+    for (int row = helper; row < T::kRows; row += 32 * T::kHelperWarps) load_row(row);
   }
 }
 
@@ -282,7 +317,7 @@ CK_INLINE void prefetch_tail(const Product& product, const Array& array, typenam
 template <class T>
 CK_INLINE void prefetch_weights(const Linear& p, int helper) {
   const int lines = p.product.ahead / 128;
-  if (T::P::kGroupsRows || !lines) return;
+  if (T::P::kGroupsRows || !lines || (T::kEarly && p.lookahead.settled)) return;
   const Work work = T::work(p.product, blockIdx.x / T::kCluster);
   const Place place = place_of<typename T::P>(p.product, work.tile, p.product.row_tiles);
   const int first = T::corner({0, 0, place.column}).first;
@@ -321,8 +356,8 @@ CK_INLINE void help(const typename T::Params& p, typename T::Storage& shared, in
         arrive_as_warp(shared.prepared.full(at.stage));
       }
       if constexpr (P::kNormalizes) {
-        squares.add(shared.stages[at.stage].x, helper);
-        publish_shared();
+        squares.add(shared.stages[at.stage].x, helper, min(int(p.product.m), T::kRows));
+        pin(squares.acc);  // so that the loads have ended, before TMA writes there again
         __syncwarp();
         shared.release(at.stage);
       }

@@ -32,6 +32,9 @@ struct HopperTile : TileColumns<Problem, Columns> {
   static constexpr bool kMMajor = MMajor, kNMajor = NMajor, kLooseResults = LooseResults;
   static constexpr int kPanelBytes = 64 * 128;
   static constexpr bool kAlternate = hopper_turns(Rows) == 2;
+  // The pipeline stages whose weights a graph may have loaded before the wait for PDL.
+  static constexpr int kEarly =
+      Rows <= 128 && Down * Across == 1 && !P::kBatched ? least(Stages, 8) : 0;
   static constexpr int kHelperWarps = P::kUpcasts ? 7 : 3;
   static constexpr int kThreads = 32 * (1 + kHelperWarps + hopper_warps(Rows));
   static constexpr int kTurns = hopper_turns(Rows);

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ...core.plan import TensorMap
+from ...core.plan import Early, TensorMap
 from ...core.symbols import least
 from ..regimes import Need, tensor_map
 from . import tiles
@@ -29,7 +29,16 @@ def arguments(
     return {
         "params": call.params(**shape, **vars(schedule), **more),
         "sources": {name: f"{name}_copy" for name in call.copies},
+        "flops": lambda: (
+            2 * (1 if call.groups else call.count) * call.rows * call.weight_rows * call.k
+        ),
     }
+
+
+def early(call: Matrices, prefetches: bool = False) -> Early | None:
+    parts = ("weight", *("weight_scale", "weight_zero") * call.along_k[1])
+    fields = tuple(name for name in parts if name in call.arrays)
+    return None if call.batches else Early(fields, "weight", prefetches)
 
 
 def box_map(call: Matrices, role: str, box: tuple[int, int]) -> TensorMap:

@@ -75,6 +75,7 @@ class Matrices:
     copies: Mapping[str, int] = field(default_factory=dict)  # the terms of each that is repacked
     function: Function | None = None
     groups: Groups | None = None
+    overlaps: bool = False  # it is launched with PDL
 
     @classmethod
     def of(cls, call: Call) -> "Matrices":
@@ -151,6 +152,11 @@ class Matrices:
     @cached_property
     def upcasts(self) -> bool:
         return self["weight"].itemsize < self["x"].itemsize
+
+    @property
+    def chains(self) -> bool:
+        """Whether it is planned as a link in a chain of short kernels, such as a decoding step."""
+        return self.overlaps and not self.batches
 
     @property
     def has_nibbles(self) -> bool:

@@ -12,12 +12,14 @@
 namespace ck::linear {
 
 // A pipeline stage has 128 of k for each team, and `Groups` scales for each column.
-template <class Problem, int Rows, int Columns, int Teams, int Stages, int Groups, bool Splits>
+template <class Problem, int Rows, int Columns, int Teams, int Stages, int Groups, bool Splits,
+          bool Flat>
 struct PackedTile : TileColumns<Problem, Columns> {
   using P = Problem;
   using Scale = typename P::WeightScale::Element;
   static constexpr int kRows = Rows, kColumns = Columns, kStages = Stages, kGroups = Groups;
   static constexpr int kTeams = Teams, kDepth = 128 * Teams;
+  static constexpr bool kFlat = Flat;  // the rows have one axis
   static constexpr int kSlabs = Columns / 128, kHalf = Columns / 2;
   // Columns are loaded in runs, each with boxes of its own.
   static constexpr int kRuns = P::kGated ? 2 : kSlabs, kRun = Columns / kRuns;
@@ -116,7 +118,8 @@ template <class T>
 CK_INLINE void finish_packed(const Linear& p, Spot spot, int warp,
                              float (&acc)[T::kSlabs][T::kRows / 2]) {
   using P = typename T::P;
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first = spot.column * T::kResults;
+  const u32 lane = hidden(threadIdx.x) % 32;  // or what follows from it is held through all tiles
+  const int g = lane / 4, t = lane % 4, first = spot.column * T::kResults;
   if constexpr (T::kPairs) {
     // Neighbouring columns are in lanes 4 apart, which each take one of their two rows.
     CK_UNROLL
@@ -125,12 +128,12 @@ CK_INLINE void finish_packed(const Linear& p, Spot spot, int warp,
       const float taken = __shfl_xor_sync(kAllLanes, g % 2 ? two[0] : two[1], 4);
       two[0] = g % 2 ? taken : two[0], two[1] = g % 2 ? two[1] : taken;
     }
-    finish_tile<P, T::kColumns, T::kRows / 8, 2>(
+    finish_tile<P, T::kColumns, T::kRows / 8, 2, T::kFlat>(
         p, spot.top, spot.bottom, first, nullptr, [&](int r) { return 8 * r + 2 * t + g % 2; },
         [&](int c) { return T::column(warp, 0, c, g & 6); },
         [&](int r, int c, int i) { return acc[0][4 * r + 2 * c + i]; }, spot.batch);
   } else {
-    finish_tile<P, T::kColumns, T::kRows / 4, T::kSlabs>(
+    finish_tile<P, T::kColumns, T::kRows / 4, T::kSlabs, T::kFlat>(
         p, spot.top, spot.bottom, first, nullptr, [&](int r) { return r / 2 * 8 + 2 * t + r % 2; },
         [&](int c) { return T::column(warp, c, 0, g); },
         [&](int r, int c, int i) { return acc[c][r / 2 * 4 + 2 * i + r % 2]; }, spot.batch);
@@ -161,6 +164,8 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
   // So many chunks of 32 are dequantised while as many are multiplied. With one, ptxas serialises
   // the MMAs.
   constexpr int kChunks = 2, kGroups = most(T::kGroups / T::kTeams, 1);
+  // The largest tiles have no registers for that, so there the two warpgroups take turns.
+  constexpr bool kOverlaps = T::kRows * T::kSlabs <= 256;
   const int lane = threadIdx.x % 32, first_group = team * T::kGroups / T::kTeams;
   Cursor<T::kStages> at;
   Cursor<1> turn;
@@ -172,6 +177,7 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
     lines[lower] = hidden(swizzled<T::kDepth / 2>(column, 4 * team + lane / 8));
   }
   const u32 place = hidden(first_group * T::kRun + T::column(warp, 0, 0, lane / 4));
+  if (!kOverlaps && warp >= 4) arrive_at_numbered(1, 256);
   T::for_each(p, [&](const Work& work, auto) {
     float acc[T::kSlabs][T::kRows / 2];
     int previous = 0;
@@ -208,6 +214,7 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
           weights[i] = own.pair(codes[slab][i % 2][chunk], i % 8 / 2);
         }
         pin(weights);
+        if (!kOverlaps) await_numbered(1 + warp / 4, 256);
         begin_products();
         CK_UNROLL
         for (int i = 0; i < kChunks * 2 * T::kSlabs; ++i) {
@@ -217,15 +224,17 @@ CK_INLINE void multiply_packed(const Linear& p, typename T::Storage& shared, int
                               step > 0 || depth > 0);
         }
         commit_products();
-        await_products<1>();
-        if (first == 0 && step > 0) arrive_as_warp(shared.ring.empty(previous));
+        if (!kOverlaps) arrive_at_numbered(2 - warp / 4, 256);
+        await_products<kOverlaps>();
+        if (kOverlaps && first == 0 && step > 0) arrive_as_warp(shared.ring.empty(previous));
       }
+      if (!kOverlaps) arrive_as_warp(shared.ring.empty(at.stage));
       previous = at.stage;
     }
     await_products<0>();
     CK_UNROLL
     for (int slab = 0; slab < T::kSlabs; ++slab) pin(acc[slab]);
-    arrive_as_warp(shared.ring.empty(previous));
+    if (kOverlaps) arrive_as_warp(shared.ring.empty(previous));
     if constexpr (T::kTeams > 1) join_teams<T>(shared, turn, team, &acc[0][0]);
     if (team) return;
     if (work.is_part) sum_parts<8, T::kSlabs * T::kRows / 2>(p, work, warp, &acc[0][0]);
@@ -254,15 +263,16 @@ __global__ __launch_bounds__(128 + 256 * T::kTeams,
     prefetch_map(p.gate_map), prefetch_map(p.residual_map);
   }
   __syncthreads();
-  await_earlier_kernels();
 
   if (warp < 4) {
     lower_registers<40>();
+    if (!p.lookahead.settled || warp == 1) await_earlier_kernels();
     if (warp == 0) load_packed<T, Loaded::weights>(p, shared);
     if (warp == 1) load_packed<T, Loaded::x>(p, shared);
     if (warp == 2) load_packed<T, Loaded::scales>(p, shared);
   } else {
     raise_registers<(T::kTeams > 1 ? 104 : 232)>();
+    await_earlier_kernels();
     clear_outside<typename T::P>(p, threadIdx.x - 128, 256 * T::kTeams);
     multiply_packed<T>(p, shared, T::kTeams > 1 ? (warp - 4) / 8 : 0, (warp - 4) % 8);
   }

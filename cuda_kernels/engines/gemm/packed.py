@@ -18,7 +18,8 @@ from .schedules import Schedule
 DEPTH = 128  # of k, that a team takes in each pipeline stage
 MOST_STAGES = 6  # with more on their way, the first lands later
 # From so many rows, a copy of the weight's values repays its pass over memory.
-MANY_ROWS, MANY_MXFP4_ROWS = 4096, 768
+MANY_ROWS = 4096
+MXFP4_STEP = 0.04  # the further microseconds that 128 columns of it take to dequantise
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class PackedTile(tiles.Tile):
     def microseconds(self, call: Matrices, slots: int, splits: int) -> float:
         count = call.count * ceil_div(call.m, self.rows) * ceil_div(call.weight_rows, self.columns)
         steps, (waves, rest) = self.steps(call), divmod(count, slots)
-        main = (waves * steps + below(0, rest) * ceil_div(steps, splits)) * self.step
+        step = self.step + MXFP4_STEP * (call["weight_scale"].itemsize == 1) * self.columns / 128
+        main = (waves * steps + below(0, rest) * ceil_div(steps, splits)) * step
         results = least(call.m, self.rows) * self.columns / 32768
         ends = (waves + below(0, rest)) * (0.5 + 2 * costs.TILE_END * results)
         parts = costs.SPLIT + (splits - 1) * (costs.PART + costs.PART_RESULTS * results)
@@ -43,6 +45,7 @@ class PackedTile(tiles.Tile):
 TILES = (
     *(PackedTile(16, 128, 0.66, 2), PackedTile(32, 128, 0.74, 2), PackedTile(64, 128, 0.92, 2)),
     *(PackedTile(64, 256, 0.91), PackedTile(128, 128, 0.8), PackedTile(128, 256, 1.45)),
+    *(PackedTile(144, 256, 1.6), PackedTile(160, 128, 0.97), PackedTile(192, 128, 1.12)),
     PackedTile(256, 128, 1.46),
 )
 
@@ -116,7 +119,8 @@ def steps(call: Matrices, target: Target) -> Steps:
     rest = sizes.packed_handed_bytes(*sides)
     stages = min((gpu.shared_memory - rest) // each, MOST_STAGES)
     shared, run = stages * each + rest, tile.columns // 2 if call.gated else 128
-    shape = spell(call.problem, *sides, stages, groups, not call.groups)
+    flat = len(call["y"].shape) - len(call.batches) <= 2
+    shape = spell(call.problem, *sides, stages, groups, not call.groups, flat)
     weight = launches.box_map(call, "weight", (depth // 2, run))
     lines = {"gate_map": "weight_scale", "residual_map": "weight_zero"}
     heights = launches.heights(call, "x", tile.rows)
@@ -130,6 +134,7 @@ def steps(call: Matrices, target: Target) -> Steps:
             *(_lines_map(call, f, n, (run, groups)) for f, n in lines.items() if n in call.arrays),
             *(launches.box_map(call, role, (64, height)) for role, height in heights.items()),
         ),
+        early=launches.early(call),
         **launches.arguments(call, tile, schedule, tiles.BAND_ROWS // tile.rows),
     )
     return [*copying, launch, *schedule.workspaces(tile.rows * tile.columns)]

@@ -24,6 +24,8 @@ TUNING: dict[str, Collection[int]] = {
 }
 # On Hopper, TMA reads larger weights than this faster, but takes longer to start.
 SMALL_WEIGHTS = 24 << 20
+# But under PDL `few_rows` starts beside the kernel ahead, for which TMA's ring leaves no room.
+CHAINED_ROWS = 4
 # One group may have them all, and would then read its weights again for every few.
 MOST_GROUPED_ROWS = 512
 _VALUES = "x of 16 bits, and room for a copy of the weight's values"
@@ -72,6 +74,7 @@ def _hopper(call: Matrices, target: Target) -> Steps:
         tile.cluster,
         shared,
         maps=tuple(launches.box_map(call, name, box) for name, box in boxes.items()),
+        early=launches.early(call),
         **launches.arguments(call, tile, schedule, band, ahead=ahead, once=call.m <= tile.rows),
     )
     workspaces = schedule.workspaces(tile.rows * tile.columns * tile.cluster)
@@ -111,12 +114,16 @@ def _mma(call: Matrices, target: Target) -> Steps:
 def _few_rows(call: Matrices, target: Target) -> Steps:
     tile = tiles.few_rows(call, target)
     schedule = tiles.schedule(call, tile, 0, 1, target)
-    shape = spell(*astuple(tile), *[True] * call.is_ragged)
+    looks_ahead = call.chains and tile.rows <= 16  # taller tiles have no registers for it
+    shape = spell(*astuple(tile), call.is_ragged, looks_ahead)
     launch = Launch(
         f"ck::kernels::linear_few_rows<{call.problem}, {shape}>",
         (schedule.items, 1, 1),
         32 * tile.warps,
         shared_memory=tile.shared_memory,
+        early=launches.early(call, prefetches=target.card.capability == 90)
+        if looks_ahead
+        else None,
         **launches.arguments(call, tile, schedule, ahead=tiles.prefetched(call, tile, target)),
     )
     return [launch]
@@ -177,7 +184,8 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
     if call.groups and call.rows > MOST_GROUPED_ROWS:
         return False
     if call.has_nibbles and not REGIMES["packed"].lacks(call, gpu):
-        return not call.groups and call.m <= 16 and read <= SMALL_WEIGHTS // ((call.m + 11) // 8)
+        small = SMALL_WEIGHTS * (1 + call.chains * below(call.m, 3)) // ((call.m + 11) // 8)
+        return not call.groups and call.m <= 16 and read <= small
     if not call.suits_tensor_cores:
         return call.m <= (16 if call["x"].dtype != "bfloat16" else 8)
     if REGIMES["hopper"].lacks(call, gpu):
@@ -186,6 +194,8 @@ def _has_few_rows(call: Matrices, gpu: Card) -> bool:
         return call.m <= (24 if all(map(call.copied, copies)) else 32)
     if call.upcasts:
         return call.m <= 32
+    if call.chains and (call.m <= CHAINED_ROWS or tiles.is_tiny(call)):
+        return True
     return call.m <= 16 and read <= small
 
 
@@ -207,9 +217,7 @@ def _repays_its_copies(call: Matrices, gpu: Card) -> bool:
 
 
 def _repays_no_copy(call: Matrices, gpu: Card) -> bool:
-    floats = call["weight_scale"].itemsize == 1
-    many = packed.MANY_MXFP4_ROWS if floats else packed.MANY_ROWS
-    return call.m < many or not dequantizing.fits(call)
+    return call.m < packed.MANY_ROWS or not dequantizing.fits(call)
 
 
 # In order of preference.
@@ -225,7 +233,9 @@ REGIMES: dict[str, Regime[Matrices]] = {
 def plan_matrices(matrices: Matrices, target: Target) -> Plan:
     target.check_tuning(matrices.call.contract.name, **TUNING)
     may_repack = matrices.may_repack and bool(target.tuning.get("repack", 1))
-    matrices, first = dequantizing.reorder(replace(matrices, may_repack=may_repack))
+    matrices, first = dequantizing.reorder(
+        replace(matrices, may_repack=may_repack, overlaps=target.overlaps)
+    )
     regimes = {n: each for n, each in REGIMES.items() if n != "packed" or matrices.has_nibbles}
     return plan_regime(matrices.call, target, matrices, regimes, first)
 

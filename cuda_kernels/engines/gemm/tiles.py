@@ -22,6 +22,7 @@ FEW_ROWS = 64
 FORCED = ("rows", "columns", "warps")  # what `force` may choose a tile by
 MOST_STAGES = 16
 BAND_ROWS = 2048  # of x, that the tiles running at one time share
+TINY_BYTES = 4 << 20
 PREFETCHED_BYTES = 32 << 10  # of weights, for each block of a call with few rows
 
 
@@ -267,14 +268,40 @@ def mma(call: Matrices, target: Target) -> MmaTile:
     )
 
 
+def is_tiny(call: Matrices) -> bool:
+    """Whether reading the weights again for each 16 rows costs less than starting TMA's ring."""
+    return call.m <= FEW_ROWS and call["weight"].nbytes * ceil_div(call.m, 16) <= TINY_BYTES
+
+
+def _for_a_chain(
+    call: Matrices, tile: FewRowsTile, fills: bool, multiprocessors: int
+) -> tuple[FewRowsTile, bool]:
+    """More loads on their way bring more of a block's weights by the end of its wait."""
+    row_bytes, blocks = call.k * call["weight"].itemsize, call.weight_rows // tile.columns
+    if (
+        5 * blocks <= 4 * multiprocessors
+        and row_bytes > 2048
+        and call["x"].itemsize == 2
+        and not call.is_ragged
+    ):
+        return replace(tile, steps=2 * tile.steps), False
+    # With long rows, a second wave that is mostly empty costs more than that gains.
+    spills_over = row_bytes > 8192 and 2 * multiprocessors < blocks <= 4 * multiprocessors
+    return tile, spills_over or (fills and row_bytes < 4096)
+
+
 def few_rows(call: Matrices, target: Target) -> FewRowsTile:
     on_cores = call.suits_tensor_cores and target.card.capability >= 80
     highest = (32 if call.is_ragged else 64) if on_cores else 16  # that the registers allow
+    again = target.card.capability == 90 and call.chains and is_tiny(call)
+    m = min(call.m, 16) if again else call.m
     table = FEW_SCALED_TILES if any(call.along_k) else FEW_ROWS_TILES
     lowest = 2 if call.has_nibbles and not call.normalizes and not call.groups else 8
     choices = {rows: pair for rows, pair in table.items() if lowest <= rows <= highest}
-    small, large = choices[next((rows for rows in choices if call.m <= rows), max(choices))]
+    small, large = choices[next((rows for rows in choices if m <= rows), max(choices))]
     fills = call.count * call.weight_rows // large.columns >= 3 * target.card.multiprocessors
+    if call.chains and not call.upcasts and call.m <= 8 and table is FEW_ROWS_TILES:
+        small, fills = _for_a_chain(call, small, fills, target.card.multiprocessors)
     short = call.k * call["weight"].itemsize <= 512 and large.columns == small.columns
     every = [each for pair in choices.values() for each in pair]
     tile = forced_tile(every, target) or (large if short or fills else small)

@@ -125,6 +125,8 @@ CK_INLINE void raise_registers() {
   else if constexpr (Count == 40) CK_WGMMA_HELD(__VA_ARGS__, 80, 40, 40, 41, 42, 43, 44, 45); \
   else if constexpr (Count == 48) CK_WGMMA_HELD(__VA_ARGS__, 96, 48, 48, 49, 50, 51, 52, 53); \
   else if constexpr (Count == 64) CK_WGMMA_HELD(__VA_ARGS__, 128, 64, 64, 65, 66, 67, 68, 69); \
+  else if constexpr (Count == 72) CK_WGMMA_HELD(__VA_ARGS__, 144, 72, 72, 73, 74, 75, 76, 77); \
+  else if constexpr (Count == 80) CK_WGMMA_HELD(__VA_ARGS__, 160, 80, 80, 81, 82, 83, 84, 85); \
   else if constexpr (Count == 96) CK_WGMMA_HELD(__VA_ARGS__, 192, 96, 96, 97, 98, 99, 100, 101); \
   else if constexpr (Count == 128) CK_WGMMA_HELD(__VA_ARGS__, 256, 128, 128, 129, 130, 131, 132, 133); \
   else static_assert(Count < 0, "list this width here")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ck/contract.h"
+#include "ck/lookahead.h"
 
 namespace ck {
 
@@ -278,6 +279,7 @@ struct CK_OP(name="paged_attention") PagedAttention {
   Heads sizes;
   char* tickets;           // Hopper: the counter by which blocks draw tiles
   char *counters, *parts;  // the workspaces of split-KV
+  Lookahead lookahead;
   /// The new tokens' queries: one for each sequence, unless `query_start` is given.
   In q CK(shape="queries heads dim", dtype="floats");
   /// The keys, with any outer strides.

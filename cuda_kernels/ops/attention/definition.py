@@ -10,6 +10,7 @@ from ...core.dtypes import convert
 from ...engines.attention.backward import plan_backward
 from ...engines.attention.planner import plan_attention
 from . import checks, errors, gradients, reference
+from .work import work
 
 PAGE_SIZE = 16
 _HEADS = {"heads": (4, 2, 34), "kv_heads": (2, 1), "dim": (64, 8, 33, 128, 256)}
@@ -186,7 +187,7 @@ def _parallel(options: Mapping[str, Any]) -> tuple[str, ...]:
     return "batch", "heads kv_heads", *["queries"] * (not by_place)
 
 
-_define = partial(Definition, specialize=_specialize, parallel=("heads kv_heads",))
+_define = partial(Definition, specialize=_specialize, parallel=("heads kv_heads",), work=work)
 _trained = partial(
     _define,
     plan_attention,

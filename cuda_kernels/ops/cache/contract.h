@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ck/contract.h"
+#include "ck/lookahead.h"
 
 namespace ck {
 
@@ -38,6 +39,7 @@ struct CK_OP(name="append_kv", error=2e-7, of="element") AppendKv {
 /// and keys.
 struct CK_OP(name="rope_append_kv", error=1e-6, of="row") RopeAppendKv {
   CacheSizes sizes;
+  Lookahead lookahead;
   /// The queries.
   In q CK(shape="tokens heads dim", dtype="floats");
   /// The keys.

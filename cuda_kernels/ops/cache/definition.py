@@ -1,17 +1,21 @@
+from dataclasses import replace
+
 import numpy as np
 
 from ...core.cases import Arguments, Data, cases
 from ...core.contract import Binding, Call
-from ...core.definition import Definition
-from ...core.plan import Plan, Target
+from ...core.definition import Definition, Work
+from ...core.plan import Early, Plan, Target
+from ...core.symbols import below
 from ...engines.rows.arrays import RowArray, divisor
 from ...engines.rows.cases import NOISE
-from ...engines.simple import plan_simple
+from ...engines.simple import plan_template
 from ..rope.tables import rope_tables
 from . import reference
 
 THREADS = 256
 MOST_BLOCKS = 1 << 20
+FEW_TOKENS = 128  # up to which a token has a thread for each unit, so that no load waits its turn
 LARGEST_TOKEN = 1 << 28  # elements in all its heads
 PAGE_SIZE = 16
 EDGES = {"tokens": (7, 1, 300), "kv_heads": (2, 1, 33), "dim": (64, 2, 21, 80, 256)}
@@ -28,9 +32,8 @@ def check_append_kv(binding: Binding) -> None:
 
 def _plan(call: Call, target: Target) -> Plan:
     rotates = "pairs" in call.sizes
-    constants = (
-        (1 if call.sizes["pairs"] % 4 else 4, call.options["interleaved"]) if rotates else ()
-    )
+    pairs = 1 if call.sizes.get("pairs", 0) % 4 else 4  # that a thread turns at once
+    constants = (pairs, call.options["interleaved"]) if rotates else ()
     arrays = [
         RowArray(name, layout.broadcast_to((1, *layout.shape)), "side")
         if len(layout.shape) == 1
@@ -43,7 +46,14 @@ def _plan(call: Call, target: Target) -> Plan:
     sizes = {"tokens": tokens, "slots": slots, "page_size": divisor(page_size or 1)}
     regime = target.choose(call.contract.name, ["general"], "general")
     blocks = min(tokens, MOST_BLOCKS) if call.sizes["dim"] else 0
-    return plan_simple(call, target, regime, arrays, blocks, THREADS, {"sizes": sizes}, constants)
+    heads = call.sizes.get("heads", 0) + 2 * call.sizes["kv_heads"]
+    wanted = heads * call.sizes["dim"] // (2 * (pairs if rotates else 8) * THREADS)
+    parts = 1 + ((1 << min(int(wanted).bit_length(), 4)) - 1) * below(tokens, FEW_TOKENS + 1)
+    target.check_tuning(call.contract.name)
+    grid = blocks, parts, 1
+    plan = plan_template(call, target, regime, arrays, grid, THREADS, {"sizes": sizes}, constants)
+    early = Early(("positions", "slots")) if rotates else None
+    return replace(plan, launches=tuple(replace(each, early=early) for each in plan.launches))
 
 
 def _moved(arguments: Arguments) -> int:
@@ -68,5 +78,15 @@ def _rope_append(data: Data, tokens: int = 16384, kv_heads: int = 8, dim: int = 
     return _append.make(data, tokens, kv_heads, dim) | turned | {"q": q}
 
 
-append_kv = Definition(_plan, reference.append_kv, _append, check=check_append_kv)
-rope_append_kv = Definition(_plan, reference.rope_append_kv, _rope_append, check=check_append_kv)
+def _work(call: Call, read: object) -> Work:
+    caches = dict.fromkeys(
+        ("k_cache", "v_cache"), call["k"].nbytes * call["k_cache"].itemsize / call["k"].itemsize
+    )
+    row = call.sizes["tokens"] * call.sizes.get("pairs", 0)
+    return Work(caches | {n: row * call[n].itemsize for n in ("cos", "sin") if n in call.arrays})
+
+
+append_kv = Definition(_plan, reference.append_kv, _append, check=check_append_kv, work=_work)
+rope_append_kv = Definition(
+    _plan, reference.rope_append_kv, _rope_append, check=check_append_kv, work=_work
+)

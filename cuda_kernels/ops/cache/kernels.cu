@@ -1,7 +1,9 @@
-// A block takes a token, and a warp some of its queries, keys or values. A thread takes two runs of
-// one head, which are partners if they are rotated. With few tokens the cost is that of loads which
-// wait for each other, so no load of a head waits for the token's slot or position.
+// A power of two of blocks take a token, and a warp some of its queries, keys or values. A thread
+// takes two runs of one head, which are partners if they are rotated. With few tokens the cost is
+// that of loads which wait for each other, so no load of a head waits for the token's slot or
+// position.
 #include "cache/contract.h"
+#include "ck/lookahead.cuh"
 #include "ck/operand.cuh"
 
 namespace ck {
@@ -46,8 +48,9 @@ CK_INLINE void move_runs(const From& from, const char* source, const To& to, cha
 template <int Threads, int Run, class Visit>
 CK_INLINE void for_each_unit(const Array& array, u32& taken, Visit visit) {
   const u32 units = (u32(array.columns) + 2 * Run - 1) / (2 * Run), count = array.rows * units;
+  const u32 threads = gridDim.y * Threads, own = blockIdx.y * Threads + threadIdx.x;
   CK_LOOP
-  for (u32 item = (threadIdx.x - taken) % Threads; item < count; item += Threads)
+  for (u32 item = (own - taken) & (threads - 1); item < count; item += threads)
     visit(item / units, item % units);
   taken += (count + 31) / 32 * 32;
 }
@@ -95,12 +98,18 @@ template <int Threads, class Q, class K, class V, class Cos, class Sin, class Po
           bool Interleaved>
 __global__ __launch_bounds__(Threads) void rope_append_kv(const __grid_constant__ RopeAppendKv p) {
   const int pairs = p.cos.columns;
-  await_earlier_kernels();
+  const bool early = await_early_operands(p.lookahead);
   CK_LOOP
   for (i64 token = blockIdx.x; token < p.sizes.tokens; token += gridDim.x) {
     const u64 place = i64{Positions::read(p.positions.data + token * p.positions.step)};
     const i64 slot = Slots::read(p.slots.data + token * p.slots.step);
     const bool valid = place < p.cos.rows;
+    if (early && token == blockIdx.x) {
+      const Array& table = threadIdx.x % 2 ? p.sin : p.cos;
+      if (valid && threadIdx.x / 2 * 32 < pairs)
+        prefetch_line(table.data + place * table.strides[0] + threadIdx.x / 2 * 32 * table.step);
+      await_earlier_kernels();
+    }
     const auto angles = [&](int pair, float2* by) {
       const int count = valid ? Run : 0;
       const auto cos =

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...core.cases import Arguments, Axes, Data, cases
 from ...core.contract import Call
-from ...core.definition import Definition
+from ...core.definition import Definition, Work
 from ...core.dtypes import exact
 from ...core.plan import Plan, Target
 from ...engines.rows.arrays import RowArray
@@ -56,7 +56,12 @@ def _gradients(data: Data, rows: int = 16384, v: int = 32000, n: int = 4096) -> 
 
 
 embedding = Definition(
-    _plan, reference.embedding, _cases, fused=_fused, backward="embedding_backward"
+    _plan,
+    reference.embedding,
+    _cases,
+    fused=_fused,
+    backward="embedding_backward",
+    work=lambda call, read: Work({"table": call["y"].nbytes}),
 )
 embedding_backward = Definition(
     backward.plan, reference.embedding_backward, _gradients, check=backward.check

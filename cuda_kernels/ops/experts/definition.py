@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ...core.contract import Call
-from ...core.definition import Definition
+from ...core.definition import Definition, Work
 from ...core.layout import Layout
 from ...core.plan import Plan, Target
 from ...dispatch.composite import Composite
@@ -91,6 +93,27 @@ def _specialize(operation: Operation, functions: Sequence[Any], count: int) -> O
     )
 
 
+def _of_experts(call: Call, used: int) -> Work:
+    """Only the weights of the experts in use are read."""
+    share = used / max(call.sizes["experts"], 1)
+    parts = (name for name in call.given if name.startswith(("weight", "gate_up", "down")))
+    return Work(
+        {n: share * each.nbytes for n in parts if n != "weights" and (each := call.given[n])}
+    )
+
+
+def _grouped_work(call: Call, read: Callable[[str], Any]) -> Work:
+    return _of_experts(call, int((np.diff(read("offsets")) > 0).sum()))
+
+
+def _moe_work(call: Call, read: Callable[[str], Any]) -> Work:
+    return _of_experts(call, int((np.unique(read("ids")) >= 0).sum()))
+
+
+def _bag_work(call: Call, read: object) -> Work:
+    return Work({"table": call["y"].nbytes * call.sizes["k"]})
+
+
 grouped_linear = Definition(
     _plan_grouped_linear,
     reference.grouped_linear,
@@ -98,6 +121,7 @@ grouped_linear = Definition(
     check=checks.check_grouped_linear,
     backward="grouped_linear_backward",
     forward_only=("x_scale", "weight_scale"),
+    work=_grouped_work,
     autocast=("x",),
 )
 grouped_outer = Definition(
@@ -116,7 +140,7 @@ sort_by_expert = Definition(
     _plan_sort, reference.sort_by_expert, cases.sort_by_expert, check=checks.check_sort
 )
 embedding_bag = Definition(
-    _plan_bag, reference.embedding_bag, cases.embedding_bag, parallel=("...",)
+    _plan_bag, reference.embedding_bag, cases.embedding_bag, parallel=("...",), work=_bag_work
 )
 _mixture = partial(Definition, check=checks.check_moe, specialize=_specialize)
 moe = _mixture(
@@ -124,6 +148,7 @@ moe = _mixture(
     reference.moe,
     cases.moe,
     backward="moe_backward",
+    work=_moe_work,
     forward_only=("gate_up_scale", "down_scale"),
     parallel=("...",),
     autocast=("x",),

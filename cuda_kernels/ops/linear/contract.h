@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ck/contract.h"
+#include "ck/lookahead.h"
 
 namespace ck {
 
@@ -32,6 +33,7 @@ struct CK_OP(name="linear", error=2e-5, of="terms", derived="p") Linear {
   TensorMap y_map, y_rest_map;
   TensorMap x_rest_map, weight_rest_map;  // for boxes of 64 columns, and for what remains of a tile
   Product product;
+  Lookahead lookahead;
   char *partials, *counters;  // the workspaces of split-K
   Array offsets;              // of a grouped GEMM; see groups.cuh
   /// The rows to multiply.

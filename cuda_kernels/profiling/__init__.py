@@ -1,0 +1,1 @@
+"""`profile`: what each op took on the GPU."""
