@@ -17,7 +17,7 @@ from . import video
 sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 
 PROMPT = list(range(1000, 1040))
-BURST, BURSTS = 8, 16  # tokens are fetched in bursts, as the example does
+BURST, BURSTS = 8, 16  # torch's tokens are fetched in bursts, so that it need not wait for each
 STEPS = 5  # of the video transformer, one after another
 REST = 0.5  # seconds before each way of timing, so that neither meets the other's heat
 Timed = Callable[[], float]
@@ -32,11 +32,15 @@ def without_pdl() -> AbstractContextManager[None]:
 
 def our_tokens(folder: str) -> Callable[[int], Iterator[Any]]:
     from checkpoint import Checkpoint
-    from generate import generate
-    from llama import Llama
+    from text.engine import Engine, Request
+    from text.families import rename
 
-    model = Llama(Checkpoint(folder), True)
-    return lambda count: generate(model, [PROMPT], count, temperature=0)
+    def tokens(count: int) -> Iterator[Any]:
+        request = Request(PROMPT, count)
+        engine = Engine(Checkpoint(folder, rename=rename), [request], True)
+        return (request.tokens[-1] for changed in engine.run() if changed)
+
+    return tokens
 
 
 def torch_tokens(folder: str, compiled: bool) -> Callable[[int], Iterator[Any]]:
@@ -76,7 +80,7 @@ def video_step(name: str) -> tuple[Timed, Block]:
     source = RandomWeights("2b")
     given = scene(source, (7, 16, 24), 128, per_token=False)
     if name.startswith("ours"):
-        from ltx import Transformer
+        from video.ltx import Transformer
 
         from cuda_kernels import synchronize
 

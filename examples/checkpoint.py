@@ -1,14 +1,15 @@
 """Read a model's config and safetensors files, by hub name or from a path."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, deserialize, safe_open
+from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 DTYPES = {
@@ -17,6 +18,8 @@ DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
 }
+INTEGERS = {"I32": np.int32}
+STEMS = ("model", "diffusion_pytorch_model")  # of the files that transformers and diffusers save
 
 
 class ModelError(Exception):
@@ -32,10 +35,9 @@ def progress(count: int, title: str) -> Iterable[int]:
     return tqdm(range(count), title, leave=False, delay=1, disable=None)
 
 
-def download(model: str, prefix: str) -> Path:
+def download(model: str, wanted: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = [f"{prefix}*.{suffix}" for suffix in ("json", "safetensors", "jinja")]
     try:
         return Path(snapshot_download(model, allow_patterns=wanted))
     except Exception as error:  # which type depends on the client's version
@@ -54,65 +56,130 @@ def embedded_config(file: Path, part: str) -> dict[str, Any]:
         raise ModelError(f"{file} carries no config; pass the model's folder") from None
 
 
-class Checkpoint:
+class Stored(NamedTuple):
+    file: Path
+    start: int  # in bytes
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def contents(file: Path) -> dict[str, Stored]:
+    """safetensors checks the file, but would give NumPy only copies, and no 8-bit floats."""
+    try:
+        with safe_open(file, "numpy") as checked, file.open("rb") as raw:
+            names, header = checked.keys(), raw.read(int.from_bytes(raw.read(8), "little"))
+    except FileNotFoundError:
+        raise ModelError(f"{file} is missing") from None
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{file} is damaged: {error}") from None
+    entries, start = json.loads(header), 8 + len(header)
+    return {
+        name: Stored(file, start + each["data_offsets"][0], each["dtype"], tuple(each["shape"]))
+        for name, each in ((name, entries[name]) for name in names)
+    }
+
+
+class Configured:
+    """Reads the keys of a `config`, and refuses a bad one by name."""
+
+    title = "the config"
+
+    def __init__(self, config: dict[str, Any], title: str = title) -> None:
+        self.config, self.title = config, title
+
+    def _refusal(self, key: str, wanted: str) -> ModelError:
+        return ModelError(f"{self.title}'s {key} is {self.config.get(key)!r}; it must be {wanted}")
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = default if self.config.get(key) is None else self.config[key]
+        if type(value) is not int or value < least:
+            raise self._refusal(key, "a positive integer" if least else "a whole number")
+        return value
+
+    def number(self, key: str) -> float:
+        value: Any = self.config.get(key)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._refusal(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        return bool(self.require(key, None, False, True))
+
+    def require(self, key: str, *accepted: object) -> Any:
+        """Refuse a config whose `key` has another value. None stands for its absence."""
+        if (value := self.config.get(key)) not in accepted:
+            raise self._refusal(
+                key, " or ".join("absent" if e is None else repr(e) for e in accepted)
+            )
+        return value
+
+    def section(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self.config.get(key) or {}, dict):
+            raise self._refusal(key, "an object")
+        return value
+
+
+class Checkpoint(Configured):
     """`part` names the model within a pipeline, and `rename` maps each key of the files to ours."""
 
     def __init__(self, model: str, part: str = "", rename: Callable[[str], str] = str) -> None:
-        path = Path(model) if Path(model).exists() else download(model, part and f"{part}/")
+        self.model, self.rename, self.prefix = model, rename, part and f"{part}/"
+        self.on_hub = not Path(model).exists()
+        wanted = [f"{self.prefix}*.{suffix}" for suffix in ("json", "jinja")]
+        self.path = path = download(model, wanted) if self.on_hub else Path(model)
         if path.is_file():
-            self.folder, self.files, self.config = path.parent, [path], embedded_config(path, part)
+            self.folder, self.config = path.parent, embedded_config(path, part)
         else:
             self.folder = path / part if (path / part).is_dir() else path
-            self.files = sorted(self.folder.glob("*.safetensors"))
             self.config = self.json("config.json")
-        self.rename = rename
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        if self.on_hub:
+            download(self.model, [self.prefix + name for name in names])
+        return [self.folder / name for name in names]
 
     @cached_property
-    def stored(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for file in self.files:
-            try:
-                tensors = deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"{file} is damaged: {error}") from None
-            found |= {self.rename(key): each for key, each in tensors}
-        return found
+    def files(self) -> list[Path]:
+        """The one file of the usual name, or those that the index names, or else all."""
+        if self.path.is_file():
+            return [self.path]
+        for stem in STEMS:
+            if (whole := self._fetch([f"{stem}.safetensors"]))[0].exists():
+                return whole
+            if index := self.json(f"{stem}.safetensors.index.json", optional=True):
+                names = Configured(index, "the index").section("weight_map").values()
+                return self._fetch(sorted({*map(str, names)}))
+        self._fetch(["*.safetensors"])
+        return sorted(self.folder.glob("*.safetensors"))
 
-    def json(self, name: str, optional: bool = False) -> dict[str, Any]:
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        return {self.rename(key): e for file in self.files for key, e in contents(file).items()}
+
+    def json(self, name: str, optional: bool = False, kind: type = dict) -> Any:
         file = self.folder / name
         try:
-            content = {} if optional and not file.exists() else json.loads(file.read_bytes())
+            content = kind() if optional and not file.exists() else json.loads(file.read_bytes())
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {file}: {error}") from None
-        if not isinstance(content, dict):
-            raise ModelError(f"{file} must hold a JSON object")
+        if not isinstance(content, kind):
+            raise ModelError(f"{file} must hold a JSON {'object' if kind is dict else 'array'}")
         return content
-
-    def size(self, key: str, default: int | None = None) -> int:
-        value = default if self.config.get(key) is None else self.config[key]
-        if type(value) is not int or value < 1:
-            raise ModelError(f"the config's {key} is {value!r}; it must be a positive integer")
-        return value
-
-    def require(self, key: str, *accepted: object) -> None:
-        """Refuse a config whose `key` has another value. None stands for its absence."""
-        if (value := self.config.get(key)) not in accepted:
-            choices = " or ".join("absent" if each is None else repr(each) for each in accepted)
-            raise ModelError(f"the config's {key} is {value!r}; it must be {choices}")
 
     def has(self, name: str) -> bool:
         return name in self.stored
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
+    def tensor(self, name: str, *shape: int, kinds: dict[str, Any] = DTYPES) -> np.ndarray:
+        """Map it, read-only. Its pages leave this process when the array is dropped."""
         if not self.has(name):
             raise ModelError(f"no safetensors file in {self.folder} holds {name}")
         found = self.stored[name]
-        if found["dtype"] not in DTYPES or tuple(found["shape"]) != shape:
+        if found.dtype not in kinds or found.shape != shape:
             raise ModelError(
-                f"{name} is {found['dtype']} of shape {tuple(found['shape'])}; "
-                f"by the config it must be floats of shape {shape}"
+                f"{name} is {found.dtype} of shape {found.shape}; "
+                f"by the config it must be {' or '.join(kinds)} of shape {shape}"
             )
-        return np.frombuffer(found["data"], DTYPES[found["dtype"]]).reshape(shape)
+        return np.asarray(np.memmap(found.file, kinds[found.dtype], "r", found.start, shape))
 
     def layers(self, names: Iterable[str], rows: Iterable[int], k: int) -> tuple[Any, Any]:
         """Stack the weights and any biases of linear layers, so that one GEMM serves all."""
@@ -126,6 +193,8 @@ class Checkpoint:
         from tokenizers import Tokenizer
 
         try:
-            return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+            tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         except Exception as error:  # tokenizers has no narrower type
             raise ModelError(f"cannot read {self.folder / 'tokenizer.json'}: {error}") from None
+        tokenizer.no_truncation(), tokenizer.no_padding()  # what its last user left in the file
+        return tokenizer

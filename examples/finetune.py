@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import optax
-import plain_jax
 from checkpoint import Checkpoint, ModelError, progress
-from gpt2 import GPT2, training_step
 from matplotlib.figure import Figure
+from training import plain_jax
+from training.gpt2 import GPT2, training_step
 
 import cuda_kernels.jax as ckj
 
@@ -35,9 +35,7 @@ def batches(source: Checkpoint, options: argparse.Namespace) -> np.ndarray:
         text = options.text.read_text("utf-8-sig")
     except UnicodeError:
         raise ModelError(f"{options.text} is not UTF-8; save it in that encoding") from None
-    tokenizer = source.tokenizer()
-    tokenizer.no_truncation(), tokenizer.no_padding()
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    tokens = np.array(source.tokenizer().encode(text).ids, np.int32)
     if len(tokens) <= options.length:
         raise ModelError(f"{options.text} has {len(tokens)} tokens; it needs more than --length")
     windows = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)

@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from checkpoint import Checkpoint, ModelError
-from ltx import FORMS, Transformer, rename
+from video.ltx import FORMS, Transformer, rename
 
 import cuda_kernels as ck
 
@@ -43,7 +43,7 @@ class RandomWeights(Checkpoint):
     def has(self, name: str) -> bool:
         return True
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
+    def tensor(self, name: str, *shape: int, **_: Any) -> np.ndarray:
         count, start = int(np.prod(shape)), zlib.crc32(name.encode()) % (1 << 16)
         scale = shape[-1] ** -0.5 if len(shape) == 2 else 0.1
         return noise(count + (1 << 16), scale, float("norm" in name))[start:][:count].reshape(shape)

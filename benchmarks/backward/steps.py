@@ -17,7 +17,7 @@ import cuda_kernels.jax as ckj
 from ..record import ROOT
 
 sys.path.append(str(ROOT / "examples"))
-gpt2, plain_jax = map(import_module, ("gpt2", "plain_jax"))
+gpt2, plain_jax = map(import_module, ("training.gpt2", "training.plain_jax"))
 
 
 class Llama:

@@ -51,9 +51,10 @@ def smollm2():
     pytest.importorskip("tokenizers")
     from checkpoint import Checkpoint, NotFound
     from generate import MODEL
+    from text.families import rename
 
     try:
-        return Checkpoint(MODEL)
+        return Checkpoint(MODEL, rename=rename)
     except NotFound as error:
         pytest.skip(str(error))
 

@@ -7,7 +7,8 @@ pytestmark = pytest.mark.one_major
 pytest.importorskip("tokenizers")
 
 from checkpoint import Checkpoint, ModelError  # noqa: E402
-from embed import MODEL, SENTENCES, Encoder  # noqa: E402
+from embed import MODEL, SENTENCES  # noqa: E402
+from embedding.encoder import Encoder  # noqa: E402
 
 
 def test_minilm(on_gpu):
@@ -21,6 +22,21 @@ def test_minilm(on_gpu):
     cosines = (np.array(got.tolist()) * wanted).sum(-1)
     print(f"Measured: the least cosine is {cosines.min():.6f}")
     assert cosines.min() >= 0.999 and cosines.max() <= 1.0001
+
+
+def test_minilm_as_sentence_transformers_saves_it_with_a_dense_module(on_gpu, tmp_path):
+    xp, library = map(pytest.importorskip, ("cupy" if on_gpu else "numpy", "sentence_transformers"))
+    theirs = library.SentenceTransformer(MODEL, device="cpu")
+    theirs.append(library.base.modules.Dense(384, 48))
+    theirs.max_seq_length = 20
+    theirs.save(str(tmp_path))
+    sentences = [SENTENCES[0], " ".join(SENTENCES * 2)]
+    got = np.array(Encoder(Checkpoint(str(tmp_path)), xp)(sentences).tolist())
+    assert np.abs(got - theirs.encode(sentences, normalize_embeddings=True)).max() < 2e-3
+    listed = tmp_path / "modules.json"
+    listed.write_text(listed.read_text().replace(".Dense", ".LayerNorm"))
+    with pytest.raises(ModelError, match="has a LayerNorm"):
+        Encoder(Checkpoint(str(tmp_path)), xp)
 
 
 def test_another_pooling_is_refused(tmp_path):

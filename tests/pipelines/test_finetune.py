@@ -26,7 +26,7 @@ def model(torch, jax, tmp_path):
 
 def test_the_loss_and_its_gradients_are_those_of_transformers(model, torch, jax, ckj, tmp_path):
     from checkpoint import Checkpoint
-    from gpt2 import GPT2
+    from training.gpt2 import GPT2
 
     source = Checkpoint(str(tmp_path), rename=lambda key: key.removeprefix("transformer."))
     ours, tokens = GPT2.of(source), np.random.default_rng(0).integers(0, 90, (3, 80))

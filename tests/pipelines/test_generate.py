@@ -1,164 +1,194 @@
-"""Text generation, against transformers in float32."""
+"""Continuous batching, chat templates and the batch tool, against transformers."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
 
-import cuda_kernels as ck
-from benchmarks import text
-
 pytestmark = pytest.mark.one_major
 pytest.importorskip("tokenizers")
 
+import generate  # noqa: E402
 from checkpoint import Checkpoint, ModelError  # noqa: E402
-from generate import encode, generate  # noqa: E402
-from llama import Batch, Llama  # noqa: E402
+from text.chat import Chat  # noqa: E402
+from text.engine import Engine, Limits, Request  # noqa: E402
+from text.families import rename  # noqa: E402
 
-# On any logit; docs/models.md states them. transformers' own bfloat16 is 1.06 from its float32.
-BOUNDS = {"float32": 1e-3, "float16": 0.3, "bfloat16": 1.5}
-# With random weights the logits reach 2, and transformers' own bfloat16 is 0.03 away.
-RANDOM_BOUNDS = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.08}
-SMALL = {
-    "vocab_size": 100,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 4.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 16,
-}
-KINDS = {
-    "llama": {"head_dim": 32, "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
-    "mistral": {"sliding_window": 5},
-    "qwen2": {"tie_word_embeddings": True},
-}
+LENGTHS = [(1, 9), (40, 3), (16, 17), (33, 1), (2, 20), (70, 12), (5, 5), (1, 1), (15, 2), (9, 30)]
 
 
-def compare(torch, judge, model, prompts, count, bounds=BOUNDS):
-    """Generate greedily, then hold every logit and every clear choice to those of `judge`."""
-    tokens = np.stack(list(generate(model, prompts, count, temperature=0)), 1)
-    batch = Batch(model, prompts, count)
-    logits = [batch.prefill()]
-    for step in range(count - 1):
-        batch.seek(step)
-        logits.append(batch.decode(batch.indices(tokens[:, step])))
-    logits = np.stack([each.numpy() if model.on_gpu else each for each in logits], 1)
-    assert np.array_equal(logits.argmax(-1), tokens)
-
-    with torch.no_grad():
-        texts = [torch.tensor([[*p, *t[:-1]]]) for p, t in zip(prompts, tokens, strict=True)]
-        wanted = np.stack([judge(ids.to(judge.device)).logits[0, -count:].cpu() for ids in texts])
-    error, bound = np.abs(logits - wanted).max(), bounds[model.dtype]
-    print(f"Measured: {len(model.layers)} layers in {model.dtype}, logits within {error:.2g}")
-    assert error <= bound
-    second, best = np.sort(wanted)[..., -2:].transpose(2, 0, 1)
-    clear = best - second > bound
-    assert clear.mean() > 0.2 and np.array_equal(tokens[clear], wanted.argmax(-1)[clear])
+def requests(**sampling):
+    prompts = (np.random.default_rng(n).integers(0, 100, n).tolist() for n, _ in LENGTHS)
+    pairs = enumerate(zip(prompts, LENGTHS, strict=True))
+    return [Request(prompt, limit, **sampling, seed=i) for i, (prompt, (_, limit)) in pairs]
 
 
-def test_smollm2(torch, on_gpu, smollm2):
-    transformers, source = pytest.importorskip("transformers"), smollm2
-    judge = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype="float32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder)
-    texts = ["Hi", "Count from one to ten in French, and then in German.", "Où est 東京?"]
-    prompts = [encode(source, source.tokenizer(), each) for each in texts]
-    for each, ids in zip(texts, prompts, strict=True):
-        turn = [{"role": "user", "content": each}]
-        assert ids == tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-    judge.to("cuda" if on_gpu else "cpu")
-    for dtype in BOUNDS if on_gpu else ["float16"]:
-        compare(torch, judge, Llama(source, on_gpu, dtype), prompts, 30 if on_gpu else 3)
-
-
-def test_smollm2s_shape(torch, on_gpu, tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
-    if not on_gpu:
-        monkeypatch.setitem(text.SMOLLM2, "num_hidden_layers", 2)
-    judge = text.save_random(tmp_path).to("cuda" if on_gpu else "cpu")
-    prompts = [np.random.default_rng(n).integers(0, 49152, n).tolist() for n in (31, 44, 37)]
-    for dtype in RANDOM_BOUNDS if on_gpu else ["float16"]:
-        model = Llama(Checkpoint(str(tmp_path)), on_gpu, dtype)
-        compare(torch, judge, model, prompts, 30 if on_gpu else 3, RANDOM_BOUNDS)
-
-
-def random_model(torch, folder, kind):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **KINDS[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    torch.manual_seed(0)
-    for name, each in model.named_parameters():
-        each.data.normal_("norm" in name, 0.2)
-    model.save_pretrained(folder, max_shard_size="100KB")
-    return model
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_other_configs(torch, on_gpu, kind, tmp_path):
-    judge = random_model(torch, tmp_path, kind)
-    prompts = [np.random.default_rng(n).integers(0, 100, n).tolist() for n in (1, 16, 33)]
-    compare(torch, judge, Llama(Checkpoint(str(tmp_path)), on_gpu, "float32"), prompts, 20)
-
-
-def test_draws_repeat_with_their_seed(torch, on_gpu, tmp_path):
-    random_model(torch, tmp_path, "llama")
-    model = Llama(Checkpoint(str(tmp_path)), on_gpu, "float32")
-    first, again, other = (
-        np.stack(list(generate(model, [[1], [1]], 20, rng=ck.Generator(seed))))
-        for seed in (1, 1, 2)
+def answer(folder, asked, on_gpu, ends=(), **limits):
+    engine = Engine(
+        Checkpoint(str(folder), rename=rename), asked, on_gpu, "float32", Limits(**limits)
     )
-    assert np.array_equal(first, again) and not np.array_equal(first, other)
-    assert not np.array_equal(*first.T)
-    with pytest.raises(ModelError, match="64 at most"):
-        next(generate(model, [[1] * 60], 5))
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("a model")
-    random_model(pytest.importorskip("torch"), folder, "llama")
-    return folder
+    finished = [each for step in engine.run(ends) for each in step if each.finish]
+    assert sorted(map(id, finished)) == sorted(map(id, asked))
+    return asked
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model_type": "gemma"}, "model_type is 'gemma'"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"hidden_size": "64"}, "hidden_size is '64'"),
-        ({"intermediate_size": 90}, r"gate_proj.weight is F32 of shape \(96, 64\)"),
-        ({"num_hidden_layers": 3}, "holds model.layers.2.self_attn.q_proj.weight"),
-    ],
+    "limits",
+    [{}, {"batch": 3, "chunk": 16}, {"cache_tokens": 96, "chunk": 7}, {"batch": 1}],
+    ids=str,
 )
-def test_unsupported_configs(saved, change, message):
-    source = Checkpoint(str(saved))
-    source.config |= change
-    with pytest.raises(ModelError, match=message):
-        Llama(source, False)
+def test_every_request_gets_its_greedy_answer(torch, on_gpu, chat_model, limits):
+    (folder, judge, _), ends = chat_model, range(90, 100)
+    asked = answer(folder, requests(), on_gpu, ends, **limits)
+    assert {each.finish for each in asked} == {"stop", "length"}
+    for each in asked:
+        with torch.no_grad():
+            logits = judge(torch.tensor([each.prompt + each.tokens])).logits[0]
+        *wanted, following = logits[len(each.prompt) - 1 :].argmax(-1).tolist()
+        assert each.tokens == wanted and not {*wanted} & {*ends}
+        assert following in ends if each.finish == "stop" else len(wanted) == each.limit
 
 
-@pytest.mark.parametrize("keep", [0, 20, -1])
-def test_damaged_files(saved, tmp_path, keep):
-    for file in saved.iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
-    file = sorted(tmp_path.glob("*.safetensors"))[1]
-    file.write_bytes(file.read_bytes()[:keep])
-    with pytest.raises(ModelError, match=f"{file.name} is damaged"):
-        Llama(Checkpoint(str(tmp_path)), False)
-    (tmp_path / "config.json").write_text(json.dumps(SMALL)[:keep])
-    with pytest.raises(ModelError, match=r"cannot read .*config\.json"):
-        Checkpoint(str(tmp_path))
+def test_draws_follow_the_seed_whatever_the_batch(on_gpu, chat_model):
+    def draws(asked, **limits):
+        return [each.tokens for each in answer(chat_model[0], asked, on_gpu, **limits)]
+
+    together = draws(requests(temperature=1.0))
+    assert together == draws(requests(temperature=1.0), batch=2, chunk=20) != draws(requests())
+    assert draws(requests(temperature=1.0, top_k=1)) == draws(requests())
+    one, other = draws([Request([1], 20, 1.0, seed=seed) for seed in (1, 2)])
+    assert one != other
+
+
+def test_requests_that_cannot_run_leave_the_others_alone(on_gpu, chat_model):
+    asked = [
+        Request(*each) for each in [([1] * 2048, 1), ([], 1), ([100], 1), ([1] * 30, 9), ([1], 3)]
+    ]
+    answer(chat_model[0], asked, on_gpu, cache_tokens=32)
+    causes = ["has 2048 tokens", "no tokens", "past the model's 100", "needs 39 tokens of cache"]
+    assert all(cause in each.error for cause, each in zip(causes, asked, strict=False))
+    assert (asked[-1].finish, len(asked[-1].tokens)) == ("length", 3)
+
+
+TURN = "{{ bos_token }} {{ m.role }} {{ m.content }} "
+TEMPLATES = {
+    "list": [
+        {"name": "tool_use", "template": "is"},
+        {"name": "default", "template": "of {{ messages[0].content }}"},
+    ],
+    "time": "word{{ strftime_now('%Y')[:2] }} {{ messages[0].content }}",
+    "generation": "{% for m in messages %}{% generation %}"
+    + TURN
+    + "{% endgeneration %}{% endfor %}",
+    "break": "{% for m in messages * 3 %}"
+    + TURN
+    + "{% if loop.index == 2 %}{% break %}{% endif %}{% endfor %}",
+    "json": "{{ ('of <s> ' + messages[0].content + ' is') | tojson }} {{ 'is' if tools is none }}",
+}
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("on_gpu", [False])
+def test_chat_templates(chat_model):
+    (folder, *_), prompt = chat_model, "The capital of France is"
+    (folder / "chat_template.jinja").unlink()
+    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    edit(folder / "tokenizer.json", truncation=cut)
+    for template in TEMPLATES.values():
+        edit(folder / "tokenizer_config.json", chat_template=template)
+        theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+        wanted = theirs.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True
+        )
+        assert Chat(Checkpoint(str(folder))).encode(prompt) == wanted["input_ids"]
+    assert Chat(Checkpoint(str(folder)), raw=True).encode(prompt) == theirs(prompt)["input_ids"]
+    edit(folder / "tokenizer_config.json", chat_template=TEMPLATES["list"][:1])
+    with pytest.raises(ModelError, match="none named default"):
+        Chat(Checkpoint(str(folder)))
+    edit(folder / "tokenizer_config.json", chat_template="{{ raise_exception('no users') }}")
+    with pytest.raises(ValueError, match="failed: no users"):
+        Chat(Checkpoint(str(folder))).encode(prompt)
+
+
+def test_smollm2s_template(smollm2):
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(smollm2.folder)
+    for prompt in ("Hi", "Où est 東京? {{ 1 + 1 }}"):
+        wanted = theirs.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True
+        )
+        assert Chat(smollm2).encode(prompt) == wanted["input_ids"]
+
+
+@pytest.fixture
+def tool(chat_model, on_gpu, tmp_path, monkeypatch):
+    """Run the command on a file of these bytes, and return its records by line."""
+    monkeypatch.setattr(generate.ck, "is_available", lambda: on_gpu)
+
+    def run(name, content, *more):
+        (given := tmp_path / name).write_bytes(content)
+        options = ["--model", chat_model[0], "--dtype", "float32", "--tokens", 4, *more]
+        options += ["--input", given, "--output", tmp_path / "out.jsonl"]
+        monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, options)])
+        generate.main()
+        written = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+        return sorted(written, key=lambda record: record["line"])
+
+    return run
+
+
+def test_a_file_with_bad_lines(tool, chat_model):
+    _, judge, tokenizer = chat_model
+    turns = [{"role": "user", "content": "France"}, {"role": "assistant", "content": "is"}]
+    lines = {
+        b'{"prompt": "France", "id": "first", "metadata": [1], "max_tokens": 2}': None,
+        b'{"prompt": "France"': "it is not JSON",
+        b"[1]": "it must be an object",
+        b'{"Prompt": "France"}': "it has the key 'Prompt'",
+        b'{"id": 7}': "it must have either",
+        b'{"prompt": "of", "top_p": 2}': "top_p is 2",
+        b'{"prompt": "of", "temperature": NaN}': "temperature is nan",
+        b'{"messages": ["of"]}': "messages is",
+        b'"caf\xe9"': "it is not UTF-8",
+        b'"\\ud800"': "it has half of a surrogate",
+        json.dumps("of " * 3000).encode(): "the prompt has 3003 tokens",
+        json.dumps({"messages": turns}).encode(): None,
+    }
+    records = tool("prompts.jsonl", b"\n".join(lines), "--temperature", 0)
+    for number, (record, cause) in enumerate(zip(records, lines.values(), strict=True), 1):
+        assert record["error"].startswith(f"line {number}: {cause}") if cause else "text" in record
+    assert (records[0]["id"], records[0]["metadata"], records[4]["id"]) == ("first", [1], 7)
+    for record, asked, count in [(records[0], turns[:1], 2), (records[-1], turns, 4)]:
+        given = tokenizer.apply_chat_template(
+            asked, add_generation_prompt=True, return_tensors="pt"
+        )
+        wanted = judge.generate(**given, max_new_tokens=count, do_sample=False)[0, -count:]
+        assert record["text"] == tokenizer.decode(wanted, skip_special_tokens=True)
+        assert record["prompt_tokens"] == given["input_ids"].numel()
+        assert (record["completion_tokens"], record["finish_reason"]) == (count, "length")
+
+
+def test_files_as_users_save_them(tool):
+    def answers(*given):
+        return [each.get("text") or each["error"] for each in tool(*given, "--temperature", 1)]
+
+    clean = answers("a.txt", b"The capital\nof France\nof France\n")
+    assert len({*clean}) == 3
+    assert answers("a.TXT", b"\xef\xbb\xbfThe capital\r\n\r\n \r\nof France\r\nof France") == clean
+    assert (
+        answers("a.JSONL", b'\xef\xbb\xbf"The capital"\r\n\r\n"of France"\r{"prompt": "of France"}')
+        == clean
+    )
+    table = b'{"prompt": "The capital", "messages": null, "max_tokens": 4.0, "seed": null}'
+    assert answers("a.jsonl", table) == clean[:1]
+    assert all("not UTF-8" in each for each in answers("a.txt", "of\nFrance".encode("utf-16")))
+    with pytest.raises(ValueError, match="has no prompts"):
+        answers("a.txt", b"\n")
+    with pytest.raises(SystemExit):
+        answers("out.jsonl", b'"France"')
 
 
 def test_the_demo_with_its_own_model(example, smollm2):

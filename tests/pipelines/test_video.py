@@ -12,7 +12,7 @@ pytestmark = pytest.mark.one_major
 pytest.importorskip("safetensors")
 
 from checkpoint import Checkpoint, ModelError  # noqa: E402
-from ltx import FP8, NAMES, Transformer, rename  # noqa: E402
+from video.ltx import FP8, NAMES, Transformer, rename  # noqa: E402
 from video_step import RandomWeights, scene, step  # noqa: E402
 
 # The norm of the error over that of the result; docs/models.md states them.

@@ -1,0 +1,1 @@
+"""Text generation: model families, their weights, and continuous batching."""

@@ -1,0 +1,1 @@
+"""GPT-2's training step in JAX."""
