@@ -191,11 +191,13 @@ def write_models(source: Path) -> None:
 
 if __name__ == "__main__":
     from .backward import report as backward
+    from .decoding import report as decoding
     from .fused import report as fused
     from .layers import report as layers
     from .sweep import report as sweep
 
     backward.write(RESULTS / "backward.json")
+    decoding.write(RESULTS / "decoding.json")
     fused.write(RESULTS / "fused.json")
     layers.write(RESULTS / "layers.json")
     sweep.write(RESULTS / "sweep.json")
