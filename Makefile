@@ -3,7 +3,8 @@ PYTHON ?= python3
 # For the demo: a hub name or a folder. It reaches the shell as text, through the environment.
 override MODEL := $(value MODEL)
 export MODEL
-PYTEST_FLAGS ?= -n auto --dist worksteal
+# One worker more than there are cores, since many tests wait for pip or for a timer.
+PYTEST_FLAGS ?= -n $(shell expr $$(nproc) + 1) --dist worksteal
 # The tests start hundreds of processes, and each would compile what it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += -j3  # the environments are set up while the wheel is built

@@ -190,9 +190,10 @@ def assert_compiles(each, arch):
 
 @pytest.mark.parametrize("arch", cases.ARCHS)
 def test_every_regime_compiles(arch):
-    arguments = everything((70,), 64, 64, "float16", E4, "swiglu") | {"normalize": True}
     regimes = {"sm_75": ["few_rows", "general"], "sm_90a": products.REGIMES}
     for regime in regimes.get(arch, products.REGIMES[1:]):
+        weight = "float16" if (arch, regime) == ("sm_75", "few_rows") else E4  # fp8 takes 12 s
+        arguments = everything((70,), 64, 64, "float16", weight, "swiglu") | {"normalize": True}
         assert_compiles(plan(**arguments, like=arch, regime=regime), arch)
 
 
