@@ -24,7 +24,7 @@ from .ordering cimport (
 )
 from .plans cimport Checks, Prepared, Templates
 from .programs cimport MAX_OPERANDS, Program
-from .streams cimport Stream
+from .streams cimport PER_THREAD_HANDLE, Stream
 from .turns cimport make_way, traffic
 from .views cimport HOST, JAX, MAX_DIMS, NUMBER, OURS, Holder, View, view, view_number
 from .workspaces cimport queue_with_workspaces
@@ -384,13 +384,15 @@ cdef int check_values(Op op, Prepared plan, Call *call) except -1:
 cdef object make_result(Work *work, View first, Py_ssize_t index, tuple result):
     """Allocate a result in the first array's library, or else in our memory and return None."""
     cdef View made
+    cdef Stream stream = <Stream>work.stream
     shape, dtype, code, size = result
-    if size and recording((<Stream>work.stream).ptr):
+    # Which stream the per-thread handle means is known only under the device's context.
+    if size and (<size_t>stream.ptr == PER_THREAD_HANDLE or recording(stream.ptr)):
         array = temporary(work, first, result)
     else:
         array = None if first.library == OURS else results.allocate(first, shape, dtype)
     if array is None:
-        made = new_view(<Device>work.device, shape, code, size, <Stream>work.stream)
+        made = new_view(<Device>work.device, shape, code, size, stream)
     elif type(array) is View:
         made, array = array, None
     else:
