@@ -1,9 +1,6 @@
 """Time decoding steps, and the batch tool."""
 
 import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 from text.model import Model
@@ -11,7 +8,7 @@ from text.model import Model
 import cuda_kernels as ck
 
 from .. import record
-from . import report, steps
+from . import batch, report, steps
 from .models import RandomModel
 
 # For each model: the batch, the tokens that each sequence has cached, and any goal in percent.
@@ -31,16 +28,13 @@ def main() -> None:
     file, rows = parser.parse_args().results / "decoding.json", []
     for name, cases in CASES.items():
         model = Model(RandomModel(name), True)
-        for batch, cached, goal in cases:
-            case = {"model": name, "batch": batch, "cached": cached, "target": goal}
-            rows.append(case | steps.measure(model, batch, cached))
+        for count, cached, goal in cases:
+            case = {"model": name, "batch": count, "cached": cached, "target": goal}
+            rows.append(case | steps.measure(model, count, cached))
             print(rows[-1], flush=True)
         del model
         ck.trim_memory()
-    command = [sys.executable, "-m", "benchmarks.decoding.batch"]
-    # The first run fills the kernel cache.
-    *_, run = (json.loads(subprocess.check_output(command, cwd=record.ROOT)) for _ in range(2))
-    print(run)
+    print(run := batch.measure())
     record.write(file, {"steps": rows, "batch": run})
     report.write(file)
 

@@ -1,7 +1,9 @@
-"""The batch tool's loop on 1,000 prompts, in a process of its own. It prints figures as JSON."""
+"""The batch tool's loop on 1,000 prompts."""
 
-import json
 import os
+import time
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,25 +19,30 @@ from .models import RandomModel
 PROMPTS = 1000
 
 
-def main() -> None:
+def run(block: AbstractContextManager[Any]) -> dict[str, Any]:
     source, rng = RandomModel("1B"), np.random.default_rng(0)
     words = source.size("vocab_size")
     lengths, limits = (np.geomspace(16, most, PROMPTS).astype(int) for most in (1024, 512))
     pairs = enumerate(zip(rng.permutation(lengths), rng.permutation(limits).tolist(), strict=True))
+    prompt: Any = partial(rng.integers, 0, words, dtype=np.int32)
     starts = {
-        Request(rng.integers(0, words, length).tolist(), limit, 0.2, 50, 0.9, line): {"line": line}
+        Request(prompt(length), limit, 0.2, 50, 0.9, line): {"line": line}
         for line, (length, limit) in pairs
     }
     vocabulary = models.WordLevel({f"word{n}": n for n in range(words)}, "word0")
     chat: Any = SimpleNamespace(tokenizer=Tokenizer(vocabulary))
     engine = Engine(source, [*starts], True)
-    with open(os.devnull, "w") as file, ck.profile() as taken:
+    with open(os.devnull, "w") as file, block:
+        began = time.perf_counter()
         tokens, errors = generate.write(generate.records(engine.run(), starts, chat), PROMPTS, file)
+        seconds = round(time.perf_counter() - began, 3)
     if errors:
         raise RuntimeError(f"{errors} prompts failed")
     counts = {"prompts": PROMPTS, "prompt tokens": int(lengths.sum()), "new tokens": tokens}
-    print(json.dumps(counts | {"seconds": round(taken.seconds, 3), "busy": round(taken.busy, 3)}))
+    return counts | {"seconds": seconds}
 
 
-if __name__ == "__main__":
-    main()
+def measure() -> dict[str, Any]:
+    """Profiling slows the host, so the same steps are run again for the GPU's own time."""
+    plain, profiled = run(nullcontext()), run(taken := ck.profile())
+    return plain | {"profiled": profiled["seconds"], "busy": round(taken.busy, 3)}

@@ -14,6 +14,7 @@ from .families import Architecture
 from .model import PAGE, Cache, Model
 from .steps import ROWS_STEP, TOKENS_STEP, Step, Steps, padded
 
+SAMPLING = ("temperature", "top_k", "top_p", "seed")
 MEMORY_SHARE = 0.8  # of what the weights leave, that the cache may take by default
 
 
@@ -42,7 +43,8 @@ class Seat:
     """A request while it runs. It has all the pages that it can need, so it never has to leave."""
 
     request: Request
-    pages: np.ndarray
+    place: int  # its row in the engine's `constants`
+    last: int  # what `fed` comes to
     fed: int = 0  # tokens in the cache, once all queued steps have run
     row: int = 0  # in the latest of those
 
@@ -121,7 +123,10 @@ class Engine:
         yield [each for each in self.requests if each.finish]
         waiting = deque(each for each in self.requests if not each.finish)
         seats: list[Seat] = []
-        free = list(range(self.pages)) if waiting else []
+        if not waiting:
+            return
+        free, self.places = list(range(self.pages)), list(range(self.rows))
+        self.constants = Step(self.rows, None, self.steps.width).fields
         earlier = None
         # A step is queued before the tokens of the one before are read. So a request that has
         # stopped runs once more, and that token is dropped.
@@ -130,10 +135,11 @@ class Engine:
             latest = self._start(seats) if seats else None
             if earlier:
                 yield _collect(*earlier, ends)
-            for seat in seats:
-                if _is_done(seat):
-                    free += seat.pages.tolist()
-            seats, earlier = [seat for seat in seats if not _is_done(seat)], latest
+            for seat in [each for each in seats if each.request.finish or each.fed == each.last]:
+                free += self.constants["table"][seat.place, : seat.request.pages].tolist()
+                self.places.append(seat.place)
+                seats.remove(seat)
+            earlier = latest
 
     def _admit(self, waiting: deque[Request], seats: list[Seat], free: list[int]) -> None:
         """In order, and several at a time, so that most steps only decode."""
@@ -143,23 +149,32 @@ class Engine:
         while waiting and len(seats) < self.rows and unread < self.limits.chunk:
             if (count := waiting[0].pages) > len(free):
                 break
-            seats.append(Seat(waiting.popleft(), np.array(free[-count:], np.int32)))
+            request, place = waiting.popleft(), self.places.pop()
+            seats.append(Seat(request, place, len(request.prompt) + request.limit - 1))
+            self.constants["table"][place] = free[-count:] + [0] * (self.steps.width - count)
+            for name in SAMPLING:
+                self.constants[name][place] = getattr(request, name)
             del free[-count:]
-            unread += len(seats[-1].request.prompt)
+            unread += len(request.prompt)
 
     def _start(self, seats: Sequence[Seat]) -> tuple[list[tuple[int, Request]], Any]:
         """Return the rows that draw a token, and what waits for the tokens."""
-        room, tokens, counts, drawing = self.limits.chunk, list[int](), [], []
+        room, tokens, counts, drawing = self.limits.chunk, list[int](), [1] * len(seats), []
         for row, seat in enumerate(seats):
             prompt = seat.request.prompt
-            # Only the last prompt can be cut short, as none is admitted to a full chunk.
-            new = prompt[seat.fed : seat.fed + room] if seat.fed < len(prompt) else [~seat.row]
-            room -= len(new) * (seat.fed < len(prompt))
-            tokens.extend(new), counts.append(len(new))  # type: ignore[func-returns-value]
-            seat.fed, seat.row = seat.fed + len(new), row
-            if seat.fed >= len(prompt):
+            if seat.fed >= (length := len(prompt)):
+                tokens.append(~seat.row)
+            else:  # only the last prompt can be cut short, as none is admitted to a full chunk
+                counts[row] = min(room, length - seat.fed)
+                tokens += np.asarray(prompt[seat.fed : seat.fed + room]).tolist()
+                room -= counts[row]
+            seat.fed, seat.row = seat.fed + counts[row], row
+            if seat.fed >= length:
                 drawing.append((row, seat.request))
         step = self.steps.blank(len(seats), len(tokens) if len(tokens) > len(seats) else None)
+        places = np.array([seat.place for seat in seats])
+        for name in ("table", *SAMPLING):
+            step.fields[name][: len(seats)] = self.constants[name][places]
         _fill(step, seats, tokens, np.array(counts))
         return drawing, self.steps.start(step)
 
@@ -177,15 +192,8 @@ def _check(request: Request, shape: Architecture) -> None:
     request.limit = min(request.limit, shape.longest - count)
 
 
-def _is_done(seat: Seat) -> bool:
-    request = seat.request
-    return bool(request.finish) or seat.fed + 1 == len(request.prompt) + request.limit
-
-
 def _fill(step: Step, seats: Sequence[Seat], tokens: list[int], counts: np.ndarray) -> None:
     own, rows, total = step.fields, len(seats), len(tokens)
-    for row, seat in enumerate(seats):
-        own["table"][row, : len(seat.pages)] = seat.pages
     lengths, ends = np.array([seat.fed for seat in seats]), np.cumsum(counts)
     positions = np.arange(total) + np.repeat(lengths - ends, counts)
     pages = own["table"][np.repeat(np.arange(rows), counts), positions // PAGE]
@@ -195,8 +203,6 @@ def _fill(step: Step, seats: Sequence[Seat], tokens: list[int], counts: np.ndarr
     own["starts"][1:] = total
     own["starts"][1 : rows + 1] = ends
     own["step"][:rows] = lengths  # so that a request draws the same in any batch
-    for name in ("temperature", "top_k", "top_p", "seed"):
-        own[name][:rows] = [getattr(seat.request, name) for seat in seats]
 
 
 def _collect(
