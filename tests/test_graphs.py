@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.projects import starter
@@ -133,3 +134,10 @@ def test_precompile_compiles_side_by_side_and_launches_nothing(driver, monkeypat
         ck.softmax(x)
     with pytest.raises(ck.CompileError, match="forbids"):
         ck.softmax(x)
+
+
+def test_a_result_on_the_stream_of_a_thread_that_has_no_context(driver):
+    x = empty(3, 64)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(ck.silu, x, stream=2).result().shape == (3, 64)
+    assert len(driver.log("launch")) == 1

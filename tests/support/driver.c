@@ -120,7 +120,7 @@ DEFINE(cuEventElapsedTime, (float* milliseconds, void* a, void* b), *millisecond
 DEFINE(cuStreamBeginCapture, (void* s, int mode), CAPTURE(s) = ++captures; LAST(s) = 0; references[captures] = 1)
 DEFINE(cuStreamEndCapture, (void* s, size_t* graph), *graph = CAPTURE(s);
        for (size_t i = 0; i < 1 << 16; ++i) if (capture_of[i] == *graph) capture_of[i] = 0)
-DEFINE(cuStreamIsCapturing, (void* s, int* status), *status = CAPTURE(s) != 0)
+DEFINE(cuStreamIsCapturing, (void* s, int* status), if (s == CU_STREAM_PER_THREAD) { NEEDS_CONTEXT; } *status = CAPTURE(s) != 0)
 #if CUDA_VERSION < 13000
 #define EDGES
 #else
