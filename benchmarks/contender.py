@@ -120,7 +120,7 @@ def main(work: str, name: str, folder: str) -> None:
         compiled = name == "torch.compile"
         tokens = our_tokens(folder) if name == "ours" else torch_tokens(folder, compiled)
         if work == "first":
-            print("token", next(tokens(1)), flush=True)
+            print("token", next(tokens(BURST * BURSTS)), flush=True)
             return
 
         def timed() -> float:

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from cuda_kernels import CompileError
 from cuda_kernels.author import cli
-from cuda_kernels.build import cache, helper, nvrtc, pack
+from cuda_kernels.build import cache, helper, nvrtc, pack, worker
 from cuda_kernels.core import gpus, units
 from cuda_kernels.core.units import Unit
 
@@ -192,6 +194,44 @@ def test_which_other_gpus_a_pack_serves(tmp_path, packed, served):
     assert all(helper.build(UNIT, arch).cubin for arch in served)  # even if NVRTC is older
 
 
+def test_workers_take_what_this_process_has_no_room_for(monkeypatch):
+    wanted, entered, leave = nvrtc.compile_unit(UNIT, "sm_80"), threading.Semaphore(0), []
+
+    def stuck(*arguments):
+        leave.append(gate := threading.Event())
+        entered.release(), gate.wait(60)
+        raise RuntimeError("NVRTC failed")
+
+    monkeypatch.setattr(worker, "run", stuck)
+    with ThreadPoolExecutor(nvrtc.IN_PROCESS) as pool:
+        here = [pool.submit(nvrtc.compile_unit, UNIT, "sm_80") for _ in range(nvrtc.IN_PROCESS)]
+        assert all(entered.acquire(timeout=60) for _ in here)
+        assert nvrtc.compile_unit(UNIT, "sm_80") == wanted
+        with pytest.raises(CompileError, match=r"größe\.cu\(2\): error"):
+            nvrtc.compile_unit(Unit("größe.cu", "\nnonsense here;", ()), "sm_80")
+        for gate in leave:
+            gate.set()
+    assert len(leave) == len(here) and all(type(e.exception()) is CompileError for e in here)
+    monkeypatch.undo()
+    monkeypatch.setattr(worker, "run_aside", None)
+    assert nvrtc.compile_unit(UNIT, "sm_80") == wanted
+
+
+@pytest.mark.parametrize("fault", ["missing", "dies", "talks", "embedded", "frozen"])
+def test_a_python_that_can_start_no_worker_compiles_itself(monkeypatch, tmp_path, fault):
+    wanted, started = nvrtc.compile_unit(UNIT, "sm_80"), tmp_path / "started"
+    program = tmp_path / ("server" if fault == "embedded" else "python")
+    if fault != "missing":
+        program.write_text(f"#!/bin/sh\ntouch '{started}'; echo 0; exit {int(fault == 'dies')}")
+        program.chmod(0o755)
+    if fault == "frozen":
+        monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(sys, "executable", str(program))
+    monkeypatch.setattr(nvrtc._compilations, "room", threading.Semaphore(0))
+    assert nvrtc.compile_unit(UNIT, "sm_80") == wanted
+    assert started.exists() == (fault in ("dies", "talks"))
+
+
 def test_leaving_python_while_daemon_threads_compile():
     program = """
 import threading, time, numpy as np, cuda_kernels as ck
@@ -202,7 +242,7 @@ def forever():
     while True:
         nvrtc.compile_unit(unit, "sm_80"), once.set()
 once = threading.Event()
-for _ in range(2):
+for _ in range(nvrtc.IN_PROCESS + 1):
     threading.Thread(target=forever, daemon=True).start()
 once.wait(), time.sleep(0.02)
 """

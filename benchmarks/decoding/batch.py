@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,13 +14,28 @@ from text.engine import Engine, Request
 from tokenizers import Tokenizer, models
 
 import cuda_kernels as ck
+from cuda_kernels.profiling.cupti import Activity, Recorder
+from cuda_kernels.profiling.timeline import covered, slices
+from cuda_kernels.runtime import devices
 
 from .models import RandomModel
 
 PROMPTS = 1000
 
 
-def run(block: AbstractContextManager[Any]) -> dict[str, Any]:
+@contextmanager
+def timeline() -> Iterator[list[Activity]]:
+    """CUPTI's records alone. `ck.profile` also describes each call, which would slow the host."""
+    recorder = Recorder(devices.driver_version() // 1000)
+    recorder.start()
+    try:
+        yield recorder.activities
+    finally:
+        ck.synchronize()
+        recorder.stop()
+
+
+def measure() -> dict[str, Any]:
     source, rng = RandomModel("1B"), np.random.default_rng(0)
     words = source.size("vocab_size")
     lengths, limits = (np.geomspace(16, most, PROMPTS).astype(int) for most in (1024, 512))
@@ -32,17 +48,11 @@ def run(block: AbstractContextManager[Any]) -> dict[str, Any]:
     vocabulary = models.WordLevel({f"word{n}": n for n in range(words)}, "word0")
     chat: Any = SimpleNamespace(tokenizer=Tokenizer(vocabulary))
     engine = Engine(source, [*starts], True)
-    with open(os.devnull, "w") as file, block:
+    with open(os.devnull, "w") as file, timeline() as activities:
         began = time.perf_counter()
         tokens, errors = generate.write(generate.records(engine.run(), starts, chat), PROMPTS, file)
         seconds = round(time.perf_counter() - began, 3)
     if errors:
         raise RuntimeError(f"{errors} prompts failed")
     counts = {"prompts": PROMPTS, "prompt tokens": int(lengths.sum()), "new tokens": tokens}
-    return counts | {"seconds": seconds}
-
-
-def measure() -> dict[str, Any]:
-    """Profiling slows the host, so the same steps are run again for the GPU's own time."""
-    plain, profiled = run(nullcontext()), run(taken := ck.profile())
-    return plain | {"profiled": profiled["seconds"], "busy": round(taken.busy, 3)}
+    return counts | {"seconds": seconds, "busy": round(covered(slices(activities, {})) / 1e9, 3)}

@@ -18,7 +18,9 @@ from ..core.errors import CompileError, install_hint
 from ..core.gpus import ALSO_RUNS
 from ..core.major import MAJOR
 from ..core.units import OPTIONS, Binary, Unit
+from . import worker
 
+IN_PROCESS = 2  # compilations at once; more would mostly wait for each other, so they get workers
 _WHEEL_FOLDERS = {12: "nvidia/cuda_nvrtc/lib", 13: "nvidia/cu13/lib"}
 _END_BYTES = 1 << 16
 _USAGE = re.compile(r"Function properties for (\S+)\D+(\d+) bytes stack .*\n.*Used (\d+) registers")
@@ -29,24 +31,24 @@ class Compiler:
     api: Any
     path: str
     version: str  # down to the build, since the cache key holds it
+    builtins: tuple[str, ...]  # the libraries to load before it
 
 
-def _open_library() -> str:
+def _open_library() -> tuple[str, tuple[str, ...]]:
     """Load the library before cuda-bindings looks, since it may settle on the other major's."""
     name = f"libnvrtc.so.{MAJOR}"
     files = (Path(folder, _WHEEL_FOLDERS[MAJOR], name) for folder in sys.path)
     file = next((file for file in files if file.is_file()), None)
-    if file is not None:
-        # NVRTC opens this one by name, and not every wheel tells it where.
-        for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(builtins))
-    ctypes.CDLL(str(file or name))
+    # NVRTC opens these by name, and not every wheel tells it where.
+    builtins = tuple(map(str, file.parent.glob("libnvrtc-builtins.so.*"))) if file else ()
+    for each in (*builtins, str(file or name)):
+        ctypes.CDLL(each)
     if file is None:  # the system's, wherever the loader found it
         mapped = re.search(
             rf"/.*/{re.escape(name)}[.\d]*$", Path("/proc/self/maps").read_text(), re.M
         )
-        return mapped[0] if mapped else name
-    return str(file)
+        return mapped[0] if mapped else name, builtins
+    return str(file), builtins
 
 
 def _fingerprint(path: str) -> str:
@@ -71,6 +73,7 @@ class _Compilations:
     def reset(self) -> None:
         self._changed, self._count = threading.Condition(), 0
         self._exiting: int | None = None  # the one thread that may still compile
+        self.room = threading.Semaphore(IN_PROCESS)
 
     @contextmanager
     def one(self) -> Iterator[None]:
@@ -98,7 +101,7 @@ _compilations = _Compilations()
 def find() -> Compiler:
     hint = install_hint(f"cu{MAJOR}")
     try:
-        path = _open_library()
+        path, builtins = _open_library()
         from cuda.bindings import nvrtc
     except (OSError, ImportError) as error:
         raise CompileError(f"Compiling a kernel needs NVRTC {MAJOR} ({error}). {hint}") from None
@@ -108,14 +111,7 @@ def find() -> Compiler:
             f"NVRTC {major}.{minor} was loaded before this package could load NVRTC {MAJOR}. "
             f"Uninstall NVRTC {major}, or use the extra cu{major}."
         )
-    return Compiler(nvrtc, path, f"{major}.{minor} ({_fingerprint(path)})")
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise CompileError(f"NVRTC failed with {status.name}")
-    return values[0] if values else None
+    return Compiler(nvrtc, path, f"{major}.{minor} ({_fingerprint(path)})", builtins)
 
 
 def compile_unit(unit: Unit, arch: str) -> Binary:
@@ -142,43 +138,38 @@ def _located(log: str, unit: Unit) -> str:
     return re.sub(r"^(.+?)\((\d+)\):", place, log, flags=re.MULTILINE)
 
 
+def _run(compiler: Compiler, unit: Unit, options: list[str]) -> worker.Output:
+    source, room = (unit.name, unit.text, unit.headers(), unit.kernels), _compilations.room
+    has_room = room.acquire(blocking=False)
+    try:
+        libraries = (*compiler.builtins, compiler.path)
+        aside = None if has_room else worker.run_aside(libraries, source, options)
+        return aside or worker.run(source, options)
+    except RuntimeError as error:
+        raise CompileError(str(error)) from None
+    finally:
+        if has_room:
+            room.release()
+
+
 @_compilations.one()
 def _compile(unit: Unit, arch: str, spilled: int) -> Binary:
     compiler = find()
-    api, headers = compiler.api, unit.headers()
-    known = _checked(api.nvrtcGetSupportedArchs())
+    _, known = compiler.api.nvrtcGetSupportedArchs()
     usable = [a for a in (arch, *ALSO_RUNS.get(arch, ())) if int(re.sub(r"\D", "", a)) in known]
     if not usable:
         raise CompileError(f"NVRTC {compiler.version} does not know {arch}; install a newer one.")
     arch = usable[0]
     options = [*OPTIONS, *unit.options, f"-DCK_SPILLED={spilled}", f"--gpu-architecture={arch}"]
-    if api.nvrtcVersion()[1:] >= (12, 9):
+    if compiler.api.nvrtcVersion()[1:] >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache would initialise the driver
 
-    texts, names = [text.encode() for text in headers.values()], [n.encode() for n in headers]
-    program = _checked(
-        api.nvrtcCreateProgram(unit.text.encode(), unit.name.encode(), len(names), texts, names)
-    )
-    try:
-        for kernel in unit.kernels:
-            _checked(api.nvrtcAddNameExpression(program, kernel.encode()))
-        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        raw = bytearray(_checked(api.nvrtcGetProgramLogSize(program)))
-        _checked(api.nvrtcGetProgramLog(program, raw))
-        log = raw.rstrip(b"\0").decode(errors="replace")
-        if status:
-            raise CompileError(f"{unit.name} did not compile for {arch}:\n{_located(log, unit)}")
-        cubin = bytearray(_checked(api.nvrtcGetCUBINSize(program)))
-        _checked(api.nvrtcGetCUBIN(program, cubin))
-        symbols = {
-            kernel: _checked(api.nvrtcGetLoweredName(program, kernel.encode())).decode()
-            for kernel in unit.kernels
-        }
-    finally:
-        api.nvrtcDestroyProgram(program)
+    log, cubin, symbols = _run(compiler, unit, options)
+    if cubin is None:
+        raise CompileError(f"{unit.name} did not compile for {arch}:\n{_located(log, unit)}")
     usage = {symbol: (int(local), int(used)) for symbol, local, used in _USAGE.findall(log)}
     return Binary(
-        bytes(cubin),
+        cubin,
         symbols,
         registers={kernel: usage[symbol][1] for kernel, symbol in symbols.items()},
         local_bytes={kernel: usage[symbol][0] for kernel, symbol in symbols.items()},

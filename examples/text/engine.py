@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from checkpoint import Checkpoint
@@ -12,7 +11,7 @@ import cuda_kernels as ck
 
 from .families import Architecture
 from .model import PAGE, Cache, Model
-from .steps import ROWS_STEP, TOKENS_STEP, Step, Steps, padded
+from .steps import AHEAD, ROWS_STEP, TOKENS_STEP, Step, Steps, padded
 
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
 MEMORY_SHARE = 0.8  # of what the weights leave, that the cache may take by default
@@ -36,6 +35,9 @@ class Request:
 
     def fail(self, error: str) -> None:
         self.finish, self.error = "error", error
+
+
+Drawing = list[tuple[int, Request]]  # the rows of a step that draw a token
 
 
 @dataclass(eq=False, slots=True)
@@ -127,19 +129,22 @@ class Engine:
             return
         free, self.places = list(range(self.pages)), list(range(self.rows))
         self.constants = Step(self.rows, None, self.steps.width).fields
-        earlier = None
-        # A step is queued before the tokens of the one before are read. So a request that has
-        # stopped runs once more, and that token is dropped.
-        while waiting or seats or earlier:
+        queued = deque[tuple[Drawing, Callable[[], np.ndarray]]]()
+        # Steps are queued before the tokens of earlier ones are read. So a request that has
+        # stopped runs on for a step or two, and those tokens are dropped.
+        while waiting or seats or queued:
             self._admit(waiting, seats, free)
-            latest = self._start(seats) if seats else None
-            if earlier:
-                yield _collect(*earlier, ends)
+            if seats:
+                drawing, step = self._prepare(seats)
+                while queued and self.steps.must_record(step):  # which may wait for the compiler
+                    yield _collect(*queued.popleft(), ends)
+                queued.append((drawing, self.steps.start(step)))
+            if len(queued) > AHEAD or not seats:
+                yield _collect(*queued.popleft(), ends)
             for seat in [each for each in seats if each.request.finish or each.fed == each.last]:
                 free += self.constants["table"][seat.place, : seat.request.pages].tolist()
                 self.places.append(seat.place)
                 seats.remove(seat)
-            earlier = latest
 
     def _admit(self, waiting: deque[Request], seats: list[Seat], free: list[int]) -> None:
         """In order, and several at a time, so that most steps only decode."""
@@ -157,8 +162,7 @@ class Engine:
             del free[-count:]
             unread += len(request.prompt)
 
-    def _start(self, seats: Sequence[Seat]) -> tuple[list[tuple[int, Request]], Any]:
-        """Return the rows that draw a token, and what waits for the tokens."""
+    def _prepare(self, seats: Sequence[Seat]) -> tuple[Drawing, Step]:
         room, tokens, counts, drawing = self.limits.chunk, list[int](), [1] * len(seats), []
         for row, seat in enumerate(seats):
             prompt = seat.request.prompt
@@ -176,7 +180,7 @@ class Engine:
         for name in ("table", *SAMPLING):
             step.fields[name][: len(seats)] = self.constants[name][places]
         _fill(step, seats, tokens, np.array(counts))
-        return drawing, self.steps.start(step)
+        return drawing, step
 
 
 def _check(request: Request, shape: Architecture) -> None:
@@ -206,7 +210,7 @@ def _fill(step: Step, seats: Sequence[Seat], tokens: list[int], counts: np.ndarr
 
 
 def _collect(
-    drawing: list[tuple[int, Request]], fetch: Callable[[], np.ndarray], ends: Collection[int]
+    drawing: Drawing, fetch: Callable[[], np.ndarray], ends: Collection[int]
 ) -> list[Request]:
     drawn, changed = fetch().tolist(), []
     for row, request in drawing:

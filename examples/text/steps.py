@@ -14,6 +14,7 @@ from .model import PAGE, Batch, Cache, Model
 OF_TOKENS = ("tokens", "positions", "slots")
 OF_ROWS = ("lengths", "last", "temperature", "top_k", "top_p", "seed", "step")
 ROWS_STEP, TOKENS_STEP = 16, 128  # to which they are padded
+AHEAD = 2  # steps that may be queued behind the one whose tokens the host waits for
 
 
 @ck.fuse
@@ -55,8 +56,9 @@ class Steps:
         self.drawn = model.loader.put(np.zeros(padded(rows, ROWS_STEP), np.int32))
         self.graphs: dict[int, tuple[ck.Graph, Any]] = {}
         if model.on_gpu:
-            # A copy to or from the host waits for its stream, so each has one beside the model's.
-            self.uploads, self.downloads = ck.Stream(), itertools.cycle([ck.Stream(), ck.Stream()])
+            # A copy to or from the host waits for all work on its stream, so each queued step has
+            # one to itself. One stream for all uploads would wait for each step, to free its input.
+            self.streams = itertools.cycle([ck.Stream() for _ in range(AHEAD + 1)])
 
     def blank(self, rows: int, tokens: int | None) -> Step:
         if self.model.on_gpu:
@@ -72,24 +74,27 @@ class Steps:
         sampling = {"temperature": 0} if self.greedy else {name: own[name] for name in OF_ROWS[2:]}
         ck.sample(self.model.logits(self.cache, batch), **sampling, out=self.drawn[: step.rows])
 
+    def must_record(self, step: Step) -> bool:
+        return self.model.on_gpu and step.decodes and step.rows not in self.graphs
+
     def start(self, step: Step) -> Callable[[], np.ndarray]:
-        """Queue a step. Return what waits for its tokens, and is called before two more start."""
+        """Queue a step. Return what waits for its tokens."""
         if not self.model.on_gpu:
             self.compute(step, step.words)
             return self.drawn.copy().copy  # type: ignore[no-any-return]
-        words = ck.to_device(step.words, stream=self.uploads)
+        stream = next(self.streams)
+        words = ck.to_device(step.words, stream=stream)
+        if self.must_record(step):
+            fixed = ck.empty(words.shape, "int32")
+            with ck.Graph() as graph:
+                self.compute(step, fixed)
+            self.graphs[step.rows] = graph, fixed
         if step.decodes:
-            if step.rows not in self.graphs:
-                fixed = ck.empty(words.shape, "int32")
-                with ck.Graph() as graph:
-                    self.compute(step, fixed)
-                self.graphs[step.rows] = graph, fixed
             graph, fixed = self.graphs[step.rows]
             fixed[...] = words
             graph.launch()
         else:
             self.compute(step, words)
-        stream = next(self.downloads)
         return partial(self.drawn.copy(stream=stream).numpy, stream=stream)
 
     def rehearse(self, step: Step) -> None:

@@ -14,6 +14,11 @@ from checkpoint import Checkpoint, ModelError  # noqa: E402
 from text.chat import Chat  # noqa: E402
 from text.engine import Engine, Limits, Request  # noqa: E402
 from text.families import rename  # noqa: E402
+from text.steps import AHEAD  # noqa: E402
+
+from benchmarks.decoding.models import RandomModel  # noqa: E402
+from cuda_kernels.build import helper  # noqa: E402
+from cuda_kernels.core.units import Binary  # noqa: E402
 
 LENGTHS = [(1, 9), (40, 3), (16, 17), (33, 1), (2, 20), (70, 12), (5, 5), (1, 1), (15, 2), (9, 30)]
 
@@ -69,6 +74,25 @@ def test_requests_that_cannot_run_leave_the_others_alone(on_gpu, chat_model):
     causes = ["has 2048 tokens", "no tokens", "past the model's 100", "needs 39 tokens of cache"]
     assert all(cause in each.error for cause, each in zip(causes, asked, strict=False))
     assert (asked[-1].finish, len(asked[-1].tokens)) == ("length", 3)
+
+
+def test_the_host_runs_ahead_but_hands_over_the_first_token_at_once(driver):
+    def build(unit, arch):
+        return Binary(b"\x7fELF" + bytes(60), dict.fromkeys(unit.kernels, "k"), {}, {})
+
+    real = generate.ck.DeviceArray.numpy
+    helper._build = build
+    generate.ck.DeviceArray.numpy = lambda *a, **k: 0 * real(*a, **k)
+    source = RandomModel("135M")
+    source.config |= {"num_hidden_layers": 1, "vocab_size": 64}
+    steps = Engine(source, [Request([1, 2, 3], 12)], True).run()
+    assert not next(steps) and next(steps) and not driver.log("replay")
+    assert len([*steps]) == len(replays := driver.log("replay")) == 11
+    for index, replay in enumerate(replays):
+        assert driver.ordered(replay, driver.log("download")[index + 1])
+        soon = replays[index + AHEAD].index if index + AHEAD < len(replays) else 0
+        waits = [each for each in driver.log("synchronize") if each.index < soon]
+        assert not any(driver.ordered(replay, each) for each in waits)
 
 
 TURN = "{{ bos_token }} {{ m.role }} {{ m.content }} "
