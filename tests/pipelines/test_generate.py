@@ -87,7 +87,8 @@ def test_the_host_runs_ahead_but_hands_over_the_first_token_at_once(driver):
     source.config |= {"num_hidden_layers": 1, "vocab_size": 64}
     steps = Engine(source, [Request([1, 2, 3], 12)], True).run()
     assert not next(steps) and next(steps) and not driver.log("replay")
-    assert len([*steps]) == len(replays := driver.log("replay")) == 11
+    rest, replays = [*steps], driver.log("replay")
+    assert len(rest) == len(replays) == 11
     for index, replay in enumerate(replays):
         assert driver.ordered(replay, driver.log("download")[index + 1])
         soon = replays[index + AHEAD].index if index + AHEAD < len(replays) else 0
