@@ -3,7 +3,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 ROOT = Path(__file__).resolve().parent.parent
@@ -13,9 +12,6 @@ sys.path.append(str(ROOT))
 from support import isolation  # noqa: E402
 
 import cuda_kernels as ck  # noqa: E402
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
 
 
 def pytest_report_header():
