@@ -15,6 +15,7 @@ from .steps import AHEAD, ROWS_STEP, TOKENS_STEP, Step, Steps, padded
 
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
 MEMORY_SHARE = 0.8  # of what the weights leave, that the cache may take by default
+Size = tuple[int, int | None, int | None]  # the arguments of `Steps.blank`
 
 
 @dataclass(eq=False)
@@ -78,6 +79,8 @@ class Engine:
         self.greedy = all(each.temperature == 0 for each in fit)
         if not fit:
             return
+        # If one step can read all prompts, it gets a table no wider than they need.
+        self.at_once = len(fit) == self.rows and sum(len(e.prompt) for e in fit) <= limits.chunk
         sizes = self._sizes(fit)
         if on_gpu:
             with ck.precompile(wait=False):  # so that kernels compile while the weights load
@@ -93,20 +96,19 @@ class Engine:
             for size in sizes:
                 self.steps.start(self.steps.blank(*size))()
 
-    def _sizes(self, requests: Sequence[Request]) -> list[tuple[int, int | None]]:
-        """The rows and tokens that steps may have, with those of the first step first."""
+    def _sizes(self, requests: Sequence[Request]) -> list[Size]:
+        """Those that steps may have, with the first step's first."""
         total, most = sum(len(each.prompt) for each in requests), self.limits.chunk + self.rows
         counts = {
             padded(n, TOKENS_STEP) for n in range(self.rows, min(total + self.rows, most) + 1)
         }
-        if total <= self.limits.chunk and len(requests) == self.rows:
-            counts = {total}
+        reading: list[Size] = [(self.rows, n, None) for n in sorted(counts)[::-1]]
+        if self.at_once:
+            reading = [(self.rows, total, max(len(each.prompt) for each in requests))]
         rows = {padded(n, ROWS_STEP) for n in range(1, self.rows + 1)}
-        return [(self.rows, n) for n in sorted(counts)[::-1]] + [
-            (n, None) for n in sorted(rows)[::-1]
-        ]
+        return reading + [(n, None, None) for n in sorted(rows)[::-1]]
 
-    def _rehearse(self, model: Model, sizes: Sequence[tuple[int, int | None]]) -> None:
+    def _rehearse(self, model: Model, sizes: Sequence[Size]) -> None:
         steps = Steps(model, 2, self.longest, self.rows, self.greedy)
         for size in sizes:
             steps.rehearse(steps.blank(*size))
@@ -175,9 +177,11 @@ class Engine:
             seat.fed, seat.row = seat.fed + counts[row], row
             if seat.fed >= length:
                 drawing.append((row, seat.request))
-        step = self.steps.blank(len(seats), len(tokens) if len(tokens) > len(seats) else None)
+        seen = max(seat.fed for seat in seats) if self.at_once else None
+        step = self.steps.blank(len(seats), len(tokens) if len(tokens) > len(seats) else None, seen)
         places = np.array([seat.place for seat in seats])
-        for name in ("table", *SAMPLING):
+        step.fields["table"][: len(seats)] = self.constants["table"][places, : step.width]
+        for name in SAMPLING:
             step.fields[name][: len(seats)] = self.constants[name][places]
         _fill(step, seats, tokens, np.array(counts))
         return drawing, step

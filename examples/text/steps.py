@@ -60,11 +60,12 @@ class Steps:
             # one to itself. One stream for all uploads would wait for each step, to free its input.
             self.streams = itertools.cycle([ck.Stream() for _ in range(AHEAD + 1)])
 
-    def blank(self, rows: int, tokens: int | None) -> Step:
+    def blank(self, rows: int, tokens: int | None, seen: int | None = None) -> Step:
+        """`seen` bounds its sequences' lengths, by which attention picks its kernel."""
         if self.model.on_gpu:
             rows = len(self.drawn) if tokens else padded(rows, ROWS_STEP)
             tokens = tokens and padded(max(tokens, rows), TOKENS_STEP)
-        return Step(rows, tokens, self.width)
+        return Step(rows, tokens, -(-seen // PAGE) if tokens and seen else self.width)
 
     def compute(self, step: Step, words: Any) -> None:
         own = step.split(words)

@@ -40,7 +40,13 @@ def answer(folder, asked, on_gpu, ends=(), **limits):
 
 @pytest.mark.parametrize(
     "limits",
-    [{}, {"batch": 3, "chunk": 16}, {"cache_tokens": 96, "chunk": 7}, {"batch": 1}],
+    [
+        {},
+        {"batch": 3, "chunk": 16},
+        {"cache_tokens": 96, "chunk": 7},
+        {"cache_tokens": 96},
+        {"batch": 1},
+    ],
     ids=str,
 )
 def test_every_request_gets_its_greedy_answer(torch, on_gpu, chat_model, limits):
