@@ -284,6 +284,7 @@ def test_head_sizes_compile(dim, dtype):
 
 
 def test_reading_a_cache_waits_for_appending_on_another_stream(driver):
+    driver.skip_compiling()
     pages, new = ck.empty((2, 9, 16, 1, 64), "float16"), ck.empty((1, 1, 64), "float16")
     table = ck.empty((1, 1), "int32")
     assert ck.append_kv(new, new, *pages, table[0], stream=ck.Stream()) is None

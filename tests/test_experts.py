@@ -103,6 +103,7 @@ def test_refusals(call, error, message):
 
 
 def test_the_host_never_reads_the_routing(driver):
+    driver.skip_compiling()
     given = {name: ck.empty(each.shape, each.dtype) for name, each in MOE.items()}
     with ck.Graph():
         ck.moe(**given)

@@ -25,6 +25,7 @@ def test_random_trees(seed):
     compile_for(("sm_90a", "sm_75")[seed % 2], function, *tree.arguments)
 
 
+@pytest.mark.one_major
 def test_joins_reach_the_driver(driver):
     for tree in map(trees.tree, (8, 11, 12, 23)):  # their views start before their arrays
         ck.fuse(tree.function)(*map(ck.to_device, tree.arguments[:-1]), 0.5)

@@ -222,6 +222,7 @@ def test_tiles_compile(regime, x, weight, tile):
 
 
 def test_tensor_maps_follow_each_calls_arrays(driver):
+    driver.skip_compiling()
     x = ck.empty((300, 80), "bfloat16")[:, :64]
     slot = registry.named("linear").contract.struct.field("weight_map").offset
     for weight in [ck.empty((256, 64), "bfloat16") for _ in range(2)]:

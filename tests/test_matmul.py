@@ -140,6 +140,7 @@ def test_batches_compile(regime):
 
 
 def test_the_gemm_reads_the_copy_and_writes_the_result(driver):
+    driver.skip_compiling()
     a, b = ck.empty((300, 77), "bfloat16"), ck.empty((77, 256), "bfloat16")
     y = a @ b
     field = registry.named("linear").contract.struct.field

@@ -148,6 +148,7 @@ def test_it_compiles(arch):
 
 
 def test_calls_that_share_a_generator_are_ordered(driver):
+    driver.skip_compiling()
     rng, logits = ck.Generator(0), [ck.empty((2, 8)) for _ in range(2)]
     for each in logits:
         ck.sample(each, rng=rng, stream=ck.Stream())

@@ -8,23 +8,13 @@ import pytest
 from support.cases import split
 
 import cuda_kernels as ck
-from cuda_kernels.build import helper
 from cuda_kernels.core import dtypes, symbols
 from cuda_kernels.core.cases import Data
-from cuda_kernels.core.units import Binary
 from cuda_kernels.dispatch import registry
 from cuda_kernels.dispatch.operation import Operation
 
 pytestmark = pytest.mark.one_major
 VARYING = ("rows", "m", "tokens", "queries", "keys", "batch", "experts")
-
-
-def compile_nothing():
-    def build(unit, arch):
-        names = {kernel: "k" * (1 + index) for index, kernel in enumerate(unit.kernels)}
-        return Binary(b"\x7fELF" + bytes(60), names, {}, {})
-
-    helper.build = build
 
 
 def counts(seed, most, many=90):
@@ -34,7 +24,7 @@ def counts(seed, most, many=90):
 
 def assert_templates_agree(driver, op, calls, size, most_plans):
     """Each call is made as usual, and then under a request whose plans are never traced."""
-    compile_nothing()
+    driver.skip_compiling()
     driver.set(digested=size)
     made, prepare, trace = [], Operation.prepare, Operation.trace
     Operation.prepare = lambda self, *given: made.append(given[-1]) or prepare(self, *given)
@@ -125,7 +115,7 @@ def test_fused_functions_whatever_they_do_with_shapes(driver):
 
 
 def test_a_template_gives_results_their_shapes_and_refuses_what_python_does(driver):
-    compile_nothing()
+    driver.skip_compiling()
     x = empty(100, 2, 64)
     for rows in range(2, 12):
         q, scales = ck.quantize(x[:rows], "int8")

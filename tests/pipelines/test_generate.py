@@ -17,8 +17,6 @@ from text.families import rename  # noqa: E402
 from text.steps import AHEAD  # noqa: E402
 
 from benchmarks.decoding.models import RandomModel  # noqa: E402
-from cuda_kernels.build import helper  # noqa: E402
-from cuda_kernels.core.units import Binary  # noqa: E402
 
 LENGTHS = [(1, 9), (40, 3), (16, 17), (33, 1), (2, 20), (70, 12), (5, 5), (1, 1), (15, 2), (9, 30)]
 
@@ -83,11 +81,8 @@ def test_requests_that_cannot_run_leave_the_others_alone(on_gpu, chat_model):
 
 
 def test_the_host_runs_ahead_but_hands_over_the_first_token_at_once(driver):
-    def build(unit, arch):
-        return Binary(b"\x7fELF" + bytes(60), dict.fromkeys(unit.kernels, "k"), {}, {})
-
+    driver.skip_compiling()
     real = generate.ck.DeviceArray.numpy
-    helper._build = build
     generate.ck.DeviceArray.numpy = lambda *a, **k: 0 * real(*a, **k)
     source = RandomModel("135M")
     source.config |= {"num_hidden_layers": 1, "vocab_size": 64}

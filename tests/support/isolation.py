@@ -12,6 +12,8 @@ from typing import NamedTuple
 import pytest
 
 import cuda_kernels as ck
+from cuda_kernels.build import helper
+from cuda_kernels.core.units import Binary
 
 LEGACY = 1
 RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -38,6 +40,15 @@ class Driver:
         """Set `busy`, `delay`, `version`, `pools` or `cluster`; see driver.c."""
         for name, value in values.items():
             ctypes.c_int.in_dll(self.library, f"rec_{name}").value = value
+
+    def skip_compiling(self):
+        """It runs no kernel, so a test of the launches alone can do without."""
+
+        def build(unit, arch):
+            names = {kernel: "k" * (1 + index) for index, kernel in enumerate(unit.kernels)}
+            return Binary(b"\x7fELF" + bytes(60), names, {}, {})
+
+        helper._build = build
 
     def fail(self, function, status=999):
         (ctypes.c_char * 64).in_dll(self.library, "rec_failing").value = function.encode()
