@@ -23,7 +23,13 @@ def scaled_embedding(table: Any, ids: Any, by: Any) -> Any:
 
 @ck.fuse
 def placed_embedding(table: Any, ids: Any, places: Any, positions: Any) -> Any:
-    return ck.embedding(table, ids) + ck.embedding(places, positions)
+    """GPT-2's residual stream is float32: rounded to float16, it moves logits by up to 0.8."""
+    return (ck.embedding(table, ids) + ck.embedding(places, positions)).astype("float32")
+
+
+@ck.fuse
+def layer_normed(x: Any, weight: Any, bias: Any, eps: Any, dtype: str) -> Any:
+    return ck.layer_norm(x, weight, bias, eps=eps).astype(dtype)
 
 
 @ck.fuse
@@ -156,8 +162,9 @@ class Model:
         return capped(logits, shape.final_softcap, out=logits) if shape.final_softcap else logits
 
     def _normed(self, x: Any, norm: list[Any]) -> Any:
-        op: Any = ck.layer_norm if self.shape.family.gpt2 else ck.rms_norm
-        return op(x, *norm, eps=self.shape.eps)
+        if self.shape.family.gpt2:
+            return layer_normed(x, *norm, self.shape.eps, self.dtype)
+        return ck.rms_norm(x, *norm, eps=self.shape.eps)
 
     def _project(self, x: Any, norm: list[Any], linear: Linear, **options: Any) -> Any:
         if not norm and len(x) <= FOLDED_ROWS:
@@ -168,7 +175,7 @@ class Model:
         if norm:
             add_normed(x, linear(h), *norm, self.shape.eps, out=x)
         else:
-            linear(h, residual=x, out=x)
+            linear(h, residual=x, out_dtype=x.dtype, out=x)
 
     def _attend(self, x: Any, layer: Layer, pages: Any, rope: Any, batch: Batch) -> None:
         shape, norm, parts = self.shape, layer.norms["attention_norm"], layer.linears["qkv"]
