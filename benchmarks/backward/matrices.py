@@ -26,20 +26,24 @@ ATTENTION = [
     *((6, 1500, 20, 20, 64, False), (3, 3000, 28, 4, 128, True)),
 ]
 LOSSES = [(8192, 4096, 128256), (16384, 768, 50257)]
+HEAD_START = 50_000_000  # cycles for which the GPU spins while the host queues a run
 
 
 def alternate(contenders: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, float]:
-    """Median microseconds for a call. Each takes far longer than the host needs to queue it."""
+    """Median microseconds for a call. None waits for the host, which is slow in autograd."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(5):
         for name, call in contenders.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             time.sleep(REST)
+            torch.cuda._sleep(HEAD_START)
             call()
             start.record()
             for _ in range(calls):
                 call()
             end.record()
+            if start.query():
+                raise TimeoutError(f"{name}: the run began before the host had queued it all")
             end.synchronize()
             times[name].append(1e3 * start.elapsed_time(end) / calls)
     return {name: round(statistics.median(each), 1) for name, each in times.items()}
